@@ -82,6 +82,8 @@ applications:
     failover:
       silence_timeout_s: 5    # a Decoder that sends nothing for this long is frozen
       step_timeout_s: 30      # and one whose step takes this long has hung
+    metrics:
+      require_key: true       # with tenants set; false opens /metrics to any scraper
     tenants: []               # none: no keys. For example:
     # tenants:
     # - name: web

@@ -191,6 +191,10 @@ class FailoverSettings(_Section):
     step_timeout_s: Annotated[_Amount, Field(ge=1)] = 30
 
 
+class MetricsSettings(_Section):
+    require_key: bool = True
+
+
 class TenantSettings(_Section):
     name: _Text
     api_key_env: _Text | None = None
@@ -222,6 +226,7 @@ class Settings(_Section):
     breaker: BreakerSettings = BreakerSettings()
     autoscaling: AutoscalingSettings = AutoscalingSettings()
     failover: FailoverSettings = FailoverSettings()
+    metrics: MetricsSettings = MetricsSettings()
     tenants: Annotated[tuple[TenantSettings, ...], BeforeValidator(_as_list)] = ()
 
     @model_validator(mode="after")

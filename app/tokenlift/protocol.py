@@ -177,6 +177,13 @@ class Report:
     held: tuple[str, ...] = ()  # requests that it has, and that no load counts until a step ends
 
 
+class Census(NamedTuple):
+    """What the Scheduler knows of the whole server."""
+
+    num_waiting: int
+    reports: tuple[Report, ...]
+
+
 class Refused(Exception):
     """The Scheduler has no place for a request. The message is meant for the client."""
 

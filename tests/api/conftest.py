@@ -15,6 +15,7 @@ from tokenlift.api.served import ServedModel
 from tokenlift.config import parse_settings
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.loop import EngineLoop
+from tokenlift.protocol import Census, Report
 from tokenlift.sizing import make_plan
 from tokenlift_kernels.cpu import CpuBackend
 
@@ -35,6 +36,9 @@ class LocalDecoders:
 
     async def check_ready(self):
         await self.before_admission()
+
+    async def census(self):
+        return Census(0, (Report("local", self.engine.load()),))
 
     async def run(self, request, admitted, take):
         await self.before_admission()

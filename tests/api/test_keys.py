@@ -53,6 +53,13 @@ def test_every_route_but_health_needs_a_key_even_one_added_later(make_server, te
     assert server.call("/v1/completions", method="OPTIONS", headers=preflight).status == 200
 
 
+def test_a_setting_opens_the_metrics_and_nothing_else(make_server, tenants):
+    server = make_server(tenants=tenants, metrics={"require_key": False})
+    paths = [route.path_format for route in server.app.routes]
+    opened = {path: answer.status for path in paths if (answer := server.call(path)).status != 401}
+    assert opened == {"/health": 200, "/ready": 200, "/metrics": 200}
+
+
 def test_one_tenant_cannot_see_anothers_prompt_in_the_cache(make_server, tenants):
     server = make_server(tenants=tenants)
     usages = [ask(server, key).json["usage"] for key in ["a-secret", "b-one", "a-secret"]]

@@ -4,11 +4,13 @@ import contextlib
 import time
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests import tiny
 from tests.client import Stream, eventually
 from tests.cluster.conftest import PACED, Witnesses
 from tests.servers import serve_run
+from tokenlift.scheduling.placement import SPARE_GRANTS
 
 NUM_PLACES = 8
 TENANTS = {
@@ -69,6 +71,21 @@ def test_a_lone_user_never_trips_the_breaker(server):
         stream.result()
         assert "x-tokenlift-degraded" not in stream.headers
     assert "breaker" not in server.log
+
+
+def test_the_metrics_count_what_runs_and_what_waits(server):
+    def gauges():
+        text = server.call("/metrics", headers={"x-api-key": "light-secret"}).text
+        return {one.name: one.samples[0].value for one in text_string_to_metric_families(text)}
+
+    assert server.call("/metrics").status == 401
+    eventually(lambda: gauges()["tokenlift_kv_cache_usage_ratio"] == 0)
+    with streams(server, "heavy", ENDLESS, NUM_PLACES + SPARE_GRANTS + 5):
+        counts = {"decoders": 1, "requests_running": NUM_PLACES + SPARE_GRANTS}
+        counts = {f"tokenlift_{k}": v for k, v in {**counts, "requests_waiting": 5}.items()}
+        eventually(lambda: counts.items() < gauges().items())
+        assert 0 < gauges()["tokenlift_kv_cache_usage_ratio"] < 1
+    eventually(lambda: gauges()["tokenlift_requests_running"] == 0)
 
 
 def test_the_breaker_trips_under_load_and_resets_after_it(server):

@@ -20,7 +20,7 @@ from tokenlift.api.door import Closing, Door
 from tokenlift.api.errors import ApiError, as_api_error
 from tokenlift.api.generation import Decoders
 from tokenlift.api.jobs import Job, chat_job, completion_job
-from tokenlift.api.keys import Keyring
+from tokenlift.api.metrics import metrics_response
 from tokenlift.api.openapi import describe_routes
 from tokenlift.api.reply import Reply
 from tokenlift.api.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -37,7 +37,7 @@ def create_app(model: ServedModel, decoders: Decoders, closing: Closing) -> Star
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         options: dict[str, Any] = {"allow_origins": origins, **everything}
         middleware.append(Middleware(CORSMiddleware, **options))
-    middleware.append(Middleware(Door, Keyring(model.plan.settings, is_strict=False), closing))
+    middleware.append(Middleware(Door, model.plan.settings, closing))
     handlers = dict.fromkeys([ApiError, HTTPException, Unavailable, Exception], _error_response)
     return Starlette(
         routes=_Routes(model, decoders, closing).routes,
@@ -67,6 +67,7 @@ class _Routes:
             Route("/tokenizer_info", self.tokenizer_info),
             Route("/health", self.health),
             Route("/ready", self.ready),
+            Route("/metrics", self.metrics),
             Route("/openapi.json", self.openapi),
         ]
 
@@ -144,6 +145,10 @@ class _Routes:
             raise Unavailable(str(self._closing.error))
         await self._decoders.check_ready()
         return JSONResponse({"status": "ready"})
+
+    async def metrics(self, request: Request) -> Response:
+        """The whole server's gauges, in Prometheus's text format."""
+        return metrics_response(await self._decoders.census(), self._model.plan.served_name)
 
     async def openapi(self, request: Request) -> Response:
         """This description."""

@@ -7,10 +7,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenlift.api.errors import ApiError, as_api_error
 from tokenlift.api.keys import Keyring
+from tokenlift.config import Settings
 from tokenlift.protocol import Unavailable
 
-# Any other path needs a key, so a new route is guarded until it is named here.
-OPEN_PATHS = ("/health", "/ready")
 _FAREWELL_S = 2.0  # to write the error frames of those that didn't finish
 
 
@@ -47,13 +46,17 @@ class Closing:
 
 
 class Door:
-    def __init__(self, app: ASGIApp, keyring: Keyring, closing: Closing) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, closing: Closing) -> None:
         self._app = app
-        self._keyring = keyring
+        self._keyring = Keyring(settings, is_strict=False)
         self._closing = closing
+        # Any other path needs a key, so a new route is guarded until it is named here.
+        self._open_paths = {"/health", "/ready"}
+        if not settings.metrics.require_key:
+            self._open_paths.add("/metrics")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or _route_path(scope) in OPEN_PATHS:
+        if scope["type"] == "lifespan" or _route_path(scope) in self._open_paths:
             return await self._app(scope, receive, send)
         tenants = (self._keyring.tenant_of(key) for key in _offered_keys(scope))
         scope["tenant"] = next((tenant for tenant in tenants if tenant is not None), None)

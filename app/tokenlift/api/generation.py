@@ -9,7 +9,7 @@ from typing import Protocol
 from tokenlift.api.choice import Choice, Delta
 from tokenlift.api.jobs import Job
 from tokenlift.api.served import ServedModel
-from tokenlift.protocol import Progress, Request, Tenant
+from tokenlift.protocol import Census, Progress, Request, Tenant
 
 
 class Decoders(Protocol):
@@ -27,6 +27,8 @@ class Decoders(Protocol):
 
     async def check_ready(self) -> None:
         """Raises Unavailable unless a request would be served."""
+
+    async def census(self) -> Census: ...
 
 
 class Generation:

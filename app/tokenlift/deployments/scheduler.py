@@ -12,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from tokenlift.deployments.calls import ask_each, call, death_of, detach, listen
 from tokenlift.deployments.status import announce, start_failure
 from tokenlift.logs import log_to_terminal
-from tokenlift.protocol import Build, Grant, Refused, Ticket, Unavailable
+from tokenlift.protocol import Build, Census, Grant, Refused, Ticket, Unavailable
 from tokenlift.scheduling.queue import Queue, Rejections
 from tokenlift.sizing import Plan
 
@@ -68,6 +68,9 @@ class Scheduler:
         if self._settings.autoscaling.min_replicas > 0:  # or only a request would bring one
             return Unavailable("No Decoder is up yet.")
         return None
+
+    async def census(self) -> Census:
+        return Census(len(self._queue), tuple(c.report for c in self._queue.decoders.values()))
 
     def _death_of(self, ingress: str) -> asyncio.Task[None]:
         if ingress not in self._deaths:

@@ -36,7 +36,7 @@ async def start_failure() -> str | None:
     return re.sub(r"^[\w.]+Error: ", "", decoder.message.strip().splitlines()[-1])
 
 
-def is_public(host: str) -> bool:
+def _is_public(host: str) -> bool:
     try:
         return not ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -44,7 +44,7 @@ def is_public(host: str) -> bool:
 
 
 def _greet(plan: Plan, host: str, port: int) -> None:
-    if is_public(host) and not plan.settings.tenants:
+    if _is_public(host) and not plan.settings.tenants:
         log.warning(
             "The server listens on %s with no API keys, so anyone who reaches it can use it. "
             "Add `tenants` to its settings.",

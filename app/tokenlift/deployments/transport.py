@@ -12,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 
 from tokenlift.deployments.calls import call, detach, own_actor_name
 from tokenlift.deployments.link import Ending, Link, Take
-from tokenlift.protocol import Grant, Progress, Request, Ticket, Unavailable
+from tokenlift.protocol import Census, Grant, Progress, Request, Ticket, Unavailable
 from tokenlift.scheduling.prefixes import prefix_hashes
 from tokenlift.sizing import Plan
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _DEATHS_BEFORE_ALONE = 2
 _MAX_MISSES = 30  # in a row
 _RETRY_PAUSE_S = 0.25
-_READY_TIMEOUT_S = 2.0
+_ASK_TIMEOUT_S = 2.0
 
 
 class Transport:
@@ -65,13 +65,12 @@ class Transport:
             request = replace(request, is_alone=num_deaths == _DEATHS_BEFORE_ALONE)
 
     async def check_ready(self) -> None:
-        try:
-            asking = detach(call(self._scheduler.check_ready, self._plan.build))
-            error = await asyncio.wait_for(asking, _READY_TIMEOUT_S)
-        except Exception:
-            error = Unavailable("The Scheduler doesn't answer.")
-        if error:
+        if error := await _ask(self._scheduler.check_ready, self._plan.build):
             raise error
+
+    async def census(self) -> Census:
+        census: Census = await _ask(self._scheduler.census)
+        return census
 
     def _ticket(self, request: Request, is_resumed: bool, suspect: str | None) -> Ticket:
         sampling, tokens = request.sampling, [*request.prompt, *request.output]
@@ -123,3 +122,10 @@ class Transport:
             silence_s = self._plan.settings.failover.silence_timeout_s
             link = self._links[decoder_id] = Link(self._decoder, decoder_id, silence_s)
         return link
+
+
+async def _ask(method: DeploymentHandle[Any], *args: object) -> Any:
+    try:
+        return await asyncio.wait_for(detach(call(method, *args)), _ASK_TIMEOUT_S)
+    except Exception:
+        raise Unavailable("The Scheduler doesn't answer.") from None
