@@ -1,7 +1,7 @@
 """What speculation costs where it can't help: python benchmarks/speculation_cost.py MODEL [DRAFT]
 
-Prints the speed with it over the speed without. For one user, the draft model is one of the same
-shape with random weights, which predicts nothing.
+Prints the speed with it over the speed without. One user's text has no token twice, so that the
+lookup predicts nothing, and the draft model is one of the same shape with random weights.
 """
 
 import argparse
@@ -18,7 +18,8 @@ def main(model: str, draft: str | None, runs: int) -> None:
     plain = make_engine(model, method="none")
 
     def report(drafted: Engine, num_users: int, num_tokens: int, runs: int) -> None:
-        sampling = Sampling(num_tokens, temperature=1.0)
+        penalty = 100.0 if num_users == 1 else 0.0
+        sampling = Sampling(num_tokens, temperature=1.0, presence_penalty=penalty)
         print(compare([(plain, sampling), (drafted, sampling)], num_users, runs), flush=True)
 
     if draft is None:

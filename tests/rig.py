@@ -16,6 +16,7 @@ from tokenlift.engine.speculation.lookup import LookupDrafter
 from tokenlift.engine.speculation.model import Guess, ModelDrafter
 from tokenlift.engine.speculation.speculator import Speculator
 from tokenlift.protocol import Logprobs
+from tokenlift_kernels.state import Abandoned
 
 COST = Terms(step=0.010, token=0.001, logit_row=0.0003, key=1e-6, pair=3e-7)
 # A large model on a CPU, and a draft model of a twelfth its size.
@@ -56,6 +57,7 @@ class Rig:
         hit_rate=0.8,
         next_token=next_token,
         lookup=False,
+        abandon_rate=0.0,
         **policy,
     ):
         self.cost = StepCost(cost)
@@ -69,6 +71,7 @@ class Rig:
         self.draft_slots, self.num_draft_reads, self.elapsed_s = {}, 0, 0.0
         self.page_size, self.step_tokens, self.depth = page_size, step_tokens, depth
         self.requests, self.evicted = {}, []
+        self.abandon_rate, self.dice = abandon_rate, random.Random(0)
         self.rows, self.tables, self.slots = {}, {}, {}
         self.in_flight, self.results, self.sequences = deque(), {}, set()
 
@@ -80,7 +83,12 @@ class Rig:
     def step(self):
         batch = []
         while len(self.in_flight) < self._depth_now() and (batch := self.batcher.plan()):
-            self.speculator.extend(batch)
+            try:
+                if self.speculator.extend(batch) and self.dice.random() < self.abandon_rate:
+                    raise Abandoned
+            except Abandoned:
+                self.batcher.withdraw()
+                continue
             self.elapsed_s += self.cost.step_s(batch)
             assert sum(chunk.count for chunk in batch) <= self.step_tokens
             assert len({chunk.sequence.row for chunk in batch}) == len(batch)
@@ -110,6 +118,9 @@ class Rig:
         assert sum(read.count for read in reads) <= self.step_tokens
         guesses, size = [], self.page_size
         for read in reads:
+            if self.dice.random() < self.abandon_rate / 4:
+                self.draft_slots[read.sequence.pages[read.start // size], read.start % size] = None
+                raise Abandoned
             tokens, end = self.rows[read.sequence.row], read.start + read.count
             self.num_draft_reads += read.count
             for position in range(end):

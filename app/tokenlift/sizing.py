@@ -27,11 +27,12 @@ class _Size(NamedTuple):
     max_positions: int
 
     @classmethod
-    def of(cls, models: list[ModelSpec]) -> "_Size":
+    def of(cls, target: ModelSpec, draft: ModelSpec | None) -> "_Size":
+        models = [target, draft] if draft else [target]
         return cls(
             sum(model.weight_bytes for model in models),
             sum(model.cache_bytes_per_token for model in models),
-            models[0].max_positions,
+            target.max_positions,
         )
 
 
@@ -52,17 +53,13 @@ class Plan:
     draft_model: ModelSpec | None = None
 
     @property
-    def models(self) -> list[ModelSpec]:
-        return [self.model, self.draft_model] if self.draft_model else [self.model]
-
-    @property
     def served_name(self) -> str:
         return self.settings.model.served_name or self.settings.model.id
 
     def summary(self) -> str:
         cache_tokens = self.num_pages * self.page_size
         counts = dict.fromkeys([self.settings.autoscaling.min_replicas, self.max_replicas])
-        size = _Size.of(self.models)
+        size = _Size.of(self.model, self.draft_model)
         return (
             f"{self.settings.model.id}: {_gib(size.weight_bytes)} of weights, a context of "
             f"{self.max_context:,} tokens; {' to '.join(map(str, counts))} Decoder(s) "
@@ -79,7 +76,7 @@ def make_plan(settings: Settings, machine: Machine | None = None, num_machines: 
     machine = (machine or this_machine()) if num_machines else _machine_as_asked(settings)
     model = describe_model(settings.model)
     draft_model = describe_draft_model(settings, model)
-    size = _Size.of([model, draft_model] if draft_model else [model])
+    size = _Size.of(model, draft_model)
     threads, max_replicas, num_decoders = _count_decoders(
         settings, size, machine, num_machines or 1
     )

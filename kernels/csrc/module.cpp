@@ -167,7 +167,8 @@ class Program {
   }
 
   // Returns the number of rows that reached the sampler.
-  int run(Dense<const int32_t, 2> chunks) {
+  int run(Dense<const int32_t, 2> chunks, Dense<const bool, 1> abandon) {
+    require(abandon.size() == 1, "there is one flag to abandon a pass");
     require(chunks.shape(1) * sizeof(int32_t) == sizeof(Chunk), "a chunk has four fields");
     const auto* first = reinterpret_cast<const Chunk*>(chunks.data());
     const auto* last = first + chunks.shape(0);
@@ -175,9 +176,10 @@ class Program {
     step_.assign(first, last);
     require(step_.num_tokens() <= max_tokens_, "the step has more tokens than its buffers");
     nb::gil_scoped_release released;
-    processor_.pool.run([this](Member& team) {
+    const auto all_ops = [this](Member& team) {
       for (const auto& op : ops_) op(team);
-    });
+    };
+    processor_.pool.run(all_ops, abandon.data());
     return step_.num_logits();
   }
 

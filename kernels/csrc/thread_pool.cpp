@@ -49,7 +49,11 @@ void Member::share(int total, bool repeatable, const void* task, Call call) {
 
     const auto run = [&](int i) {
       Commit commit(states[i], claimed_);
-      call(task, first + i, commit);
+      if (pool_.is_abandoned()) {
+        commit();
+      } else {
+        call(task, first + i, commit);
+      }
       if (!commit.won_) return;
       states[i] = done;
       pool_.wake_sleepers();
@@ -87,8 +91,9 @@ ThreadPool::~ThreadPool() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void ThreadPool::run(const Program& program) {
+void ThreadPool::run(const Program& program, const bool* abandon) {
   Member member(*this, 0, last_claimed_);
+  abandon_ = abandon;
   program_ = &program;
   ++num_runs_;
   wake_sleepers();

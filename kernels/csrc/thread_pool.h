@@ -78,12 +78,13 @@ class ThreadPool {
   ~ThreadPool();
 
   // Runs the program on the calling thread and on every worker that turns up in time. One thread
-  // calls this at a time.
-  void run(const Program& program);
+  // calls this at a time. Once another sets `*abandon`, no further task starts.
+  void run(const Program& program, const bool* abandon = nullptr);
 
  private:
   friend class Member;
 
+  bool is_abandoned() const { return abandon_ && __atomic_load_n(abandon_, __ATOMIC_RELAXED); }
   void serve(int index);
   template <class Ready>
   void wait_until(const Ready& ready);
@@ -92,6 +93,7 @@ class ThreadPool {
   const int num_threads_;
   std::vector<std::atomic<uint64_t>> task_states_;
   uint64_t last_claimed_ = 0;
+  const bool* abandon_ = nullptr;
   std::atomic<const Program*> program_{nullptr};
   std::atomic<uint64_t> num_runs_{0};
   std::atomic<int> num_workers_inside_{0};

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenlift_kernels import _native
 from tokenlift_kernels.memory import Arena
 from tokenlift_kernels.ops import CacheShape, Forward, Pass
-from tokenlift_kernels.state import SAMPLE, State
+from tokenlift_kernels.state import SAMPLE, Chunks, Samples, State
 
 _FORMATS = {
     torch.float32: _native.Format.float32,
@@ -72,7 +72,13 @@ class CpuBackend:
         logits = forward(_Recorder(program, new_buffer))
         samples = np.zeros(max_tokens, SAMPLE)
         program.sample(_bytes_of(samples), logits.array)
-        return lambda chunks: samples[: program.run(chunks)].copy()
+
+        def run(chunks: Chunks) -> Samples:
+            num_samples = program.run(chunks, state.abandon)
+            state.check_not_abandoned()
+            return samples[:num_samples].copy()
+
+        return run
 
 
 def _bytes_of(records: NDArray[np.void]) -> NDArray[np.uint8]:

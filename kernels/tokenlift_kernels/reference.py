@@ -31,6 +31,7 @@ class ReferenceBackend:
 
     def record(self, forward: Forward, state: State, max_tokens: int) -> Pass:
         def run(chunks: Chunks) -> Samples:
+            state.check_not_abandoned()
             ops = _Ops(state, chunks)
             return ops.sample(forward(ops))
 

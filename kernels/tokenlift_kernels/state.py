@@ -46,6 +46,10 @@ Chunks = NDArray[np.int32]
 Samples = NDArray[np.void]
 
 
+class Abandoned(Exception):
+    """A pass was given up, and has no samples. What it has written to the cache is still right."""
+
+
 class State:
     """Each running request's tokens, pages and sampling rules.
 
@@ -57,6 +61,12 @@ class State:
         self.tokens = np.zeros((num_rows, max_length + 1), np.int32)
         self.page_table = np.zeros((num_rows, -(-max_length // page_size)), np.int32)
         self.sampling = np.zeros(num_rows, SAMPLING_ROW)
+        # Any thread may set this. A pass then stops as soon as its back end can.
+        self.abandon = np.zeros(1, np.bool)
+
+    def check_not_abandoned(self) -> None:
+        if self.abandon[0]:
+            raise Abandoned
 
     def write_tokens(self, row: int, tokens: Sequence[int], first: int = 0) -> None:
         self.tokens[row, first : first + len(tokens)] = tokens

@@ -9,6 +9,8 @@ from tests.generate import random_tokens, request
 from tests.rig import COST, LARGE, SMALL, STOP, Rig, expected_output
 from tokenlift.engine.cost import StepCost
 
+DRAFTS = {"cost": LARGE, "lookup": True, "draft_cost": SMALL}
+
 
 @settings(max_examples=1200)
 @given(
@@ -21,7 +23,7 @@ from tokenlift.engine.cost import StepCost
     depth=st.integers(1, 2),
     num_priorities=st.sampled_from([1, 3]),
     policy=st.sampled_from([{}, {}, {"is_static": True}, {"follows_slo": True}]),
-    drafts=st.sampled_from([{}, {"cost": LARGE, "lookup": True, "draft_cost": SMALL}]),
+    drafts=st.sampled_from([{}, {}, DRAFTS, {**DRAFTS, "abandon_rate": 0.3}]),
 )
 def test_every_request_ends_with_the_right_tokens_and_no_page_leaks(
     seed, places, spare_pages, page_size, spare_tokens, cache, depth, num_priorities, policy, drafts

@@ -88,7 +88,7 @@ def test_a_draft_model_that_was_measured_as_too_slow_is_tried_again():
     assert rig.results["0"].num_accepted == 0 and rig.results["11"].num_accepted > 80
 
 
-def test_drafting_at_most_doubles_the_step_that_a_newcomer_waits_for():
+def test_drafting_at_most_doubles_the_time_between_steps():
     rig = Rig(**WITH_A_MODEL, hit_rate=1.0, next_token=unpredictable)
     rig.add(request(0, random_tokens(400, seed=0), 300))
     while not rig.results:

@@ -1,5 +1,7 @@
 """Drafts through real models, which must leave no trace in the output."""
 
+import itertools
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -8,13 +10,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tests.generate import generate, random_tokens, request
+from tests.generate import collect, generate, random_tokens, request
 from tests.rig import LARGE, SMALL
 from tokenlift.config import SetupError, parse_settings
 from tokenlift.engine.cost import StepCost
+from tokenlift.engine.doorbell import Doorbell
 from tokenlift.engine.runner import Runner
 from tokenlift.sizing import make_plan
 from tokenlift_kernels.reference import ReferenceBackend
+from tokenlift_kernels.state import State
 
 FEW = dict.fromkeys(range(20, 24), 6.0)  # text of few tokens repeats itself
 RULES = [
@@ -100,6 +104,33 @@ class TestTokensAndLogprobsAreBitIdentical:
         assert (results := generate(engine, requests)) == undrafted
         assert min(counts(results)) > 0 and engine.stats.num_preemptions > 0
         assert engine.load().num_free_tokens == 416
+
+
+def test_a_newcomer_waits_for_no_step_with_drafts(make_engine, speculation, requests, undrafted):
+    engine, results, num_abandoned = make_engine(speculation=speculation), {}, 0
+    engine.add(requests[1])
+    for index in itertools.takewhile(lambda _: engine.has_work, itertools.count()):
+        engine.announce(name := f"new {index}")
+        progress = engine.step()
+        assert not any(one.num_accepted + one.num_rejected for one in progress)
+        num_abandoned += not progress
+        collect(results, progress)
+        engine.add(request(name, [5], 1))
+        while name not in results:
+            collect(results, engine.step())
+        collect(results, engine.step())
+    assert results["1"] == undrafted[1]
+    assert num_abandoned > 0 and results["1"].num_accepted > 0
+
+
+@pytest.mark.parametrize(("seconds", "is_heard"), [(math.inf, True), (0, False)])
+def test_a_ring_in_mid_step_is_heard_only_in_the_time_that_drafts_add(seconds, is_heard):
+    doorbell = Doorbell(state := State(1, 1, 1))
+    with doorbell.listening(seconds):
+        assert not state.abandon[0]
+        doorbell.ring("new")
+        assert state.abandon[0] == is_heard
+    assert not state.abandon[0]
 
 
 def test_a_request_resumes_elsewhere(make_engine, speculation, requests, undrafted):

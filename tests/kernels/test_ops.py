@@ -9,7 +9,7 @@ import torch
 
 from tokenlift_kernels.ops import CacheShape
 from tokenlift_kernels.reference import ReferenceBackend
-from tokenlift_kernels.state import State
+from tokenlift_kernels.state import Abandoned, State
 
 LENGTH = 600
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -187,6 +187,17 @@ def test_tasks_taken_over_from_preempted_threads_count_once(make_native):
     crowded = residual_stack(make_native(2 * os.cpu_count() + 1))
     for _ in range(20):
         assert torch.equal(crowded((0, 0, 6)), expected)
+
+
+def test_an_abandoned_pass_starts_no_task_and_the_next_one_is_whole(make_native):
+    weights = randn(64, 96, seed=1)
+    probe = linear_probe(make_native(), weights)
+    probe.state.abandon[0] = True
+    with pytest.raises(Abandoned):
+        probe((0, 0, 9))
+    assert np.isnan(probe.out.array).all()
+    probe.state.abandon[0] = False
+    assert torch.equal(probe((0, 0, 9)), linear_probe(make_native(), weights)((0, 0, 9)))
 
 
 def test_a_loop_with_more_tasks_than_the_pool_tracks_runs_whole(make_native):

@@ -84,6 +84,11 @@ class Batcher:
             self._in_flight.append(batch)
         return batch
 
+    def withdraw(self) -> None:
+        """Take back the batch that has just been planned."""
+        for chunk in self._in_flight.pop():
+            chunk.sequence.withdraw(chunk)
+
     def make_room(self, sequence: Sequence, num_drafts: int) -> int:
         """Pages for as many of the drafts as can have them at no other request's expense."""
         num_missing = self._pages_for(sequence.num_launched + num_drafts) - len(sequence.pages)

@@ -16,7 +16,7 @@ from tokenlift.engine.speculation.speculator import Speculator
 from tokenlift.protocol import Load, Progress, Request
 from tokenlift.sizing import Plan
 from tokenlift_kernels.ops import Backend
-from tokenlift_kernels.state import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from tokenlift_kernels.state import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Abandoned
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +62,13 @@ class Engine:
     def load(self) -> Load:
         return self._batcher.load()
 
+    def announce(self, request_id: str) -> None:
+        """From any thread: the request is about to be added, and must not wait for drafts."""
+        self._runner.doorbell.ring(request_id)
+
     def add(self, request: Request) -> None:
         """Raises ValueError for a request that this engine can't run."""
+        self._runner.doorbell.answer(request.id)
         self._check(request)
         self._batcher.add(request, time.monotonic())
 
@@ -76,8 +81,12 @@ class Engine:
     def step(self) -> list[Progress]:
         """Advance every scheduled request by one forward pass."""
         while self._may_launch() and (batch := self._batcher.plan(time.monotonic())):
-            self._speculator.extend(batch)
-            self._launched.append(self._runner.launch(batch))
+            try:
+                drafts_s = self._speculator.extend(batch)
+                self._launched.append(self._runner.launch(batch, drafts_s))
+            except Abandoned:
+                self._batcher.withdraw()
+                break
         if not self._launched:
             return []
         launched = self._launched.popleft()

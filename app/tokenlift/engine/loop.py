@@ -48,6 +48,7 @@ class EngineLoop:
         return (since or time.monotonic()) - idle_s
 
     def submit(self, request: Request) -> None:
+        self._engine.announce(request.id)
         self._inbox.put(request)
 
     def cancel(self, request_id: str) -> None:

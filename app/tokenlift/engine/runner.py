@@ -1,12 +1,14 @@
 """Runs batches on a back end: sends what changed, replays the pass, and reads the samples."""
 
 import hashlib
+import math
 import time
 from dataclasses import dataclass
 
 import numpy as np
 
 from tokenlift.engine.cost import Terms
+from tokenlift.engine.doorbell import Doorbell
 from tokenlift.engine.sequence import Batch, Chunk, Outcomes, Sample, Sequence
 from tokenlift.engine.speculation.model import Guess, Read
 from tokenlift.models.llama import Llama
@@ -59,9 +61,12 @@ class Runner:
     def __init__(self, plan: Plan, backend: Backend) -> None:
         self._plan = plan
         self._state = State(plan.settings.engine.num_places, plan.max_context, plan.page_size)
-        self._passes = [self._record(spec, backend) for spec in plan.models]
+        self.doorbell = Doorbell(self._state)
+        self._target_pass = self._record(plan.model, backend)
+        self._draft_pass = plan.draft_model and self._record(plan.draft_model, backend)
 
-    def launch(self, batch: Batch) -> Launched:
+    def launch(self, batch: Batch, drafts_s: float = 0.0) -> Launched:
+        """Raises Abandoned if a request arrives within `drafts_s`, the time that drafts add."""
         started = time.perf_counter()
         rows, failures = [], {}
         for chunk in batch:
@@ -70,7 +75,8 @@ class Runner:
                 rows.append((chunk.sequence.row, chunk.start, chunk.count, chunk.num_logits))
             except Exception as error:  # one request's state must not stop the others
                 failures[chunk.sequence] = error
-        samples = self._passes[0](np.array(rows, np.int32).reshape(-1, 4))
+        with self.doorbell.listening(drafts_s):
+            samples = self._target_pass(np.array(rows, np.int32).reshape(-1, 4))
         return Launched(batch, failures, samples, time.perf_counter() - started)
 
     def draft(self, reads: list[Read]) -> tuple[list[Guess], float]:
@@ -80,13 +86,18 @@ class Runner:
             first = read.start // size
             self._state.write_pages(read.sequence.row, first, read.sequence.pages[first:])
         rows = [(read.sequence.row, read.start, read.count, read.num_logits) for read in reads]
-        samples = self._passes[1](np.array(rows, np.int32))
+        assert self._draft_pass
+        with self.doorbell.listening(math.inf):
+            samples = self._draft_pass(np.array(rows, np.int32))
         guesses = map(Guess, samples["token"].tolist(), samples["logprob"].tolist())
         return list(guesses), time.perf_counter() - started
 
     def measure(self, of_draft: bool = False) -> Terms:
         """First estimates of step cost, from trial steps. It overwrites a row and its pages."""
-        plan, spec, run = self._plan, self._plan.models[of_draft], self._passes[of_draft]
+        plan = self._plan
+        spec = plan.draft_model if of_draft else plan.model
+        run = self._draft_pass if of_draft else self._target_pass
+        assert spec and run
         count = min(_TRIAL_TOKENS, plan.max_step_tokens, plan.max_context)
         self._state.write_pages(0, 0, range(-(-count // plan.page_size)))
         self._state.write_sampling(0, key=0, prompt_length=1)

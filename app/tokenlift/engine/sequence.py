@@ -90,6 +90,13 @@ class Sequence:
         chunk.num_logits += len(drafts)
         self.num_launched += len(drafts)
 
+    def withdraw(self, chunk: "Chunk") -> None:
+        """Undo the last launch."""
+        self.num_launched = chunk.start
+        self.num_awaited -= chunk.chooses
+        self.num_sent_pages = chunk.first_new_page
+        self.is_row_written = not chunk.is_first
+
     def advance(self, chunk: "Chunk", samples: list[Sample]) -> Progress | None:
         """Take in a computed chunk's samples."""
         num_scored = len(samples) - chunk.chooses - len(chunk.drafts)

@@ -20,6 +20,7 @@ def _evidence(match_length: int) -> float:
 class _Text:
     def __init__(self) -> None:
         self.suffixes = Suffixes()
+        self.draft = Draft([], [])  # its latest
         self._odds = Odds()
 
     def read(self, sequence: Sequence, end: int) -> None:
@@ -46,7 +47,6 @@ class _Text:
 class LookupDrafter:
     def __init__(self) -> None:
         self._texts: WeakKeyDictionary[Sequence, _Text] = WeakKeyDictionary()
-        self._drafts: WeakKeyDictionary[Sequence, Draft] = WeakKeyDictionary()
 
     def promises(self, market: Market) -> dict[Sequence, float]:
         budget, profits = _INDEXED_A_STEP, {}
@@ -58,9 +58,9 @@ class LookupDrafter:
             text.read(sequence, end)
             budget -= end - start
             if end == len(tokens) and (draft := text.guess(tokens, limit, market.least_chance))[0]:
-                self._drafts[sequence] = draft
+                text.draft = draft
                 profits[sequence] = market.profit(draft.chances)
         return profits
 
     def draft(self, sequences: list[Sequence], market: Market) -> dict[Sequence, Draft]:
-        return {sequence: self._drafts[sequence] for sequence in sequences}
+        return {sequence: self._texts[sequence].draft for sequence in sequences}

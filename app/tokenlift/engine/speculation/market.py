@@ -19,15 +19,10 @@ class Draft(NamedTuple):
 
 class Market:
     def __init__(
-        self,
-        cost: StepCost,
-        batch: Batch,
-        slack_s: float,
-        boost: float,
-        limits: dict[Sequence, int],
+        self, cost: StepCost, batch: Batch, boost: float, limits: dict[Sequence, int]
     ) -> None:
         self.limits = limits  # the requests that may draft, and how far
-        self.slack_s = slack_s  # how much longer the step may yet get
+        self.slack_s = 0.0  # how much longer the step may yet get
         self.spent_s = 0.0  # on making drafts
         work = work_of(batch)
         self.step_s = cost.work_s(work)

@@ -1,7 +1,7 @@
 """The `draft` drafter: a small model that samples with the target's rules and noise.
 
 It shares the target's rows and page numbers, and has its own memory behind those pages. It reads a
-request's tokens only once that is worth the time, and never while a first token is awaited.
+request's tokens only once that is worth the time, and never in a step that reads a prompt.
 """
 
 import bisect
@@ -121,6 +121,8 @@ class ModelDrafter:
         drafts = {sequence: Draft([], []) for sequence in sequences}
         reads = self._first_reads(sequences, market.slack_s - market.rows_s(len(sequences)))
         while reads:
+            for read in reads:  # the pass may be abandoned half way
+                self._forget_pages(read)
             guesses, elapsed_s = self._run(reads)
             self._cost.observe(reads, elapsed_s)
             market.spend(elapsed_s)
@@ -193,12 +195,14 @@ class ModelDrafter:
                 return
             sequence.num_draft_computed = (index + 1) * self._page_size
 
+    def _forget_pages(self, read: Read) -> None:
+        size, end = self._page_size, read.start + read.count
+        for page in read.sequence.pages[read.start // size : -(-end // size)]:
+            self._names.pop(page, None)
+
     def _note_pages(self, read: Read) -> None:
         sequence, size = read.sequence, self._page_size
         end = sequence.num_draft_computed = read.start + read.count
         start = min(read.start, self._records[sequence].position)  # accepted drafts fill pages too
-        for index in range(start // size, -(-end // size)):
-            if (index + 1) * size <= min(end, len(sequence.tokens)):
-                self._names[sequence.pages[index]] = sequence.page_name(index)
-            else:
-                self._names.pop(sequence.pages[index], None)
+        for index in range(start // size, min(end, len(sequence.tokens)) // size):
+            self._names[sequence.pages[index]] = sequence.page_name(index)

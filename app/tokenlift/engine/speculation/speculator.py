@@ -36,11 +36,12 @@ class Speculator:
         """Whether the next step should wait for the one in flight, so that it can have drafts."""
         return bool(self._drafters) and self._num_dry_steps % _LOOK_PERIOD < _LOOK_STEPS
 
-    def extend(self, batch: Batch) -> None:
+    def extend(self, batch: Batch) -> float:
+        """Returns the time that the drafts add to the step, unless a prompt is waiting for it."""
         self._num_dry_steps += 1
         chunks = {chunk.sequence: chunk for chunk in batch if chunk.may_draft}
         if not (self._drafters and chunks):
-            return
+            return 0.0
         is_all_decoding = len(chunks) == len(batch)
         market = self._market(batch, list(chunks), is_all_decoding)
         drafts = self._draft(market, self._drafters if is_all_decoding else self._drafters[:1])
@@ -50,21 +51,25 @@ class Speculator:
             sequence.add_drafts(chunks[sequence], drafts[sequence].tokens[:count])
         if any(lengths.values()):
             self._num_dry_steps = 0
-        if is_all_decoding:
-            gain = sum(sum(drafts[one].chances[:count]) for one, count in lengths.items())
-            extra_s = market.spent_s + market.rows_s(sum(lengths.values()))
-            self._num_with = _KEPT_A_STEP * self._num_with + 1 + gain / len(chunks)
-            self._num_without = _KEPT_A_STEP * self._num_without + 1 + extra_s / market.step_s
+        if not is_all_decoding:
+            return 0.0
+        gain = sum(sum(drafts[one].chances[:count]) for one, count in lengths.items())
+        rows_s = market.rows_s(sum(lengths.values()))
+        extra_s = market.spent_s + rows_s
+        self._num_with = _KEPT_A_STEP * self._num_with + 1 + gain / len(chunks)
+        self._num_without = _KEPT_A_STEP * self._num_without + 1 + extra_s / market.step_s
+        return rows_s
 
     def _market(self, batch: Batch, sequences: list[Sequence], is_all_decoding: bool) -> Market:
         """Time is priced at the recent rate with drafts: that is what a poor draft displaces."""
-        step_s = self._pace.cost.step_s(batch)
-        slack_s = _SLACK_BESIDE_PROMPTS * step_s
-        if is_all_decoding:  # drafts may lengthen a step as far as a prompt may
-            slack_s = self._pace.step_s(batch) - step_s
         limits = {s: min(self._max_tokens, s.max_length - len(s.tokens) - 1) for s in sequences}
         boost = max(1.0, self._num_with / self._num_without)
-        return Market(self._pace.cost, batch, slack_s, boost, limits)
+        market = Market(self._pace.cost, batch, boost, limits)
+        if is_all_decoding:  # drafts may lengthen a step as far as a prompt may
+            market.slack_s = self._pace.step_s(batch) - market.step_s
+        else:
+            market.slack_s = _SLACK_BESIDE_PROMPTS * market.step_s
+        return market
 
     def _draft(self, market: Market, drafters: list[Drafter]) -> dict[Sequence, Draft]:
         if market.least_chance > _HOPELESS or market.rows_s(1) > market.slack_s:
