@@ -9,7 +9,7 @@ CONFIG := $(if $(filter Linux,$(shell uname -s)),serve_config.yaml,build/serve_c
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test setup lint test-cluster test-clients test-sanitized test-emulated
+.PHONY: serve test setup lint test-cuda test-cluster test-clients test-sanitized test-emulated
 
 serve: $(INSTALLED) $(CONFIG)
 	$(BIN)/tokenlift check $(CONFIG)
@@ -17,6 +17,10 @@ serve: $(INSTALLED) $(CONFIG)
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+# The CUDA back end without a GPU: Triton's interpreter and its compiler. Needs Linux.
+test-cuda: $(INSTALLED)
+	$(BIN)/pytest tests/cuda
 
 # Faults, autoscaling and a soak, on real Ray clusters.
 test-cluster: $(INSTALLED)

@@ -37,12 +37,14 @@ applications:
       max_context: auto       # the model's own, or what the cache holds if that is less
       dtype: auto             # as stored; or float32, bfloat16, float16
     engine:
-      device: auto            # or cpu
+      device: auto            # cuda where there is a GPU; or cpu, cuda
       threads: auto           # for each Decoder; auto shares the cores between them
-      kv_cache_tokens: auto   # for each Decoder; auto shares a quarter of the available memory
+      kv_cache_tokens: auto   # for each Decoder; auto: a quarter of the memory, or what a GPU has left
       prefix_cache: true
-      max_batch_size: null    # requests that one Decoder runs at once: 64, a number, or slo
-      max_step_tokens: auto   # tokens in one step; 512 by default
+      max_batch_size: null    # requests in one Decoder: 64, or 256 on a GPU; or a number; or slo
+      max_step_tokens: auto   # tokens in one step: 512, or 2048 on a GPU
+      gpu_kernels: triton     # or xformers, for its attention while decoding; or torch, the slowest
+      strict_kernels: false   # true: a GPU kernel that fails its check stops the start
     ingress:
       replicas: 1
       cors_origins: []        # web pages that may call the server, or ["*"]

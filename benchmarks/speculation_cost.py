@@ -18,8 +18,9 @@ def main(model: str, draft: str | None, runs: int) -> None:
     plain = make_engine(model, method="none")
 
     def report(drafted: Engine, num_users: int, num_tokens: int, runs: int) -> None:
-        penalty = 100.0 if num_users == 1 else 0.0
-        sampling = Sampling(num_tokens, temperature=1.0, presence_penalty=penalty)
+        sampling = Sampling(num_tokens, temperature=1.0)
+        if num_users == 1:  # greedy, because shared noise lets any draft model guess some samples
+            sampling = Sampling(num_tokens, presence_penalty=100.0)
         print(compare([(plain, sampling), (drafted, sampling)], num_users, runs), flush=True)
 
     if draft is None:

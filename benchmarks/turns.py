@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from tokenlift.config import parse_settings
 from tokenlift.engine.engine import Engine
+from tokenlift.engine.start import start_engine
 from tokenlift.protocol import Request, Sampling
 from tokenlift.sizing import make_plan
-from tokenlift_kernels.cpu import CpuBackend
 
 
 def make_engine(model: str, **speculation: str) -> Engine:
     plan = make_plan(parse_settings({"model": {"id": model}, "speculation": speculation}))
-    return Engine(plan, CpuBackend(plan.threads))
+    return start_engine(plan)
 
 
 def compare(sides: list[tuple[Engine, Sampling]], num_users: int, runs: int) -> str:

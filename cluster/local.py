@@ -21,8 +21,9 @@ import yaml
 
 from tokenlift.cli.config_file import read_config
 from tokenlift.cli.ports import free_ports, private_haproxy
-from tokenlift.config import SetupError, parse_settings
+from tokenlift.config import parse_settings
 from tokenlift.deployments.schema import tokenlift_args
+from tokenlift.errors import SetupError
 
 BIN = Path(sys.executable).parent
 HEAD_ID = "f" * 51 + "00000"  # the provider below counts its nodes up from this one
@@ -88,7 +89,8 @@ def start_head(port: int, config: Path) -> subprocess.Popen[bytes]:
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
     }
     command = (
-        f"start --head --block --num-cpus 0 --port {port} --object-store-memory {STORE_BYTES} "
+        f"start --head --block --num-cpus 0 --num-gpus 0 --port {port} "
+        f"--object-store-memory {STORE_BYTES} "
         "--min-worker-port 0 --max-worker-port 0 --dashboard-agent-listen-port 0"
     )
     return subprocess.Popen(

@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import tiny
 from tokenlift.config import parse_settings
-from tokenlift.engine.engine import Engine
+from tokenlift.engine.start import start_engine
 from tokenlift.models.files import find_model
 from tokenlift.sizing import make_plan
 from tokenlift_kernels.cpu import CpuBackend
@@ -44,6 +44,6 @@ def make_engine(tiny_model):
             "scheduling": scheduling,
             "speculation": speculation or {"method": "none"},
         }
-        return Engine(make_plan(parse_settings(args)), backend or CpuBackend(2), depth)
+        return start_engine(make_plan(parse_settings(args)), backend or CpuBackend(2), depth)
 
     return make

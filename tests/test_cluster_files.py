@@ -70,11 +70,11 @@ def test_ray_accepts_the_ray_up_file():
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_the_settings_are_valid_but_for_the_device(name, monkeypatch):
+def test_the_settings_are_valid(name, monkeypatch):
     monkeypatch.setattr("sys.platform", "linux")
     (args,) = tokenlift_args(CONFIGS[name])
     assert args["engine"]["device"] == "cuda"
-    assert parse_settings({**args, "engine": {**args["engine"], "device": "cpu"}}).tenants
+    assert parse_settings(args).tenants
     assert serve_mode(CONFIGS[name]) == serve_mode(load("serve_config.yaml")[None])
 
 

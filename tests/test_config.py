@@ -1,6 +1,7 @@
 import pytest
 
-from tokenlift.config import Settings, SetupError, parse_settings
+from tokenlift.config import Settings, parse_settings
+from tokenlift.errors import SetupError
 
 
 def test_values_load_the_same_however_people_write_them(monkeypatch):

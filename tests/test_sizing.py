@@ -1,13 +1,17 @@
 import json
 import shutil
+from types import SimpleNamespace
 
+import pynvml
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
-from tokenlift.config import SetupError, parse_settings
-from tokenlift.machine import Machine, this_machine
+from tokenlift.config import parse_settings
+from tokenlift.errors import SetupError
+from tokenlift.machine import Machine, suits_cuda, this_machine
 from tokenlift.models.weights import Weights
-from tokenlift.sizing import make_plan
+from tokenlift.sizing import make_plan, wants_gpus
 
 GIB = 2**30
 
@@ -57,6 +61,68 @@ def test_a_cluster_without_workers_is_sized_by_the_settings_alone(plan):
     assert plan(num_machines=0, engine=engine, autoscaling={"max_replicas": 9}).threads == 64
     with pytest.raises(SetupError, match="Give numbers"):
         plan(num_machines=0, engine=engine)
+
+
+@pytest.fixture
+def gpu_plan(smol_model, monkeypatch):
+    monkeypatch.setattr("tokenlift.sizing.suits_cuda", lambda: True)
+
+    def make(num_gpus=2, gib=80, num_machines=1, model=None, **args):
+        settings = parse_settings({"model": {"id": str(smol_model), **(model or {})}, **args})
+        return make_plan(settings, Machine(8, 16, GIB, num_gpus, int(gib * GIB)), num_machines)
+
+    return make
+
+
+def test_each_gpu_gets_a_decoder_that_sizes_its_own_cache(gpu_plan):
+    made = gpu_plan(num_machines=3)
+    assert (made.settings.engine.device, made.settings.engine.num_places) == ("cuda", 256)
+    assert (made.max_replicas, made.num_pages, made.max_context) == (6, None, 8192)
+    assert "1 to 6 Decoder(s) with a GPU" in made.summary()
+    assert gpu_plan(engine={"max_step_tokens": 100}).settings.engine.num_places == 100
+    assert gpu_plan(engine={"kv_cache_tokens": 500}).num_pages == 8
+    assert 0 < gpu_plan(gib=4.1).max_context < 8192
+
+
+def test_the_cpu_serves_where_it_is_asked_for_or_torch_has_no_cuda(monkeypatch):
+    assert not suits_cuda() or torch.version.cuda
+    monkeypatch.setattr("tokenlift.sizing.suits_cuda", lambda: True)
+    assert not wants_gpus(parse_settings({"engine": {"device": "cpu"}}), True)
+    assert not wants_gpus(parse_settings({}), False)
+    monkeypatch.setattr("tokenlift.sizing.suits_cuda", lambda: False)
+    assert not wants_gpus(parse_settings({}), True)
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        ({"num_gpus": 0, "engine": {"device": "cuda"}}, "0 were found"),
+        ({"num_machines": 0, "engine": {"device": "cuda"}}, "autoscaling.max_replicas"),
+        ({"autoscaling": {"min_replicas": 3}}, "3 Decoder.* and 2 were found"),
+        ({"gib": 2}, "doesn't fit"),
+        ({"gib": 0.2, "model": {"max_context": 99}}, "doesn't fit"),
+    ],
+)
+def test_what_cannot_work_on_gpus_names_the_setting_to_change(gpu_plan, args, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        gpu_plan(**args)
+
+
+@pytest.mark.parametrize(("visible", "count"), [(None, 2), ("1", 1), ("", 0), ("-1", 0)])
+def test_gpus_are_counted_through_nvml(monkeypatch, visible, count):
+    stand_in = SimpleNamespace(
+        nvmlInit=lambda: None,
+        nvmlDeviceGetCount=lambda: 2,
+        nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetMemoryInfo=lambda index: SimpleNamespace(total=[80, 40][index]),
+        nvmlDeviceGetCudaComputeCapability=lambda index: (8, 0),
+    )
+    assert all(hasattr(pynvml, name) for name in vars(stand_in))
+    monkeypatch.setattr("tokenlift.machine.pynvml", stand_in)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert (this_machine().num_gpus, this_machine().gpu_bytes) == (count, 40)
 
 
 def test_weights_are_known_by_their_content_and_never_swapped(plan, tiny_model, tmp_path):
@@ -133,4 +199,5 @@ def test_a_containers_limits_count(tmp_path, files):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert this_machine(tmp_path) == Machine(num_cores=1, num_cpus=1, available_bytes=2000)
+    machine = this_machine(tmp_path)
+    assert (machine.num_cores, machine.num_cpus, machine.available_bytes) == (1, 1, 2000)

@@ -16,11 +16,9 @@ from pydantic import (
     model_validator,
 )
 
+from tokenlift.errors import SetupError
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
-
-class SetupError(Exception):
-    """The server can't start as configured. The message says what to change."""
 
 
 def _lower(value: object) -> object:
@@ -83,16 +81,20 @@ class ModelSettings(_Section):
 
 
 class EngineSettings(_Section):
-    device: Annotated[Literal["auto", "cpu"], _Word] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], _Word] = "auto"
     threads: _CountOrAuto = "auto"
     kv_cache_tokens: _CountOrAuto = "auto"
     prefix_cache: bool = True
     max_batch_size: Annotated[_Count | Literal["slo"], _count_or("slo")] | None = None
     max_step_tokens: _CountOrAuto = "auto"
+    gpu_kernels: Annotated[Literal["triton", "xformers", "torch"], _Word] = "triton"
+    strict_kernels: bool = False
 
     @property
     def num_places(self) -> int:
         """The most that a Decoder ever runs at once."""
+        if self.max_batch_size is None and self.device == "cuda":
+            return 256 if self.max_step_tokens == "auto" else min(256, self.max_step_tokens)
         return 256 if self.max_batch_size == "slo" else self.max_batch_size or 64
 
     @model_validator(mode="after")

@@ -1,6 +1,7 @@
 """Finds the draft model, and checks that its token ids mean what the target's do."""
 
-from tokenlift.config import ModelSettings, Settings, SetupError
+from tokenlift.config import ModelSettings, Settings
+from tokenlift.errors import SetupError
 from tokenlift.models.spec import ModelSpec, describe_model
 from tokenlift.text.tokenizer import Tokenizer
 

@@ -1,10 +1,13 @@
-"""The cores and memory that this process may use."""
+"""The cores, memory and GPUs that this process may use."""
 
+import importlib.util
 import os
+import runpy
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pynvml
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,8 @@ class Machine:
     num_cores: int  # physical: a second thread on a core adds no arithmetic
     num_cpus: int  # logical, as Ray counts them
     available_bytes: int
+    num_gpus: int = 0
+    gpu_bytes: int | None = None  # of the smallest, where that is known
 
 
 def this_machine(cgroup: Path = Path("/sys/fs/cgroup")) -> Machine:
@@ -33,7 +38,37 @@ def this_machine(cgroup: Path = Path("/sys/fs/cgroup")) -> Machine:
             words = _words(folder / "memory.stat")
             used = int(dict(zip(words[::2], words[1::2], strict=True)).get(in_use, 0))
             available = min(available, limit[0] - used)
-    return Machine(min(num_cpus, psutil.cpu_count(logical=False) or num_cpus), num_cpus, available)
+    num_cores = min(num_cpus, psutil.cpu_count(logical=False) or num_cpus)
+    sizes = [size for size, _ in _gpus()]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = sizes if visible is None else set(visible.split(",")) - {"", "-1"}
+    return Machine(
+        num_cores, num_cpus, available, min(len(sizes), len(names)), min(sizes, default=None)
+    )
+
+
+def suits_cuda() -> bool:
+    """Whether torch was built for CUDA, and no GPU here is too old for bfloat16. Loads no torch."""
+    torch = importlib.util.find_spec("torch")
+    if not (torch and torch.origin):
+        return False
+    version = runpy.run_path(str(Path(torch.origin).with_name("version.py")))
+    return bool(version.get("cuda")) and all(generation >= 8 for _, generation in _gpus())
+
+
+def _gpus() -> list[tuple[int, int]]:
+    """Each one's memory, and the major number of its compute capability."""
+    try:
+        pynvml.nvmlInit()
+        return [
+            (
+                pynvml.nvmlDeviceGetMemoryInfo(device).total,
+                pynvml.nvmlDeviceGetCudaComputeCapability(device)[0],
+            )
+            for device in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        ]
+    except pynvml.NVMLError:
+        return []
 
 
 def _words(file: Path) -> list[str]:

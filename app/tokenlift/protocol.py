@@ -175,6 +175,7 @@ class Report:
     work_share: float = 0.0  # of the time, spent on tokens and not on reading the weights
     build: Build = field(default_factory=Build)
     held: tuple[str, ...] = ()  # requests that it has, and that no load counts until a step ends
+    fallbacks: tuple[str, ...] = ()  # its kernels that failed the check at start-up
 
 
 class Census(NamedTuple):

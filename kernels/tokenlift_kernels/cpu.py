@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from tokenlift_kernels import _native
 from tokenlift_kernels.memory import Arena
-from tokenlift_kernels.ops import CacheShape, Forward, Pass
-from tokenlift_kernels.state import SAMPLE, Chunks, Samples, State
+from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Shape
+from tokenlift_kernels.state import SAMPLE, Chunks, State
 
 _FORMATS = {
     torch.float32: _native.Format.float32,
@@ -28,9 +28,7 @@ def instruction_sets() -> list[str]:
     return _native.instruction_sets()
 
 
-class CpuBackend:
-    gpu_uuid: str | None = None
-
+class CpuBackend(HostBackend):
     def __init__(
         self,
         num_threads: int,
@@ -60,7 +58,9 @@ class CpuBackend:
             for layer in range(shape.num_layers)
         ]
 
-    def record(self, forward: Forward, state: State, max_tokens: int) -> Pass:
+    def record(
+        self, forward: Forward, state: State, max_tokens: int, shape: Shape | None = None
+    ) -> Pass:
         def new_buffer(width: int) -> Floats:
             stride = self._processor.padded(width) + _ROW_GAP
             memory = self._allocate(4 * max_tokens * stride).view(np.float32)
@@ -73,10 +73,10 @@ class CpuBackend:
         samples = np.zeros(max_tokens, SAMPLE)
         program.sample(_bytes_of(samples), logits.array)
 
-        def run(chunks: Chunks) -> Samples:
+        def run(chunks: Chunks) -> Result:
             num_samples = program.run(chunks, state.abandon)
             state.check_not_abandoned()
-            return samples[:num_samples].copy()
+            return Result(samples[:num_samples].copy())
 
         return run
 

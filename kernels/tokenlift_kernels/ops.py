@@ -2,16 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from tokenlift_kernels.state import Chunks, Samples, State
 
 # A back end chooses these types. A model only hands them back to it.
-Rows = Any  # fp32 activations, one row a token
+Rows = Any  # activations, one row a token
 Matrix = Any
 Cache = Any
+
+
+class Shape(NamedTuple):
+    """Of a model, as far as it decides which kernels run."""
+
+    hidden_size: int
+    mlp_size: int
+    vocab_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
 
 
 @dataclass(frozen=True)
@@ -41,13 +52,34 @@ class Ops(Protocol):
         """Keep the rows whose logits are wanted. Only row-wise ops may follow."""
 
 
+class Result(NamedTuple):
+    samples: Samples
+    device_s: float = 0.0  # if the pass ran beside the host
+
+    def wait(self) -> "Result":
+        return self
+
+
+class Pending(Protocol):
+    """A pass that has been launched."""
+
+    def wait(self) -> Result: ...
+
+
 Forward = Callable[[Ops], Rows]
-Pass = Callable[[Chunks], Samples]
+Pass = Callable[[Chunks], Pending]
 
 
 class Backend(Protocol):
     name: str
     gpu_uuid: str | None
+    depth: int  # the steps to keep in flight
+    fallbacks: tuple[str, ...]  # the kernels that failed the check at start-up
+
+    def state(self, num_rows: int, max_length: int, page_size: int) -> State: ...
+
+    def constant(self, values: torch.Tensor) -> torch.Tensor:
+        """Take a norm's weights or a table of rotations, in fp32."""
 
     def matrix(self, weights: torch.Tensor, gated: bool = False) -> Matrix:
         """Take [outputs, inputs] weights; a gated matrix has its gates, then its values."""
@@ -55,5 +87,19 @@ class Backend(Protocol):
     def caches(self, shape: CacheShape) -> list[Cache]:
         """Each layer's keys and values."""
 
-    def record(self, forward: Forward, state: State, max_tokens: int) -> Pass:
+    def record(self, forward: Forward, state: State, max_tokens: int, shape: Shape) -> Pass:
         """Turn a function that returns logits into a pass that runs it and samples."""
+
+
+class HostBackend:
+    """What the back ends share that compute in the host's memory, while their caller waits."""
+
+    gpu_uuid: str | None = None
+    depth = 1
+    fallbacks: tuple[str, ...] = ()
+
+    def state(self, num_rows: int, max_length: int, page_size: int) -> State:
+        return State(num_rows, max_length, page_size)
+
+    def constant(self, values: torch.Tensor) -> torch.Tensor:
+        return values

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tokenlift_kernels.ops import CacheShape, Forward, Pass
+from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Shape
 from tokenlift_kernels.state import SAMPLE, Chunks, Samples, State
 
 
@@ -18,8 +18,7 @@ class _Matrix(NamedTuple):
     gated: bool
 
 
-class ReferenceBackend:
-    gpu_uuid: str | None = None
+class ReferenceBackend(HostBackend):
     name = "reference (torch)"
 
     def matrix(self, weights: Tensor, gated: bool = False) -> _Matrix:
@@ -29,16 +28,18 @@ class ReferenceBackend:
         size = (2, shape.num_pages, shape.page_size, shape.num_heads, shape.head_size)
         return [torch.zeros(size, dtype=shape.dtype) for _ in range(shape.num_layers)]
 
-    def record(self, forward: Forward, state: State, max_tokens: int) -> Pass:
-        def run(chunks: Chunks) -> Samples:
+    def record(
+        self, forward: Forward, state: State, max_tokens: int, shape: Shape | None = None
+    ) -> Pass:
+        def run(chunks: Chunks) -> Result:
             state.check_not_abandoned()
-            ops = _Ops(state, chunks)
-            return ops.sample(forward(ops))
+            ops = ReferenceOps(state, chunks)
+            return Result(ops.sample(forward(ops)))
 
         return run
 
 
-class _Ops:
+class ReferenceOps:
     def __init__(self, state: State, chunks: Chunks) -> None:
         self._state = state
         self._chunks: list[list[int]] = chunks.tolist()
@@ -51,14 +52,13 @@ class _Ops:
     def embed(self, table: _Matrix) -> Tensor:
         return table.weights[[int(self._state.tokens[place]) for place in self._places]]
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    @staticmethod
+    def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
 
     def linear(self, x: Tensor, weights: _Matrix, add_to: Tensor | None = None) -> Tensor:
         out = x @ weights.weights.T
-        if weights.gated:
-            gates, values = out.chunk(2, dim=-1)
-            out = functional.silu(gates) * values
+        out = gate(out) if weights.gated else out
         return out if add_to is None else add_to + out
 
     def attention(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class _Ops:
             heads = qkv[first : first + count].reshape(count, -1, head_size)
             first += count
             positions = torch.arange(start + count)
-            rotated = _rotate(heads[:, :-num_heads], cos_sin[positions[start:], None])
+            rotated = rotate(heads[:, :-num_heads], cos_sin[positions[start:], None])
             pages = torch.from_numpy(self._state.page_table[row])[positions // page_size]
             slots = positions % page_size
             new = torch.stack([rotated[:, -num_heads:], heads[:, -num_heads:]])
@@ -112,7 +112,12 @@ class _Ops:
         return samples
 
 
-def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
+def gate(gates_and_values: Tensor) -> Tensor:
+    gates, values = gates_and_values.chunk(2, dim=-1)
+    return functional.silu(gates) * values
+
+
+def rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
     (a, b), (cos, sin) = heads.chunk(2, dim=-1), cos_sin.chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_STOP_TOKENS = 256
+GPU_PAGE_SIZE = 64  # the least that xformers takes, and a whole number of Triton's blocks of keys
+GPU_STEP_TOKENS = 2048  # by default
 
 # These two mirror SamplingRow and Sample in kernels.h.
 SAMPLING_ROW = np.dtype(

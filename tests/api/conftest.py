@@ -13,8 +13,8 @@ from tokenlift.api.app import create_app
 from tokenlift.api.door import Closing
 from tokenlift.api.served import ServedModel
 from tokenlift.config import parse_settings
-from tokenlift.engine.engine import Engine
 from tokenlift.engine.loop import EngineLoop
+from tokenlift.engine.start import start_engine
 from tokenlift.protocol import Census, Report
 from tokenlift.sizing import make_plan
 from tokenlift_kernels.cpu import CpuBackend
@@ -22,7 +22,7 @@ from tokenlift_kernels.cpu import CpuBackend
 
 class LocalDecoders:
     def __init__(self, plan):
-        self.engine = Engine(plan, CpuBackend(1))
+        self.engine = start_engine(plan, CpuBackend(1))
         self.requests = []
         self.is_saturated = False
         self.before_admission = self.before_start = lambda: asyncio.sleep(0)

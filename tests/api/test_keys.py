@@ -4,7 +4,8 @@ import pytest
 
 from tests.client import eventually
 from tokenlift.api.keys import Keyring
-from tokenlift.config import SetupError, parse_settings
+from tokenlift.config import parse_settings
+from tokenlift.errors import SetupError
 from tokenlift.protocol import Tenant
 
 ASK = {"prompt": "the quick brown fox " * 20, "max_tokens": 1}

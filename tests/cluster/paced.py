@@ -20,8 +20,8 @@ class PacedDecoder(Decoder):
         backend = super().make_backend(plan)
         record = backend.record
 
-        def record_paced(forward, state, max_tokens):
-            run = record(forward, state, max_tokens)
+        def record_paced(forward, state, *sizes):
+            run = record(forward, state, *sizes)
 
             def paced(chunks):
                 starts = state.tokens[chunks[:, 0], :3].tolist()

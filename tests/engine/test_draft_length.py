@@ -1,6 +1,7 @@
 """How far requests are drafted, on a simulated clock."""
 
 import random
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -98,6 +99,24 @@ def test_drafting_at_most_doubles_the_time_between_steps():
         rig.step()
         assert rig.elapsed_s - started_s < 2.05 * rig.cost.decode_s(1, 700)
     assert rig.results["0"].num_accepted > 200
+
+
+def test_where_steps_overlap_a_reply_is_drafted_from_its_start():
+    rig = Rig(**WITH_A_MODEL, depth=2, step_tokens=16, hit_rate=1.0, next_token=unpredictable)
+    rig.add(request(0, random_tokens(90, seed=0), 300))
+    while not rig.results:
+        rig.step()
+    assert any(num_drafts(rig.step()) for _ in range(9))
+
+
+@pytest.mark.parametrize(("stall_s", "waits"), [(0.0, True), (10.0, False)])
+def test_steps_overlap_when_drafts_gain_less_than_the_wait_for_them_costs(stall_s, waits):
+    rig = Rig(cost=LARGE, lookup=True, depth=2, next_token=copying)
+    rig.speculator.extend = partial(rig.speculator.extend, stall_s=stall_s)
+    rig.add(request(0, random_tokens(50, 0, 40_000) * 2, 900))
+    for _ in range(10):
+        rig.step()
+    assert rig.speculator.needs_the_last_tokens == waits
 
 
 def test_drafts_stop_while_the_batch_is_full_and_come_back_after():

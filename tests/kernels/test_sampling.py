@@ -8,6 +8,26 @@ from transformers.generation import logits_process as filters
 from tokenlift_kernels.reference import ReferenceBackend, gumbel_noise
 from tokenlift_kernels.state import State
 
+RULES = [
+    {},
+    {"temperature": 1.0},
+    {"temperature": 1e-5},
+    {"temperature": 0.7, "top_p": 0.9},
+    {"temperature": 2.0, "top_p": 0.05},
+    {"temperature": 1.0, "top_p": 0.0},
+    {"temperature": 1.5, "top_k": 3},
+    {"temperature": 1.5, "top_k": 900},
+    {"temperature": 1.0, "min_p": 0.1},
+    {"temperature": 1.0, "min_p": 1.0},
+    {"temperature": 1.3, "top_k": 40, "top_p": 0.8, "min_p": 0.05},
+    {"temperature": 1.0, "biases": {1: 9.0, 4: -100.0}},
+    {"temperature": 1.0, "biases": {1: 30.0}, "stop_tokens": [1], "min_length": 7},
+    {"temperature": 1.0, "biases": {1: 30.0}, "stop_tokens": [1], "min_length": 6},
+    {"temperature": 1.0, "biases": {0: 9.0, 2: 9.0, 3: 9.0}, "repetition_penalty": 1.4},
+    {"temperature": 1.0, "biases": {0: 9.0, 2: 9.0, 3: 9.0}, "presence_penalty": 1.5},
+    {"temperature": 1.0, "biases": {0: 9.0, 2: 9.0, 3: 9.0}, "frequency_penalty": -0.7},
+]
+
 
 def draw(backend, logits, count, history=(0,), prompt_length=None, **rules):
     """Sample once in each of `count` rows, which differ in their key alone."""
@@ -20,7 +40,8 @@ def draw(backend, logits, count, history=(0,), prompt_length=None, **rules):
     run = backend.record(
         lambda ops: ops.linear(ops.select_logit_rows(ops.embed(ones)), output), state, count
     )
-    samples = run(np.array([(row, len(history) - 1, 1, 1) for row in range(count)], np.int32))
+    chunks = np.array([(row, len(history) - 1, 1, 1) for row in range(count)], np.int32)
+    samples = run(chunks).wait().samples
     assert np.array_equal(state.tokens[:, len(history)], samples["token"].clip(0))
     return samples
 
@@ -30,29 +51,7 @@ def some_logits(size, spread=2.0):
 
 
 @pytest.mark.parametrize("size", [5, 1003])
-@pytest.mark.parametrize(
-    "rules",
-    [
-        {},
-        {"temperature": 1.0},
-        {"temperature": 1e-5},
-        {"temperature": 0.7, "top_p": 0.9},
-        {"temperature": 2.0, "top_p": 0.05},
-        {"temperature": 1.0, "top_p": 0.0},
-        {"temperature": 1.5, "top_k": 3},
-        {"temperature": 1.5, "top_k": 900},
-        {"temperature": 1.0, "min_p": 0.1},
-        {"temperature": 1.0, "min_p": 1.0},
-        {"temperature": 1.3, "top_k": 40, "top_p": 0.8, "min_p": 0.05},
-        {"temperature": 1.0, "biases": {1: 9.0, 4: -100.0}},
-        {"temperature": 1.0, "biases": {1: 30.0}, "stop_tokens": [1], "min_length": 7},
-        {"temperature": 1.0, "biases": {1: 30.0}, "stop_tokens": [1], "min_length": 6},
-        {"temperature": 1.0, "biases": {0: 9.0, 2: 9.0, 3: 9.0}, "repetition_penalty": 1.4},
-        {"temperature": 1.0, "biases": {0: 9.0, 2: 9.0, 3: 9.0}, "presence_penalty": 1.5},
-        {"temperature": 1.0, "biases": {0: 9.0, 2: 9.0, 3: 9.0}, "frequency_penalty": -0.7},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("rules", RULES, ids=str)
 def test_tokens_and_logprobs_match_the_reference(make_native, size, rules):
     rules = {**rules, "history": [0, 0, 4, 2, 2, 3], "prompt_length": 3, "num_logprobs": 5}
     native = draw(make_native(), some_logits(size), 100, **rules)

@@ -7,7 +7,8 @@ import os
 import time
 from pathlib import Path
 
-from tokenlift.config import Settings, SetupError, TenantSettings
+from tokenlift.config import Settings, TenantSettings
+from tokenlift.errors import SetupError
 from tokenlift.protocol import Tenant
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from tokenlift.config import SetupError
+from tokenlift.errors import SetupError
 
 
 def default_text() -> str:

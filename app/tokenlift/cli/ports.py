@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from tokenlift.config import SetupError
+from tokenlift.errors import SetupError
 
 # Between Ray's workers' ports and its replicas'. A port that the system picks could be picked
 # again, for one of Ray's sockets, before it is bound.

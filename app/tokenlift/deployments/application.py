@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -10,15 +11,16 @@ from ray.serve.exceptions import RayServeException
 
 from tokenlift.api.keys import Keyring
 from tokenlift.api.served import ServedModel
-from tokenlift.config import Settings, SetupError, parse_settings
+from tokenlift.config import Settings, parse_settings
 from tokenlift.deployments.autoscaling import follow_the_scheduler
 from tokenlift.deployments.decoder import Decoder
 from tokenlift.deployments.ingress import Ingress
 from tokenlift.deployments.routing import NamedReplicaRouter
 from tokenlift.deployments.scheduler import Scheduler
+from tokenlift.errors import SetupError
 from tokenlift.logs import log_to_terminal
-from tokenlift.machine import Machine
-from tokenlift.sizing import Plan, make_plan
+from tokenlift.machine import Machine, this_machine
+from tokenlift.sizing import Plan, make_plan, wants_gpus
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +54,11 @@ def bind(plan: Plan, decoder_class: type[Decoder] = Decoder) -> serve.Applicatio
     drain_s = plan.settings.autoscaling.drain_timeout_s
     # Serve replaces a frozen replica after three checks in a row have timed out.
     frozen_s = plan.settings.failover.silence_timeout_s
+    needs = {"num_cpus": plan.threads, "num_gpus": int(plan.settings.engine.device == "cuda")}
     decoder = serve.deployment(
         decoder_class,
         name="Decoder",
-        **_options(drain_s, frozen_s, {"num_cpus": plan.threads}),
+        **_options(drain_s, frozen_s, needs),
         **_scaling(plan),
         request_router_config={"request_router_class": NamedReplicaRouter},
         max_constructor_retry_count=3,
@@ -103,10 +106,15 @@ def _scaling(plan: Plan) -> dict[str, Any]:
 def _decoder_machines(settings: Settings) -> tuple[Machine | None, int]:
     """The smallest node that can hold a Decoder (None for this one), and how many can."""
     nodes = [n["Resources"] for n in ray.nodes() if n["Alive"]] if ray.is_initialized() else []
-    if not nodes or (len(nodes) == 1 and nodes[0].get("CPU")):
+    if not nodes:
         return None, 1
+    if len(nodes) == 1 and nodes[0].get("CPU"):  # Ray may hide the GPUs from this process
+        return replace(this_machine(), num_gpus=int(nodes[0].get("GPU", 0))), 1
     threads = 1 if settings.engine.threads == "auto" else settings.engine.threads
-    if not (able := [node for node in nodes if node.get("CPU", 0) >= threads]):
+    able = [node for node in nodes if node.get("CPU", 0) >= threads]
+    if wants_gpus(settings, any(node.get("GPU") for node in able)):
+        able = [node for node in able if node.get("GPU")]
+    if not able:
         return None, 0
-    num_cpus = int(min(node["CPU"] for node in able))
-    return Machine(num_cpus, num_cpus, int(min(node["memory"] for node in able))), len(able)
+    cpus, memory, gpus = (int(min(n.get(k, 0) for n in able)) for k in ("CPU", "memory", "GPU"))
+    return Machine(cpus, cpus, memory, gpus), len(able)

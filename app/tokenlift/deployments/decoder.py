@@ -40,8 +40,8 @@ class _Watcher:
 class Decoder:
     def __init__(self, plan: Plan) -> None:
         # Imported here, so that torch stays out of the process that builds the application.
-        from tokenlift.engine.engine import Engine
         from tokenlift.engine.loop import EngineLoop
+        from tokenlift.engine.start import start_engine
 
         log_to_terminal()
         self._id = serve.get_replica_context().replica_id.unique_id
@@ -49,7 +49,7 @@ class Decoder:
         log.info("Loading %s", plan.settings.model.id)
         try:
             backend = self.make_backend(plan)
-            engine = Engine(plan, backend)
+            engine = start_engine(plan, backend)
         except Exception as error:
             log.error("The Decoder can't start: %s", error)
             raise
@@ -57,7 +57,9 @@ class Decoder:
         self._channel_of: dict[str, Channel] = {}  # by request
         self._held: set[str] = set()
         self._watchers: set[_Watcher] = set()
-        self._report = Report(self._id, engine.load(), build=plan.build)
+        self._report = Report(
+            self._id, engine.load(), build=plan.build, fallbacks=backend.fallbacks
+        )
         self._num_wanted, self._uncalled_s = 0, _FORGOTTEN_S
         # Serve may construct a replica outside the loop that runs its methods.
         self._heart: asyncio.Task[None] | None = None
@@ -70,9 +72,9 @@ class Decoder:
         gc.freeze()
 
     def make_backend(self, plan: Plan) -> "Backend":
-        from tokenlift_kernels.cpu import CpuBackend
+        from tokenlift.engine.start import backend_for
 
-        return CpuBackend(plan.threads)
+        return backend_for(plan)
 
     async def stream(
         self, channel_id: str, ingress: str, *, decoder_id: str

@@ -10,8 +10,8 @@ import ray
 from ray import serve
 from ray.serve.config import ControllerOptions
 
-from tokenlift.config import SetupError
 from tokenlift.deployments.application import bind
+from tokenlift.errors import SetupError
 from tokenlift.logs import log_to_terminal
 from tokenlift.sizing import Plan
 

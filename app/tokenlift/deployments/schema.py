@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from ray.serve import schema
 
-from tokenlift.config import Settings, SetupError, did_you_mean
+from tokenlift.config import Settings, did_you_mean
+from tokenlift.errors import SetupError
 
 _IMPORT_PATHS = ("tokenlift:build", "tokenlift.build")
 _DEPLOYMENTS = ["Ingress", "Scheduler", "Decoder"]

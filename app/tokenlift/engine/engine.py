@@ -5,16 +5,16 @@ import time
 from collections import deque
 
 from tokenlift.engine.batcher import Batcher, Stats
+from tokenlift.engine.blueprint import Blueprint
 from tokenlift.engine.budget import Pace
 from tokenlift.engine.cost import StepCost
-from tokenlift.engine.policy import Policy
+from tokenlift.engine.loading import load
 from tokenlift.engine.runner import Launched, Runner
 from tokenlift.engine.speculation.lookup import LookupDrafter
 from tokenlift.engine.speculation.market import Drafter
 from tokenlift.engine.speculation.model import ModelDrafter
 from tokenlift.engine.speculation.speculator import Speculator
 from tokenlift.protocol import Load, Progress, Request
-from tokenlift.sizing import Plan
 from tokenlift_kernels.ops import Backend
 from tokenlift_kernels.state import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Abandoned
 
@@ -24,26 +24,24 @@ log = logging.getLogger(__name__)
 class Engine:
     """Used from one thread. At `depth` 2, each step is planned before the last is committed."""
 
-    def __init__(self, plan: Plan, backend: Backend, depth: int = 1) -> None:
+    def __init__(self, plan: Blueprint, backend: Backend, depth: int | None = None) -> None:
         self._plan = plan
-        self._depth = depth
-        self._runner = Runner(plan, backend)
-        slo, prefix_cache = plan.settings.slo, plan.settings.engine.prefix_cache
+        self._depth = depth or backend.depth
+        loaded = load(plan, backend)
+        self._runner = Runner(plan, loaded)
         cost = StepCost(self._runner.measure())
-        self._pace = Pace(cost, slo.ttft_ms / 1000, slo.tpot_ms / 1000, plan.max_step_tokens)
+        self._pace = Pace(cost, plan.ttft_s, plan.tpot_s, plan.max_step_tokens)
         self._batcher = Batcher(
-            self._pace, Policy.of(plan.settings), plan.num_pages, plan.page_size, prefix_cache
+            self._pace, plan.policy, loaded.num_pages, plan.page_size, plan.prefix_cache
         )
         self._speculator = Speculator(
-            self._drafters(),
-            self._pace,
-            plan.settings.speculation.max_tokens,
-            self._batcher.make_room,
+            self._drafters(), self._pace, plan.max_drafts, self._batcher.make_room
         )
+        self._step_ended_at = 0.0
         self._launched: deque[Launched] = deque()
         self.work_s = 0.0  # spent on tokens so far, beyond reading the weights
         self._has_warned = False
-        log.info("On %s, one row takes %.0f ms a step", backend.name, 1000 * cost.one_row_s)
+        log.info("On %s, one row takes %.1f ms a step", backend.name, 1000 * cost.one_row_s)
         self._warn_if_slow()
 
     @property
@@ -82,7 +80,7 @@ class Engine:
         """Advance every scheduled request by one forward pass."""
         while self._may_launch() and (batch := self._batcher.plan(time.monotonic())):
             try:
-                drafts_s = self._speculator.extend(batch)
+                drafts_s = self._speculator.extend(batch, self._stall_s())
                 self._launched.append(self._runner.launch(batch, drafts_s))
             except Abandoned:
                 self._batcher.withdraw()
@@ -90,20 +88,25 @@ class Engine:
         if not self._launched:
             return []
         launched = self._launched.popleft()
-        outcomes = launched.wait()
-        self._pace.cost.observe(launched.batch, launched.elapsed_s)
+        outcomes, elapsed_s = launched.wait()
+        self._step_ended_at = time.perf_counter()
+        self._pace.cost.observe(launched.batch, elapsed_s)
         if not any(chunk.drafts for chunk in launched.batch):  # those fill time that is spare
-            self.work_s += max(0.0, launched.elapsed_s - self._pace.cost.seconds.step)
+            self.work_s += max(0.0, elapsed_s - self._pace.cost.seconds.step)
         self._warn_if_slow()
         return self._batcher.commit(outcomes)
 
     def _may_launch(self) -> bool:
         return len(self._launched) < (1 if self._speculator.needs_the_last_tokens else self._depth)
 
+    def _stall_s(self) -> float:
+        """How long a device that could overlap steps has stood idle, so that this one can draft."""
+        return time.perf_counter() - self._step_ended_at if self._depth > 1 else 0.0
+
     def _drafters(self) -> list[Drafter]:
         plan = self._plan
         if not plan.draft_model:
-            return [LookupDrafter()] if plan.settings.speculation.method == "ngram" else []
+            return [LookupDrafter()] if plan.max_drafts else []
         cost = StepCost(self._runner.measure(of_draft=True))
         log.info("The draft model takes %.0f ms a token", 1000 * cost.one_row_s)
         model = ModelDrafter(self._runner.draft, cost, plan.page_size, plan.max_step_tokens)
@@ -116,11 +119,11 @@ class Engine:
                 "One row takes %.0f ms a step, which misses slo.tpot_ms (%g). Steps that read a "
                 "prompt beside other streams will aim at twice that time.",
                 1000 * self._pace.cost.one_row_s,
-                self._plan.settings.slo.tpot_ms,
+                1000 * self._plan.tpot_s,
             )
 
     def _check(self, request: Request) -> None:
-        sampling, vocab_size = request.sampling, self._plan.model.vocab_size
+        sampling, vocab_size = request.sampling, self._plan.model.spec.vocab_size
         if not request.prompt or len(request.output) >= sampling.max_tokens:
             raise ValueError("the request has no prompt, or nothing left to generate")
         if len(request.prompt) + sampling.max_tokens > self._plan.max_context:

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from tokenlift.config import Settings
+if TYPE_CHECKING:
+    from tokenlift.config import Settings
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Policy:
     ageing_s: float = math.inf
 
     @classmethod
-    def of(cls, settings: Settings) -> "Policy":
+    def of(cls, settings: "Settings") -> "Policy":
         return cls(
             num_rows=settings.engine.num_places,
             follows_slo=settings.engine.max_batch_size == "slo",

@@ -7,16 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tokenlift.engine.blueprint import Blueprint
 from tokenlift.engine.cost import Terms
 from tokenlift.engine.doorbell import Doorbell
+from tokenlift.engine.loading import Loaded
 from tokenlift.engine.sequence import Batch, Chunk, Outcomes, Sample, Sequence
 from tokenlift.engine.speculation.model import Guess, Read
-from tokenlift.models.llama import Llama
-from tokenlift.models.spec import ModelSpec
 from tokenlift.protocol import Logprobs
-from tokenlift.sizing import Plan
-from tokenlift_kernels.ops import Backend, Pass
-from tokenlift_kernels.state import Samples, State
+from tokenlift_kernels.ops import Pass, Pending
 
 _TRIAL_TOKENS = 48
 
@@ -27,11 +25,13 @@ class Launched:
 
     batch: Batch
     failures: dict[Sequence, Exception]
-    samples: Samples
-    elapsed_s: float
+    pending: Pending
+    launch_s: float
 
-    def wait(self) -> Outcomes:
-        tokens: list[int] = self.samples["token"].tolist()
+    def wait(self) -> tuple[Outcomes, float]:
+        """Also returns the time that the step took."""
+        samples, device_s = self.pending.wait()
+        tokens: list[int] = samples["token"].tolist()
         outcomes: Outcomes = []
         first = 0
         for chunk in self.batch:
@@ -47,23 +47,21 @@ class Launched:
             elif num_top is None:
                 outcomes.append([Sample(tokens[i]) for i in own])
             else:
-                outcomes.append([Sample(tokens[i], self._logprobs(i, num_top)) for i in own])
-        return outcomes
+                outcomes.append([Sample(tokens[i], _logprobs(samples[i], num_top)) for i in own])
+        return outcomes, max(self.launch_s, device_s)
 
-    def _logprobs(self, index: int, num_top: int) -> Logprobs:
-        sample = self.samples[index]
-        tokens, logprobs = sample["top_tokens"][:num_top], sample["top_logprobs"][:num_top]
-        top = list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
-        return Logprobs(float(sample["logprob"]), top)
+
+def _logprobs(sample: np.void, num_top: int) -> Logprobs:
+    tokens, logprobs = sample["top_tokens"][:num_top], sample["top_logprobs"][:num_top]
+    top = list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+    return Logprobs(float(sample["logprob"]), top)
 
 
 class Runner:
-    def __init__(self, plan: Plan, backend: Backend) -> None:
+    def __init__(self, plan: Blueprint, loaded: Loaded) -> None:
         self._plan = plan
-        self._state = State(plan.settings.engine.num_places, plan.max_context, plan.page_size)
+        self._state, _, self._target_pass, self._draft_pass = loaded
         self.doorbell = Doorbell(self._state)
-        self._target_pass = self._record(plan.model, backend)
-        self._draft_pass = plan.draft_model and self._record(plan.draft_model, backend)
 
     def launch(self, batch: Batch, drafts_s: float = 0.0) -> Launched:
         """Raises Abandoned if a request arrives within `drafts_s`, the time that drafts add."""
@@ -76,8 +74,8 @@ class Runner:
             except Exception as error:  # one request's state must not stop the others
                 failures[chunk.sequence] = error
         with self.doorbell.listening(drafts_s):
-            samples = self._target_pass(np.array(rows, np.int32).reshape(-1, 4))
-        return Launched(batch, failures, samples, time.perf_counter() - started)
+            pending = self._target_pass(np.array(rows, np.int32).reshape(-1, 4))
+        return Launched(batch, failures, pending, time.perf_counter() - started)
 
     def draft(self, reads: list[Read]) -> tuple[list[Guess], float]:
         """The draft model's sampler leaves each guess in the request's row, for its next pass."""
@@ -88,22 +86,28 @@ class Runner:
         rows = [(read.sequence.row, read.start, read.count, read.num_logits) for read in reads]
         assert self._draft_pass
         with self.doorbell.listening(math.inf):
-            samples = self._draft_pass(np.array(rows, np.int32))
+            samples = self._draft_pass(np.array(rows, np.int32)).wait().samples
         guesses = map(Guess, samples["token"].tolist(), samples["logprob"].tolist())
         return list(guesses), time.perf_counter() - started
 
     def measure(self, of_draft: bool = False) -> Terms:
         """First estimates of step cost, from trial steps. It overwrites a row and its pages."""
         plan = self._plan
-        spec = plan.draft_model if of_draft else plan.model
+        source = plan.draft_model if of_draft else plan.model
         run = self._draft_pass if of_draft else self._target_pass
-        assert spec and run
-        count = min(_TRIAL_TOKENS, plan.max_step_tokens, plan.max_context)
-        self._state.write_pages(0, 0, range(-(-count // plan.page_size)))
+        assert source and run
+        spec, most = source.spec, min(plan.max_step_tokens, plan.max_context)
+        self._state.write_pages(0, 0, range(-(-most // plan.page_size)))
         self._state.write_sampling(0, key=0, prompt_length=1)
         # The best of a few: the rest of the server is starting up on the same cores.
         step_s = min(_time_trial(run, 1) for _ in range(5))
-        token_s = min(_time_trial(run, count) for _ in range(2)) / count
+        count = min(_TRIAL_TOKENS, most)
+        # On a GPU, hundreds of tokens hide behind the reading of the weights.
+        while (
+            many_s := min(_time_trial(run, count) for _ in range(2))
+        ) < 2 * step_s and count < most:
+            count = min(4 * count, most)
+        token_s = many_s / count
         weight_s = token_s / spec.num_layer_weights
         return Terms(
             step=step_s,
@@ -111,14 +115,6 @@ class Runner:
             logit_row=weight_s * spec.num_output_weights,
             key=step_s * spec.cache_bytes_per_token / spec.weight_bytes,
             pair=weight_s * 2 * spec.num_layers * spec.num_heads * spec.head_size,
-        )
-
-    def _record(self, spec: ModelSpec, backend: Backend) -> Pass:
-        plan = self._plan
-        model = Llama(spec, backend, plan.max_context, plan.model.vocab_size)
-        caches = model.new_caches(plan.num_pages, plan.page_size)
-        return backend.record(
-            lambda ops: model.forward(ops, caches), self._state, plan.max_step_tokens
         )
 
     def _send_changes(self, chunk: Chunk) -> None:
@@ -137,7 +133,7 @@ class Runner:
             key=int.from_bytes(key.digest(), "little"),
             prompt_length=prompt_length,
             temperature=sampling.temperature,
-            top_k=min(sampling.top_k, self._plan.model.vocab_size),
+            top_k=min(sampling.top_k, self._plan.model.spec.vocab_size),
             top_p=sampling.top_p,
             min_p=sampling.min_p,
             repetition_penalty=sampling.repetition_penalty,
@@ -155,5 +151,5 @@ class Runner:
 
 def _time_trial(run: Pass, count: int) -> float:
     started = time.perf_counter()
-    run(np.array([(0, 0, count, 1)], np.int32))
+    run(np.array([(0, 0, count, 1)], np.int32)).wait()
     return time.perf_counter() - started

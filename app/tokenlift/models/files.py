@@ -14,7 +14,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
-from tokenlift.config import SetupError
+from tokenlift.errors import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -3,15 +3,26 @@
 import logging
 import time
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
+from tokenlift.models.architecture import Architecture
 from tokenlift.models.rope import rotations
-from tokenlift.models.spec import ModelSpec
-from tokenlift.models.weights import Weights
-from tokenlift_kernels.ops import Backend, Cache, CacheShape, Matrix, Ops, Rows
+from tokenlift_kernels.ops import Backend, Cache, CacheShape, Matrix, Ops, Rows, Shape
 
 log = logging.getLogger(__name__)
+
+
+class WeightSource(Protocol):
+    def vector(self, name: str, size: int) -> torch.Tensor: ...
+
+    def matrix(self, num_inputs: int, parts: dict[str, int]) -> torch.Tensor: ...
+
+
+def shape_of(spec: Architecture, vocab_size: int) -> Shape:
+    heads = spec.num_heads, spec.num_kv_heads, spec.head_size
+    return Shape(spec.hidden_size, spec.mlp_size, vocab_size, *heads)
 
 
 @dataclass(frozen=True)
@@ -26,11 +37,16 @@ class _Layer:
 
 class Llama:
     def __init__(
-        self, spec: ModelSpec, backend: Backend, max_context: int, vocab_size: int
+        self,
+        spec: Architecture,
+        weights: WeightSource,
+        backend: Backend,
+        max_context: int,
+        vocab_size: int,
     ) -> None:
         """`vocab_size` is the target's: a draft model's tables are padded or cut to match."""
-        self._spec, self._backend = spec, backend
-        weights = Weights(spec)
+        self.spec, self.shape = spec, shape_of(spec, vocab_size)
+        self._backend = backend
 
         def table(name: str) -> Matrix:
             rows = weights.matrix(spec.hidden_size, {name: spec.vocab_size})[:vocab_size]
@@ -40,8 +56,8 @@ class Llama:
 
         self._embedding = table("model.embed_tokens.weight")
         self._output = self._embedding if spec.tied_embeddings else table("lm_head.weight")
-        self._final_norm = weights.vector("model.norm.weight", spec.hidden_size)
-        self._rotations = rotations(spec, max_context)
+        self._final_norm = backend.constant(weights.vector("model.norm.weight", spec.hidden_size))
+        self._rotations = backend.constant(rotations(spec, max_context))
         self._layers: list[_Layer] = []
         logged_at = time.monotonic()
         for index in range(spec.num_layers):
@@ -51,7 +67,7 @@ class Llama:
                 log.info("Loaded %d of %d layers", index + 1, spec.num_layers)
 
     def forward(self, ops: Ops, caches: list[Cache]) -> Rows:
-        epsilon = self._spec.norm_epsilon
+        epsilon = self.spec.norm_epsilon
         hidden = ops.embed(self._embedding)
         for layer, cache in zip(self._layers, caches, strict=True):
             x = ops.rms_norm(hidden, layer.attention_norm, epsilon)
@@ -63,7 +79,7 @@ class Llama:
         return ops.linear(x, self._output)
 
     def new_caches(self, num_pages: int, page_size: int) -> list[Cache]:
-        spec = self._spec
+        spec = self.spec
         dtype = getattr(torch, spec.cache_dtype)
         return self._backend.caches(
             CacheShape(
@@ -71,8 +87,8 @@ class Llama:
             )
         )
 
-    def _load_layer(self, weights: Weights, layer: str) -> _Layer:
-        spec = self._spec
+    def _load_layer(self, weights: WeightSource, layer: str) -> _Layer:
+        spec = self.spec
         hidden, mlp = spec.hidden_size, spec.mlp_size
         queries, keys = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
 
@@ -80,11 +96,14 @@ class Llama:
             parts = {f"{layer}.{block}.{name}.weight": size for name, size in outputs.items()}
             return self._backend.matrix(weights.matrix(num_inputs, parts), gated)
 
+        def norm(name: str) -> torch.Tensor:
+            return self._backend.constant(weights.vector(f"{layer}.{name}.weight", hidden))
+
         return _Layer(
-            attention_norm=weights.vector(f"{layer}.input_layernorm.weight", hidden),
+            attention_norm=norm("input_layernorm"),
             qkv=matrix("self_attn", hidden, q_proj=queries, k_proj=keys, v_proj=keys),
             attention_out=matrix("self_attn", queries, o_proj=hidden),
-            mlp_norm=weights.vector(f"{layer}.post_attention_layernorm.weight", hidden),
+            mlp_norm=norm("post_attention_layernorm"),
             gate_up=matrix("mlp", hidden, gated=True, gate_proj=mlp, up_proj=mlp),
             down=matrix("mlp", mlp, down_proj=hidden),
         )

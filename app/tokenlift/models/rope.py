@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from tokenlift.models.spec import ModelSpec
+from tokenlift.models.architecture import Architecture
 
 
-def rotations(spec: ModelSpec, num_positions: int) -> torch.Tensor:
+def rotations(spec: Architecture, num_positions: int) -> torch.Tensor:
     """For each position, the cosines and then the sines of a head's angles.
 
     The arithmetic is fp32 on purpose: models were trained with its rounding.

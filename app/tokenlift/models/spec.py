@@ -8,7 +8,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from tokenlift.config import ModelSettings, SetupError
+from tokenlift.config import ModelSettings
+from tokenlift.errors import SetupError
+from tokenlift.models.architecture import Architecture
 from tokenlift.models.files import ModelFiles, find_model, weight_files
 from tokenlift.torchless import torch_hidden
 
@@ -18,47 +20,11 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
 @dataclass(frozen=True)
-class ModelSpec:
+class ModelSpec(Architecture):
     files: ModelFiles
     files_identity: str
-    dtype: str  # as the settings have it; auto keeps each tensor as stored
-    bytes_per_weight: int
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    norm_epsilon: float
-    max_positions: int
-    rope: Mapping[str, Any]
-    tied_embeddings: bool
     eos_tokens: tuple[int, ...]
     chat_sampling: Mapping[str, float]  # what the model's makers recommend
-
-    @property
-    def num_layer_weights(self) -> int:
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
-        return self.num_layers * self.hidden_size * (attention + 3 * self.mlp_size)
-
-    @property
-    def num_output_weights(self) -> int:
-        return self.vocab_size * self.hidden_size
-
-    @property
-    def weight_bytes(self) -> int:
-        tables = self.num_output_weights * (1 if self.tied_embeddings else 2)
-        return (self.num_layer_weights + tables) * self.bytes_per_weight
-
-    @property
-    def cache_dtype(self) -> str:
-        return "float32" if self.dtype == "float32" else "float16"
-
-    @property
-    def cache_bytes_per_token(self) -> int:
-        num_values = 2 * self.num_layers * self.num_kv_heads * self.head_size
-        return num_values * (4 if self.cache_dtype == "float32" else 2)
 
 
 def describe_model(settings: ModelSettings) -> ModelSpec:
@@ -77,7 +43,7 @@ def describe_model(settings: ModelSettings) -> ModelSpec:
         files=files,
         files_identity=files.identity(),
         dtype=settings.dtype,
-        bytes_per_weight=4 if dtype.endswith("float32") else 2,
+        weight_dtype=dtype.removeprefix("torch."),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,

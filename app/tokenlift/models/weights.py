@@ -3,7 +3,7 @@
 import torch
 from safetensors import safe_open
 
-from tokenlift.config import SetupError
+from tokenlift.errors import SetupError
 from tokenlift.models.spec import ModelSpec
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)

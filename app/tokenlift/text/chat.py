@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from tokenlift.config import SetupError
+from tokenlift.errors import SetupError
 from tokenlift.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from tokenlift.config import SetupError
+from tokenlift.errors import SetupError
 from tokenlift.text.vocabulary import Vocabulary
 from tokenlift.torchless import torch_hidden
 

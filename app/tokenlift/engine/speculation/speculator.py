@@ -9,7 +9,7 @@ from tokenlift.engine.speculation.market import Draft, Drafter, Market
 _HOPELESS = 0.95  # where a row needs a token this likely, the batch is compute-bound
 _SLACK_BESIDE_PROMPTS = 0.02  # of the step: a first token waits for it
 _KEPT_A_STEP = 0.85
-# Steps that overlap can't have drafts. After some without any, they overlap until the next look.
+# Steps that overlap can't have drafts. After some without gain, they overlap until the next look.
 _LOOK_STEPS, _LOOK_PERIOD = 4, 20
 
 
@@ -36,9 +36,11 @@ class Speculator:
         """Whether the next step should wait for the one in flight, so that it can have drafts."""
         return bool(self._drafters) and self._num_dry_steps % _LOOK_PERIOD < _LOOK_STEPS
 
-    def extend(self, batch: Batch) -> float:
+    def extend(self, batch: Batch, stall_s: float = 0.0) -> float:
         """Returns the time that the drafts add to the step, unless a prompt is waiting for it."""
         self._num_dry_steps += 1
+        if all(chunk.start < len(chunk.sequence.request.prompt) for chunk in batch):
+            self._num_dry_steps = 0  # what missed in earlier replies says nothing of these
         chunks = {chunk.sequence: chunk for chunk in batch if chunk.may_draft}
         if not (self._drafters and chunks):
             return 0.0
@@ -49,11 +51,12 @@ class Speculator:
         lengths = market.buy(drafts, max_rows) if drafts else {}
         for sequence, count in lengths.items():
             sequence.add_drafts(chunks[sequence], drafts[sequence].tokens[:count])
-        if any(lengths.values()):
+        gain = sum(sum(drafts[one].chances[:count]) for one, count in lengths.items())
+        # The next step waits for this one if that pays, or while the draft model is at work.
+        if gain > market.tokens_per_s * stall_s or market.spent_s:
             self._num_dry_steps = 0
         if not is_all_decoding:
             return 0.0
-        gain = sum(sum(drafts[one].chances[:count]) for one, count in lengths.items())
         rows_s = market.rows_s(sum(lengths.values()))
         extra_s = market.spent_s + rows_s
         self._num_with = _KEPT_A_STEP * self._num_with + 1 + gain / len(chunks)

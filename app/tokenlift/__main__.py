@@ -1,0 +1,5 @@
+"""`python -m tokenlift`, for a checkout that isn't installed."""
+
+from tokenlift.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,76 @@
+"""Settles every `auto` against the model and the machine, or says what doesn't fit."""
+
+import time
+from dataclasses import dataclass
+
+from tokenlift.config import Settings
+from tokenlift.draft_model import describe_draft_model
+from tokenlift.machine import Machine, suits_cuda, this_machine
+from tokenlift.models.spec import ModelSpec, describe_model
+from tokenlift.protocol import Build
+from tokenlift.sizing.cpu import size_for_cpus
+from tokenlift.sizing.gpu import size_for_gpus
+from tokenlift.sizing.sizes import Footprint, gib
+from tokenlift.text.chat import read_template_setting
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The settings with nothing left open. Every process of a server works from the same one."""
+
+    settings: Settings
+    model: ModelSpec
+    build: Build
+    max_replicas: int
+    threads: int
+    max_context: int
+    max_step_tokens: int
+    page_size: int
+    num_pages: int | None  # None: each Decoder takes what its GPU has left
+    chat_template: str | None = None  # in place of the model's own
+    draft_model: ModelSpec | None = None
+
+    @property
+    def served_name(self) -> str:
+        return self.settings.model.served_name or self.settings.model.id
+
+    def summary(self) -> str:
+        counts = dict.fromkeys([self.settings.autoscaling.min_replicas, self.max_replicas])
+        size = Footprint.of(self.model, self.draft_model, device := self.settings.engine.device)
+        cache = "its free memory"
+        if num_tokens := (self.num_pages or 0) * self.page_size:
+            cache = f"{num_tokens:,} tokens (up to {gib(num_tokens * size.cache_bytes_per_token)})"
+        each = "a GPU" if device == "cuda" else f"{self.threads} thread(s)"
+        return (
+            f"{self.settings.model.id}: {gib(size.weight_bytes)} of weights, a context of "
+            f"{self.max_context:,} tokens; {' to '.join(map(str, counts))} Decoder(s) "
+            f"with {each} and a cache of {cache}"
+        )
+
+
+def wants_gpus(settings: Settings, are_there_any: bool) -> bool:
+    device = settings.engine.device
+    return device == "cuda" or (device == "auto" and are_there_any and suits_cuda())
+
+
+def make_plan(settings: Settings, machine: Machine | None = None, num_machines: int = 1) -> Plan:
+    """Size the Decoders for `num_machines` like `machine`, which is this one by default.
+
+    With none, as when a cluster has yet to start its workers, the settings must give the sizes.
+    """
+    machine = (machine or this_machine()) if num_machines else None
+    device = "cuda" if wants_gpus(settings, bool(machine and machine.num_gpus)) else "cpu"
+    engine = settings.engine.model_copy(update={"device": device})
+    settings = settings.model_copy(update={"engine": engine})
+    model = describe_model(settings.model)
+    draft_model = describe_draft_model(settings, model)
+    size = size_for_gpus if device == "cuda" else size_for_cpus
+    sizes = size(settings, Footprint.of(model, draft_model, device), machine, num_machines)
+    return Plan(
+        settings,
+        model,
+        Build(f"{model.files_identity}/{model.dtype}", time.time(), sizes.max_context),
+        *sizes,
+        chat_template=read_template_setting(settings.model.chat_template),
+        draft_model=draft_model,
+    )

@@ -1,0 +1,104 @@
+"""Shares machines' cores and memory between Decoders."""
+
+import sys
+
+from tokenlift.config import Settings
+from tokenlift.errors import SetupError
+from tokenlift.machine import Machine
+from tokenlift.sizing.sizes import Footprint, Sizes, context_within, gib, step_tokens
+
+_PAGE_SIZE = 16
+_STEP_TOKENS = 512
+_CACHE_SHARE = 0.25  # of the available memory, between a machine's Decoders
+_RAY_BYTES = 1536 << 20  # Ray's own processes, the Ingress and the Scheduler
+_DECODER_BYTES = 512 << 20  # a Decoder's process, without weights and cache
+
+
+def size_for_cpus(
+    settings: Settings, model: Footprint, machine: Machine | None, num_machines: int
+) -> Sizes:
+    machine = machine or _machine_as_asked(settings)
+    threads, max_replicas, num_decoders = _count_decoders(
+        settings, model, machine, num_machines or 1
+    )
+    cache_tokens = _size_cache(settings, model, machine, num_decoders)
+    return Sizes(
+        max_replicas,
+        threads,
+        context_within(settings, model, cache_tokens),
+        step_tokens(settings, _STEP_TOKENS),
+        _PAGE_SIZE,
+        _pages_for(cache_tokens),
+    )
+
+
+def _machine_as_asked(settings: Settings) -> Machine:
+    engine = settings.engine
+    if "auto" in (engine.threads, engine.kv_cache_tokens, settings.autoscaling.max_replicas):
+        raise SetupError(
+            "No node of this cluster can hold a Decoder yet, so there is nothing to size one by. "
+            "Give numbers for engine.threads, engine.kv_cache_tokens and autoscaling.max_replicas."
+        )
+    return Machine(num_cores=sys.maxsize, num_cpus=sys.maxsize, available_bytes=sys.maxsize)
+
+
+def _count_decoders(
+    settings: Settings, model: Footprint, machine: Machine, num_machines: int
+) -> tuple[int, int, int]:
+    """A Decoder's threads, the most Decoders, and the most that one machine gets."""
+
+    def on_each(num_replicas: int) -> int:
+        return max(1, -(-num_replicas // num_machines))
+
+    fewest, most = settings.autoscaling.min_replicas, settings.autoscaling.max_replicas
+    threads, cache_tokens = settings.engine.threads, settings.engine.kv_cache_tokens
+    if threads == "auto":
+        threads = max(1, machine.num_cores // on_each(fewest if most == "auto" else most))
+    if threads * on_each(fewest) > machine.num_cpus:
+        raise SetupError(
+            f"{on_each(fewest)} Decoder(s) with {threads} thread(s) each need more than this "
+            f"machine's {machine.num_cpus} CPUs: lower engine.threads or autoscaling.min_replicas."
+        )
+    if most == "auto":
+        cache_tokens = model.max_positions if cache_tokens == "auto" else cache_tokens
+        each_bytes = (
+            _DECODER_BYTES + model.weight_bytes + cache_tokens * model.cache_bytes_per_token
+        )
+        held = min(
+            machine.num_cores // threads, (machine.available_bytes - _RAY_BYTES) // each_bytes
+        )
+        most = max(1, fewest, held * num_machines)
+    return threads, most, min(on_each(most), machine.num_cpus // threads)
+
+
+def _size_cache(settings: Settings, model: Footprint, machine: Machine, num_decoders: int) -> int:
+    """The tokens that one Decoder's cache holds."""
+    needed = _RAY_BYTES + num_decoders * (_DECODER_BYTES + model.weight_bytes)
+    token_bytes = num_decoders * model.cache_bytes_per_token
+    room = (machine.available_bytes - needed) // token_bytes // _PAGE_SIZE * _PAGE_SIZE
+    if room <= 0:
+        raise SetupError(
+            f"{settings.model.id} doesn't fit: {num_decoders} Decoder(s) with "
+            f"{gib(model.weight_bytes)} of weights each need {gib(needed)} with Ray, and "
+            f"{gib(machine.available_bytes)} of memory is available. Choose a smaller model.id, "
+            "a 16-bit model.dtype, or fewer autoscaling.min_replicas or max_replicas."
+        )
+
+    cache_tokens = settings.engine.kv_cache_tokens
+    if cache_tokens == "auto":
+        share = (
+            int(machine.available_bytes * _CACHE_SHARE) // token_bytes // _PAGE_SIZE * _PAGE_SIZE
+        )
+        useful = settings.engine.num_places * _pages_for(model.max_positions) * _PAGE_SIZE
+        cache_tokens = max(_PAGE_SIZE, min(share, room, useful))
+    elif cache_tokens > room:
+        raise SetupError(
+            f"engine.kv_cache_tokens ({cache_tokens}) takes {gib(cache_tokens * token_bytes)}, "
+            f"and the memory left beside the weights holds {room} tokens: lower it."
+        )
+
+    return cache_tokens
+
+
+def _pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // _PAGE_SIZE)

@@ -1,0 +1,51 @@
+"""A Decoder for each GPU. It sizes its own cache, so only a request's length is settled here."""
+
+from tokenlift.config import Settings
+from tokenlift.errors import SetupError
+from tokenlift.machine import Machine
+from tokenlift.sizing.sizes import Footprint, Sizes, context_within, gib, step_tokens
+from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS
+
+# More than a Decoder is expected to need beside its weights and cache.
+_BESIDE_BYTES = 3 << 30
+_LOGIT_BYTES = 8
+
+
+def size_for_gpus(
+    settings: Settings, model: Footprint, machine: Machine | None, num_machines: int
+) -> Sizes:
+    engine, max_step_tokens = settings.engine, step_tokens(settings, GPU_STEP_TOKENS)
+    max_replicas = _count_decoders(settings, num_machines * machine.num_gpus if machine else 0)
+    num_pages = None
+    if engine.kv_cache_tokens != "auto":
+        num_pages = -(-engine.kv_cache_tokens // GPU_PAGE_SIZE)
+    cache_tokens = (
+        engine.kv_cache_tokens if engine.kv_cache_tokens != "auto" else model.max_positions
+    )
+    if machine and machine.gpu_bytes:
+        beside = _BESIDE_BYTES + _LOGIT_BYTES * max_step_tokens * model.vocab_size
+        room = (machine.gpu_bytes - model.weight_bytes - beside) // model.cache_bytes_per_token
+        if num_pages is None and settings.model.max_context == "auto":
+            cache_tokens = min(cache_tokens, room // GPU_PAGE_SIZE * GPU_PAGE_SIZE)
+        if cache_tokens <= 0 or model.weight_bytes > machine.gpu_bytes:
+            raise SetupError(
+                f"{settings.model.id} doesn't fit: it has {gib(model.weight_bytes)} of weights and "
+                f"needs up to {gib(beside)} beside them, and the GPU has {gib(machine.gpu_bytes)}. "
+                "Choose a smaller model.id, a 16-bit model.dtype, or engine.device: cpu."
+            )
+    threads = 1 if engine.threads == "auto" else engine.threads
+    max_context = context_within(settings, model, cache_tokens)
+    return Sizes(max_replicas, threads, max_context, max_step_tokens, GPU_PAGE_SIZE, num_pages)
+
+
+def _count_decoders(settings: Settings, num_gpus: int) -> int:
+    fewest, most = settings.autoscaling.min_replicas, settings.autoscaling.max_replicas
+    if most != "auto":
+        return most
+    if num_gpus < max(1, fewest):
+        raise SetupError(
+            f"{max(1, fewest)} Decoder(s) need a GPU each, and {num_gpus} were found. Lower "
+            "autoscaling.min_replicas, or set engine.device: cpu. For a cluster that will add "
+            "GPUs, give a number for autoscaling.max_replicas."
+        )
+    return num_gpus

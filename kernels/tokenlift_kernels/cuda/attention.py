@@ -1,0 +1,220 @@
+"""Paged attention in Triton, for any mix of prompts, decoded tokens and drafts."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenlift_kernels.cuda import step as steps
+from tokenlift_kernels.cuda.device import Device
+from tokenlift_kernels.cuda.step import Attend, Step, Table
+from tokenlift_kernels.cuda.tiles import Tiling
+from tokenlift_kernels.ops import Shape
+from tokenlift_kernels.state import Chunks
+
+_PAGE_SIZE = tl.constexpr(steps.PAGE_SIZE)
+_MERGED_AT_ONCE = tl.constexpr(16)
+_NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that sees no key of a part gives no NaN
+
+
+class Tile(NamedTuple):
+    """A row is one query head of one token. The heads of a group share their reading of keys."""
+
+    num_rows: int
+    num_keys: int
+    num_warps: int
+    num_stages: int
+
+
+def tile_for(head_size: int, dtype: torch.dtype, generation: int, is_wide: bool) -> Tile:
+    """None spills registers or outgrows shared memory on sm_80 or sm_90."""
+    if dtype == torch.float32:  # no tensor cores
+        return Tile(32 if is_wide else 16, 16, 8, 1)
+    if is_wide:
+        is_roomy = head_size <= (128 if generation == 9 else 64)
+        return Tile(64, 64 if is_roomy else 32, 4 if head_size <= 128 else 8, 3)
+    return Tile(16, 64 if head_size <= 128 else 32, 4, 3)
+
+
+class TritonAttention:
+    is_capturable = True
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, device: Device, is_wide: bool) -> None:
+        """Narrow tiles suit decoding, which waits for memory. Wide ones suit prompts."""
+        self._group = shape.num_heads // shape.num_kv_heads
+        self._tile = tile_for(
+            shape.head_size, dtype, device.generation, is_wide or self._group > 16
+        )
+        if self._group > self._tile.num_rows:
+            raise ValueError(f"a group of {self._group} query heads doesn't fit a tile")
+        num_programs = device.num_processors * (2 if is_wide else 8)
+        num_shares = -(-num_programs // shape.num_kv_heads)
+        self._tiling = Tiling(self._tile.num_rows // self._group, num_shares)
+
+    def tables(self, chunks: Chunks, num_tokens: int) -> list[Table]:
+        return self._tiling.tables(chunks, num_tokens)
+
+    def prepare(self, step: Step) -> Attend:
+        return partial(self._attend, step.state.device_pages, *step.attention_tables)
+
+    def _attend(
+        self, page_table: Tensor, items: Tensor, merges: Tensor, queries: Tensor, cache: Tensor
+    ) -> Tensor:
+        (num_tokens, num_heads, head_size), tile = queries.shape, self._tile
+        num_kv_heads, width = cache.shape[3], triton.next_power_of_2(head_size)
+        out = queries.new_empty(num_tokens, num_heads * head_size)
+        size = self._tiling.max_parts, num_kv_heads, tile.num_rows
+        parts = queries.new_empty(*size, head_size, dtype=torch.float32)
+        log_sums = queries.new_empty(size, dtype=torch.float32)
+        # The heads of an item run side by side, because they read the same lines of memory.
+        _attend[(len(items) * num_kv_heads,)](
+            out, parts, log_sums, queries, cache[0], cache[1], page_table, items,
+            math.log2(math.e) / math.sqrt(head_size),
+            queries.stride(0), page_table.stride(0), num_kv_heads, self._group,
+            head_size, width, tile.num_rows, tile.num_keys,
+            num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=255,
+        )  # fmt: skip
+        _merge[len(merges), num_heads](
+            out, parts, log_sums, merges, num_kv_heads, self._group, tile.num_rows, head_size, width
+        )
+        return out
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "num_kv_heads", "group"],
+    do_not_specialize_on_alignment=["page_table"],
+)
+def _attend(
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    all_queries: tl.tensor,
+    all_keys: tl.tensor,
+    all_values: tl.tensor,
+    page_table: tl.tensor,
+    items: tl.tensor,
+    scale: tl.tensor,
+    query_stride: tl.tensor,
+    table_stride: tl.tensor,
+    num_kv_heads: tl.tensor,
+    group: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    item, kv_head = items + tl.program_id(0) // num_kv_heads * 7, tl.program_id(0) % num_kv_heads
+    num_tokens = tl.load(item + 1).to(tl.int32)
+    if num_tokens == 0:
+        return
+    first_token, pages = tl.load(item), page_table + tl.load(item + 2) * table_stride
+    position, part = tl.load(item + 3).to(tl.int32), tl.load(item + 6)
+    begin, end = tl.load(item + 4).to(tl.int32), tl.load(item + 5).to(tl.int32)
+
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    tokens, heads = rows // group, kv_head * group + rows % group
+    is_real = (tokens < num_tokens)[:, None] & (dims < HEAD_SIZE)[None, :]
+    starts = (tokens * query_stride + heads * HEAD_SIZE)[:, None]
+    queries = tl.load(all_queries + first_token * query_stride + starts + dims, is_real, other=0.0)
+
+    # Every row sees the blocks that end by the tile's first token. The others need masks.
+    middle = tl.maximum(begin, tl.minimum(end, position + 1) // KEYS * KEYS)
+    sums = tl.zeros([ROWS, WIDTH], tl.float32)
+    peaks, masses = tl.full([ROWS], _NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
+    keys, values = all_keys + kv_head * HEAD_SIZE, all_values + kv_head * HEAD_SIZE
+    for IS_MASKED in tl.static_range(2):
+        sums, peaks, masses = _accumulate(
+            sums, peaks, masses, queries, keys, values, pages, position + tokens,
+            middle if IS_MASKED else begin, end if IS_MASKED else middle,
+            scale, num_kv_heads * HEAD_SIZE, HEAD_SIZE, WIDTH, KEYS, IS_MASKED,
+        )  # fmt: skip
+
+    masses = tl.where(masses == 0, 1.0, masses)
+    means = sums / masses[:, None]
+    if part < 0:
+        width = num_kv_heads * group * HEAD_SIZE
+        places = (tokens * width + heads * HEAD_SIZE)[:, None] + dims
+        tl.store(out + first_token * width + places, means.to(out.dtype.element_ty), is_real)
+    else:
+        first = (part * num_kv_heads + kv_head) * ROWS
+        tl.store(parts + first * HEAD_SIZE + rows[:, None] * HEAD_SIZE + dims, means, is_real)
+        tl.store(log_sums + first + rows, peaks + tl.log2(masses))
+
+
+@triton.jit
+def _accumulate(
+    sums: tl.tensor,
+    peaks: tl.tensor,
+    masses: tl.tensor,
+    queries: tl.tensor,
+    all_keys: tl.tensor,
+    all_values: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    slot_stride: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    KEYS: tl.constexpr,
+    IS_MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A running softmax in base 2."""
+    lanes, dims = tl.arange(0, KEYS), tl.arange(0, WIDTH)
+    offsets = lanes[:, None] * slot_stride + dims[None, :]
+    for first in tl.range(begin, end, KEYS, num_stages=1 if IS_MASKED else None):
+        index = first // _PAGE_SIZE
+        page = tl.load(pages + index).to(tl.int64)  # a cache may pass 2^31
+        block = ((page - index) * _PAGE_SIZE + first) * slot_stride
+        is_there = (dims < HEAD_SIZE)[None, :]
+        if IS_MASKED:  # a slot past the end may hold NaN, which a weight of zero doesn't hide
+            is_there = is_there & (first + lanes < end)[:, None]
+        keys = tl.load(all_keys + block + offsets, is_there, other=0.0)
+        values = tl.load(all_values + block + offsets, is_there, other=0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        if IS_MASKED:
+            scores = tl.where(first + lanes[None, :] <= positions[:, None], scores, -float("inf"))
+        new_peaks = tl.maximum(peaks, tl.max(scores, 1))
+        kept, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
+        sums = tl.dot(weights.to(values.dtype), values, sums * kept[:, None], "ieee")
+        peaks, masses = new_peaks, masses * kept + tl.sum(weights, 1)
+    return sums, peaks, masses
+
+
+@triton.jit(do_not_specialize=["num_kv_heads", "group", "tile_rows"])
+def _merge(
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    merges: tl.tensor,
+    num_kv_heads: tl.tensor,
+    group: tl.tensor,
+    tile_rows: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    merge, head = merges + tl.program_id(0) * 4, tl.program_id(1)
+    num_parts = tl.load(merge + 3).to(tl.int32)
+    if num_parts == 0:
+        return
+    row, first_part = tl.load(merge + 1) * group + head % group, tl.load(merge + 2)
+    lanes, dims = tl.arange(0, _MERGED_AT_ONCE), tl.arange(0, WIDTH)
+    sums = tl.zeros([WIDTH], tl.float32)
+    peak, mass = tl.full([], _NO_SCORE, tl.float32), tl.zeros([], tl.float32)
+    for first in range(0, num_parts, _MERGED_AT_ONCE):
+        is_part = first + lanes < num_parts
+        rows = ((first_part + first + lanes) * num_kv_heads + head // group) * tile_rows + row
+        scores = tl.load(log_sums + rows, is_part, other=-float("inf"))
+        is_there = is_part[:, None] & (dims < HEAD_SIZE)[None, :]
+        means = tl.load(parts + rows[:, None] * HEAD_SIZE + dims, is_there, other=0.0)
+        new_peak = tl.maximum(peak, tl.max(scores, 0))
+        kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
+        sums = sums * kept + tl.sum(means * weights[:, None], 0)
+        peak, mass = new_peak, mass * kept + tl.sum(weights, 0)
+    start = (tl.load(merge) * num_kv_heads * group + head) * HEAD_SIZE
+    tl.store(out + start + dims, (sums / mass).to(out.dtype.element_ty), dims < HEAD_SIZE)

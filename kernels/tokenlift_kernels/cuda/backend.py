@@ -1,0 +1,97 @@
+"""The back end's face: memory for weights and cache, and a pass for each model."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenlift_kernels.cuda.device import Device
+from tokenlift_kernels.cuda.kernels import Kernels
+from tokenlift_kernels.cuda.layers import Matrix
+from tokenlift_kernels.cuda.passes import GRAPH_SIZES, DevicePass
+from tokenlift_kernels.cuda.state import DeviceState
+from tokenlift_kernels.cuda.step import PAGE_SIZE
+from tokenlift_kernels.ops import CacheShape, Forward, Pass, Shape
+from tokenlift_kernels.state import Chunks, State
+
+_MARGIN_BYTES = 1 << 30  # for the graphs themselves, workspaces, and gaps between allocations
+
+
+class Choice(NamedTuple):
+    """How one shape of model is run."""
+
+    kernels: Kernels
+    uses_graphs: bool = True
+
+
+class CudaBackend:
+    depth = 2
+
+    def __init__(
+        self,
+        device: Device,
+        dtype: torch.dtype,
+        choices: Mapping[Shape, Choice],
+        fallbacks: tuple[str, ...] = (),
+    ) -> None:
+        self.name = f"cuda ({device.name}, {str(dtype).removeprefix('torch.')})"
+        self.gpu_uuid = device.uuid
+        self.fallbacks = fallbacks
+        self.dtype = dtype  # of weights, activations and cache alike
+        self._device = device
+        self._choices = choices
+
+    def state(self, num_rows: int, max_length: int, page_size: int) -> DeviceState:
+        if page_size != PAGE_SIZE:
+            raise ValueError(f"the CUDA back end's pages hold {PAGE_SIZE} tokens")
+        return DeviceState(self._device, num_rows, max_length, page_size)
+
+    def constant(self, values: Tensor) -> Tensor:
+        return values.to(self._device.torch_device)
+
+    def matrix(self, weights: Tensor, gated: bool = False) -> Matrix:
+        return Matrix(weights.to(self._device.torch_device, self.dtype).contiguous(), gated)
+
+    def caches(self, shape: CacheShape) -> list[Tensor]:
+        """Keys, then values, of [pages, slots, heads, size]. Page 0 takes what padding writes."""
+        size = (2, 1 + shape.num_pages, shape.page_size, shape.num_heads, shape.head_size)
+        return [
+            torch.zeros(size, dtype=self.dtype, device=self._device.torch_device)
+            for _ in range(shape.num_layers)
+        ]
+
+    def record(self, forward: Forward, state: State, max_tokens: int, shape: Shape) -> Pass:
+        run = self._eager(forward, state, max_tokens, shape)
+        if self._choices[shape].uses_graphs:
+            run.capture()
+        return run
+
+    def cache_room(self, trials: list[tuple[Forward, Shape]], state: State, max_tokens: int) -> int:
+        """The bytes that are left for caches, after each model has run the largest step."""
+        chunks = _largest_step(state, max_tokens)
+        self._device.release_unused()
+        before = self._device.free_bytes()
+        for forward, shape in trials:
+            self._eager(forward, state, max_tokens, shape)(chunks).wait()
+        after = self._device.free_bytes()
+        self._device.release_unused()
+        # Graphs keep their own memory, beside that of the steps that are too large for them.
+        for_graphs = (before - after) * min(GRAPH_SIZES[-1], max_tokens) // max_tokens
+        return after - for_graphs - _MARGIN_BYTES
+
+    def _eager(self, forward: Forward, state: State, max_tokens: int, shape: Shape) -> DevicePass:
+        assert isinstance(state, DeviceState)
+        return DevicePass(self._device, self._choices[shape].kernels, forward, state, max_tokens)
+
+
+def _largest_step(state: State, max_tokens: int) -> Chunks:
+    """At the end of the longest contexts, with logits for every token, all in the spare page."""
+    num_rows, length = len(state.tokens), state.tokens.shape[1] - 1
+    chunks = []
+    for row in range(min(num_rows, -(-max_tokens // length))):
+        count = min(length, max_tokens - row * length)
+        state.write_sampling(row, key=0, prompt_length=length)
+        chunks.append((row, length - count, count, count))
+    return np.array(chunks, np.int32)

@@ -1,0 +1,106 @@
+"""The Triton kernels between the matmuls. plain.py says the same in torch."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_GATES_AT_ONCE = tl.constexpr(1024)
+_HEADS_AT_ONCE = tl.constexpr(8)
+
+
+def add_and_norm(residual: Tensor, delta: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    out, size = delta.new_empty(delta.shape), delta.shape[1]
+    width = triton.next_power_of_2(size)
+    num_warps = min(max(width // 512, 1), 16)
+    _add_and_norm[(len(out),)](
+        out, residual, delta, weight, epsilon, size, width, num_warps=num_warps
+    )
+    return out
+
+
+def activate(gates_and_values: Tensor) -> Tensor:
+    num_rows, size = len(gates_and_values), gates_and_values.shape[1] // 2
+    out = gates_and_values.new_empty(num_rows, size)
+    _activate[num_rows, triton.cdiv(size, _GATES_AT_ONCE.value)](out, gates_and_values, size)
+    return out
+
+
+def rotate_and_store(
+    heads: Tensor, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
+) -> None:
+    (num_tokens, num_heads, head_size), num_kv_heads = heads.shape, cache.shape[3]
+    _rotate_and_store[num_tokens, triton.cdiv(num_heads, _HEADS_AT_ONCE.value)](
+        heads, cos_sin, positions, slots, cache[0], cache[1], num_heads, num_kv_heads,
+        head_size // 2, triton.next_power_of_2(head_size // 2),
+    )  # fmt: skip
+
+
+@triton.jit
+def _add_and_norm(
+    out: tl.tensor,
+    residual: tl.tensor,
+    delta: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    size: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    start, lanes = tl.program_id(0).to(tl.int64) * size, tl.arange(0, WIDTH)
+    is_there = lanes < size
+    x = tl.load(residual + start + lanes, is_there, other=0.0)
+    x += tl.load(delta + start + lanes, is_there, other=0.0).to(tl.float32)
+    tl.store(residual + start + lanes, x, is_there)
+    x *= tl.rsqrt(tl.sum(x * x, 0) / size + epsilon) * tl.load(weight + lanes, is_there, other=0.0)
+    tl.store(out + start + lanes, x.to(out.dtype.element_ty), is_there)
+
+
+@triton.jit
+def _activate(out: tl.tensor, inputs: tl.tensor, size: tl.tensor) -> None:
+    start = tl.program_id(0).to(tl.int64) * size
+    lanes = tl.program_id(1) * _GATES_AT_ONCE + tl.arange(0, _GATES_AT_ONCE)
+    is_there = lanes < size
+    gates = tl.load(inputs + 2 * start + lanes, is_there, other=0.0).to(tl.float32)
+    values = tl.load(inputs + 2 * start + size + lanes, is_there, other=0.0).to(tl.float32)
+    products = gates * tl.sigmoid(gates) * values
+    tl.store(out + start + lanes, products.to(out.dtype.element_ty), is_there)
+
+
+@triton.jit(do_not_specialize=["num_heads", "num_kv_heads"])
+def _rotate_and_store(
+    all_heads: tl.tensor,
+    cos_sin: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    num_heads: tl.tensor,
+    num_kv_heads: tl.tensor,
+    HALF: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
+    heads = tl.program_id(1) * _HEADS_AT_ONCE + tl.arange(0, _HEADS_AT_ONCE)[:, None]
+    is_there = (heads < num_heads) & (dims < HALF)
+    own = all_heads + (token * num_heads + heads) * 2 * HALF + dims
+    a = tl.load(own, is_there, other=0.0).to(tl.float32)
+    b = tl.load(own + HALF, is_there, other=0.0).to(tl.float32)
+    angles = cos_sin + tl.load(positions + token) * 2 * HALF + dims
+    cos, sin = tl.load(angles, dims < HALF, 0.0), tl.load(angles + HALF, dims < HALF, 0.0)
+
+    first_value = num_heads - num_kv_heads
+    first_key = first_value - num_kv_heads
+    is_query, is_value = heads < first_key, heads >= first_value
+    slot = tl.load(slots + token) * num_kv_heads
+    key = keys + (slot + heads - first_key) * 2 * HALF + dims
+    value = values + (slot + heads - first_value) * 2 * HALF + dims
+    _store_halves(own, a * cos - b * sin, b * cos + a * sin, is_there & is_query, HALF)
+    _store_halves(key, a * cos - b * sin, b * cos + a * sin, is_there & ~is_query & ~is_value, HALF)
+    _store_halves(value, a, b, is_there & is_value, HALF)
+
+
+@triton.jit
+def _store_halves(
+    to: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
+) -> None:
+    tl.store(to, a.to(to.dtype.element_ty), mask)
+    tl.store(to + HALF, b.to(to.dtype.element_ty), mask)

@@ -1,0 +1,50 @@
+"""The kernels that a pass runs, and the candidates for each place, best first."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenlift_kernels.cuda import plain, plain_sampling
+from tokenlift_kernels.cuda.device import Device
+from tokenlift_kernels.cuda.step import Attention, Step
+from tokenlift_kernels.ops import Shape
+from tokenlift_kernels.reference import gate
+
+
+class Kernels(NamedTuple):
+    add_and_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] = plain.add_and_norm
+    activate: Callable[[Tensor], Tensor] = gate
+    rotate_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None] = (
+        plain.rotate_and_store
+    )
+    decode_attention: Attention = plain.GatheredAttention()  # for steps of short chunks alone
+    prompt_attention: Attention = plain.GatheredAttention()  # for any step
+    sample: Callable[[Tensor, Tensor, Step], None] = plain_sampling.sample
+
+
+# By source. A kernel is loaded only when its turn comes, because its import may be what fails.
+Candidates = dict[str, Callable[[], Any]]
+
+
+def candidates(
+    place: str, preference: str, shape: Shape, dtype: torch.dtype, device: Device
+) -> Candidates:
+    """`place` is a field of Kernels. `preference` is triton, xformers or torch."""
+
+    def module(name: str) -> Any:
+        return import_module(f"{__package__}.{name}")
+
+    def own() -> Any:
+        if place.endswith("attention"):
+            is_wide = place == "prompt_attention"
+            return module("attention").TritonAttention(shape, dtype, device, is_wide)
+        return getattr(module("sampling" if place == "sample" else "fused"), place)
+
+    found: Candidates = {"triton": own}
+    if place == "decode_attention":
+        found["xformers"] = lambda: module("splitk").XformersAttention()
+    found["torch"] = lambda: getattr(Kernels(), place)
+    return dict(list(found.items())[list(found).index(preference) if preference in found else 0 :])

@@ -1,0 +1,109 @@
+"""Queues a pass on the device, as a graph where one fits, and its samples' way back."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenlift_kernels.cuda.device import Device, Work
+from tokenlift_kernels.cuda.kernels import Kernels
+from tokenlift_kernels.cuda.layers import DeviceOps
+from tokenlift_kernels.cuda.state import DeviceState
+from tokenlift_kernels.cuda.step import (
+    MAX_SHORT_TOKENS,
+    Attention,
+    Size,
+    Step,
+    new_step,
+    stage,
+    tables_of,
+)
+from tokenlift_kernels.ops import Forward, Pending, Result
+from tokenlift_kernels.state import SAMPLE, Chunks
+
+# A step is padded to the next of these. A larger one outlasts its launches, and needs no graph.
+GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+_SAMPLE_WORDS = SAMPLE.itemsize // 4
+_NO_CHUNKS = np.zeros((0, 4), np.int32)
+
+
+class _Graph(NamedTuple):
+    tables: Tensor  # where it reads its step
+    replay: Work
+
+
+class DevicePass:
+    """Nothing here waits for the device, but the Pending that a call returns."""
+
+    def __init__(
+        self,
+        device: Device,
+        kernels: Kernels,
+        forward: Forward,
+        state: DeviceState,
+        max_tokens: int,
+    ) -> None:
+        self._device = device
+        self._kernels = kernels
+        self._forward = forward
+        self._state = state
+        self._samples = state.words.new_zeros(max_tokens, _SAMPLE_WORDS)
+        self._sizes = sorted({min(size, max_tokens) for size in GRAPH_SIZES})
+        self._graphs: dict[tuple[Attention, int], _Graph] = {}
+
+    def capture(self) -> None:
+        for attention, count in self._wanted_graphs():
+            step = new_step(self._device, self._state, _NO_CHUNKS, Size(count, count), attention)
+            replay = self._device.capture(partial(self._run, step, attention))
+            self._graphs[attention, count] = _Graph(step.memory, replay)
+
+    def __call__(self, chunks: Chunks) -> Pending:
+        self._state.check_not_abandoned()
+        if not len(chunks):
+            return Result(np.zeros(0, SAMPLE))
+        num_tokens, num_logits = chunks[:, 2:].sum(0).tolist()
+        is_short = chunks[:, 2].max() <= MAX_SHORT_TOKENS
+        attention = self._kernels.decode_attention if is_short else self._kernels.prompt_attention
+        count = next((size for size in self._sizes if size >= num_tokens), num_tokens)
+
+        started = self._device.mark()
+        self._state.send_changes()
+        if graph := self._graphs.get((attention, count)):
+            tables = tables_of(self._state, chunks, Size(count, count), attention)
+            graph.tables.copy_(stage(self._device, tables), non_blocking=True)
+            graph.replay()
+        else:
+            size = Size(num_tokens, max(1, num_logits))
+            self._run(new_step(self._device, self._state, chunks, size, attention), attention)
+        samples = self._device.staging(num_logits, _SAMPLE_WORDS, dtype=torch.int32)
+        samples.copy_(self._samples[:num_logits], non_blocking=True)
+        return _InFlight(self._device, samples, started, self._device.mark())
+
+    def _wanted_graphs(self) -> Iterator[tuple[Attention, int]]:
+        """The largest first, so that the others fit into its memory."""
+        for count in reversed(self._sizes):
+            if self._kernels.prompt_attention.is_capturable and count > MAX_SHORT_TOKENS:
+                yield self._kernels.prompt_attention, count
+            if self._kernels.decode_attention.is_capturable:
+                yield self._kernels.decode_attention, count
+
+    def _run(self, step: Step, attention: Attention) -> None:
+        logits = self._forward(DeviceOps(self._kernels, step, attention.prepare(step)))
+        samples = self._samples[: len(logits)]
+        self._kernels.sample(samples, logits, step)
+        # This comes last, because it replaces drafts that the penalties of later positions read.
+        self._state.words.index_copy_(0, step.logit_words, samples[:, 0].clamp(min=0))
+
+
+class _InFlight(NamedTuple):
+    device: Device
+    samples: Tensor
+    started: object
+    ended: object
+
+    def wait(self) -> Result:
+        device_s = self.device.wait_s(self.started, self.ended)
+        return Result(self.samples.numpy().reshape(-1).view(SAMPLE), device_s)

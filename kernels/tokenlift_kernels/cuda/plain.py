@@ -1,0 +1,65 @@
+"""The layers' kernels in torch: what takes over from one that fails the check."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
+from tokenlift_kernels.reference import rotate
+from tokenlift_kernels.state import Chunks
+
+_QUERIES_AT_ONCE = 128  # bounds the mask
+
+
+def add_and_norm(residual: Tensor, delta: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Adds `delta` to the fp32 residual in place, and returns the norm in the dtype of `delta`."""
+    return functional.rms_norm(residual.add_(delta), weight.shape, weight, epsilon).to(delta.dtype)
+
+
+def rotate_and_store(
+    heads: Tensor, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
+) -> None:
+    """Of [tokens, query + key + value heads, size], rotates the queries and stores the rest."""
+    count = cache.shape[3]
+    turned = heads[:, :-count]
+    turned.copy_(rotate(turned, cos_sin.index_select(0, positions).unsqueeze(1)))
+    cache[0].flatten(0, 1).index_copy_(0, slots, turned[:, -count:])
+    cache[1].flatten(0, 1).index_copy_(0, slots, heads[:, -count:])
+
+
+class GatheredAttention:
+    """The last resort: copies out each request's pages, for torch's SDPA."""
+
+    is_capturable = False
+
+    def tables(self, chunks: Chunks, num_tokens: int) -> list[Table]:
+        return []
+
+    def prepare(self, step: Step) -> Attend:
+        return partial(self._attend, step)
+
+    def _attend(self, step: Step, queries: Tensor, cache: Tensor) -> Tensor:
+        out, first = queries.new_zeros(queries.shape), 0
+        for row, start, count, _ in step.chunks.tolist():
+            pages = step.state.device_pages[row, : -(-(start + count) // PAGE_SIZE)]
+            keys, values = cache.index_select(1, pages).flatten(1, 2)[:, : start + count]
+            for done in range(0, count, _QUERIES_AT_ONCE):
+                own = slice(first + done, first + min(count, done + _QUERIES_AT_ONCE))
+                out[own] = _causal(queries[own], keys, values, step.positions[own])
+            first += count
+        return out.flatten(1)
+
+
+def _causal(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+    """A group's heads go in as more queries: with a mask, `enable_gqa` takes the slowest kernel."""
+    grouped = queries.unflatten(1, (keys.shape[1], -1)).transpose(0, 1)
+    ends = positions.unsqueeze(1).expand(grouped.shape[1:3]).reshape(-1, 1)
+    attended = functional.scaled_dot_product_attention(
+        grouped.flatten(1, 2).unsqueeze(0),
+        keys.transpose(0, 1).unsqueeze(0),
+        values.transpose(0, 1).unsqueeze(0),
+        attn_mask=torch.arange(len(keys), device=keys.device) <= ends,
+    )
+    return attended.reshape(grouped.shape).transpose(0, 1).flatten(1, 2)

@@ -1,0 +1,69 @@
+"""The state's copy on the device, which each pass brings up to date."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenlift_kernels.cuda.device import Device
+from tokenlift_kernels.state import SAMPLING_ROW, State
+
+RULE_WORDS = SAMPLING_ROW.itemsize // 4
+
+
+def rule_offset(name: str) -> int:
+    """Of a field of SAMPLING_ROW, in words."""
+    assert SAMPLING_ROW.fields
+    return int(SAMPLING_ROW.fields[name][1]) // 4
+
+
+class DeviceState(State):
+    """The three tables lie in one array of words, on the host and on the device.
+
+    Only the device's tokens have those that were sampled.
+    """
+
+    def __init__(self, device: Device, num_rows: int, max_length: int, page_size: int) -> None:
+        super().__init__(num_rows, max_length, page_size)
+        self._device = device
+        self._pages_at = self.tokens.size
+        self._rules_at = self._pages_at + self.page_table.size
+        self.spare_word = self._rules_at + num_rows * RULE_WORDS  # padding writes here
+        self._host_words = np.zeros(self.spare_word + 1, np.int32)
+        self.words = torch.zeros(self.spare_word + 1, dtype=torch.int32, device=device.torch_device)
+        self.tokens, self.page_table, rules = self._tables(self._host_words, num_rows)
+        self.sampling = rules.view(SAMPLING_ROW)[:, 0]
+        self.device_tokens, self.device_pages, self.device_rules = self._tables(
+            self.words, num_rows
+        )
+        self._changes: list[range] = []
+
+    def write_tokens(self, row: int, tokens: Sequence[int], first: int = 0) -> None:
+        super().write_tokens(row, tokens, first)
+        self._note(row * self.tokens.shape[1] + first, len(tokens))
+
+    def write_pages(self, row: int, first: int, pages: Sequence[int]) -> None:
+        super().write_pages(row, first, [page + 1 for page in pages])  # page 0 is the spare one
+        self._note(self._pages_at + row * self.page_table.shape[1] + first, len(pages))
+
+    def write_sampling(self, row: int, **rules: Any) -> None:
+        super().write_sampling(row, **rules)
+        self._note(self._rules_at + row * RULE_WORDS, RULE_WORDS)
+
+    def send_changes(self) -> None:
+        if not self._changes:
+            return
+        where = np.concatenate([np.arange(one.start, one.stop) for one in self._changes])
+        self._changes = []
+        staged = self._device.staging(2, len(where), dtype=torch.int64)
+        staged.numpy()[:] = where, self._host_words[where]
+        indices, values = staged.to(self.words.device, non_blocking=True)
+        self.words.index_copy_(0, indices, values.int())
+
+    def _note(self, first: int, count: int) -> None:
+        self._changes.append(range(first, first + count))
+
+    def _tables(self, words: Any, num_rows: int) -> list[Any]:
+        bounds = [(0, self._pages_at), (self._pages_at, self._rules_at), (self._rules_at, -1)]
+        return [words[start:end].reshape(num_rows, -1) for start, end in bounds]

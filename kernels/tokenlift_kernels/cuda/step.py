@@ -1,0 +1,125 @@
+"""What the kernels are told of one step: tables worked out on the host, and sent in one copy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenlift_kernels.cuda.device import Device
+from tokenlift_kernels.cuda.state import DeviceState
+from tokenlift_kernels.state import GPU_PAGE_SIZE, Chunks
+
+PAGE_SIZE = GPU_PAGE_SIZE
+# A chunk of up to this many tokens is short: a decoded token, with its drafts.
+MAX_SHORT_TOKENS = 16
+_NUM_OWN_TABLES = 8
+
+Table = NDArray[np.int64]
+
+
+class Size(NamedTuple):
+    """Of a step with its padding."""
+
+    num_tokens: int
+    num_logits: int
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    state: DeviceState
+    chunks: Chunks  # a graph must not depend on these
+    memory: Tensor  # of all the tables; a staged step of the same size can replace them
+    attention_tables: list[Tensor]
+    # For each token. Padding reads the first token of row 0, and is stored in the spare page.
+    token_words: Tensor
+    rows: Tensor
+    positions: Tensor
+    slots: Tensor
+    # For each row of logits. Padding has the row -1, and the spare word.
+    logit_tokens: Tensor
+    logit_rows: Tensor
+    logit_lengths: Tensor
+    logit_words: Tensor  # where the chosen token goes
+
+
+# From queries [tokens, heads, size] and a layer's cache, to [tokens, heads * size].
+Attend = Callable[[Tensor, Tensor], Tensor]
+
+
+class Attention(Protocol):
+    is_capturable: bool
+
+    def tables(self, chunks: Chunks, num_tokens: int) -> list[Table]:
+        """Their sizes depend on the padded number of tokens alone."""
+
+    def prepare(self, step: Step) -> Attend:
+        """Called once in a pass, for all layers."""
+
+
+def spread(counts: NDArray[np.integer]) -> tuple[Table, Table]:
+    """For [2, 3]: the owners [0, 0, 1, 1, 1], and the indices [0, 1, 0, 1, 2]."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def padded(values: NDArray[np.integer], length: int, filler: int = 0) -> Table:
+    table = np.full((length, *values.shape[1:]), filler, np.int64)
+    table[: len(values)] = values
+    return table
+
+
+def tables_of(state: DeviceState, chunks: Chunks, size: Size, attention: Attention) -> list[Table]:
+    return [*_token_tables(state, chunks, size), *attention.tables(chunks, size.num_tokens)]
+
+
+def stage(device: Device, tables: list[Table]) -> Tensor:
+    *starts, end = _starts(tables)
+    staged = device.staging(end, dtype=torch.int64)
+    words = staged.numpy()
+    for start, table in zip(starts, tables, strict=True):
+        words[start : start + table.size] = table.ravel()
+    return staged
+
+
+def new_step(
+    device: Device, state: DeviceState, chunks: Chunks, size: Size, attention: Attention
+) -> Step:
+    tables = tables_of(state, chunks, size, attention)
+    memory = stage(device, tables).to(device.torch_device, non_blocking=True)
+    views = [
+        memory[start : start + table.size].view(table.shape)
+        for start, table in zip(_starts(tables), tables, strict=False)
+    ]
+    return Step(state, chunks, memory, views[_NUM_OWN_TABLES:], *views[:_NUM_OWN_TABLES])
+
+
+def _starts(tables: list[Table]) -> list[int]:
+    """At multiples of 16 bytes, or Triton would compile further variants."""
+    return [0, *accumulate(table.size + table.size % 2 for table in tables)]
+
+
+def _token_tables(state: DeviceState, chunks: Chunks, size: Size) -> list[Table]:
+    """The fields of Step from `token_words` to `logit_words`."""
+    chunk, index = spread(chunks[:, 2])
+    rows, starts, counts, num_logits = chunks.astype(np.int64)[chunk].T
+    positions = starts + index
+    words = rows * state.tokens.shape[1] + positions
+    pages = state.page_table[rows, positions // PAGE_SIZE].astype(np.int64)
+    slots = pages * PAGE_SIZE + positions % PAGE_SIZE
+
+    (wanted,) = np.nonzero(index >= counts - num_logits)
+    lengths = positions[wanted] + 1
+    chooses = lengths >= state.sampling["prompt_length"][rows[wanted]]
+    targets = np.where(chooses, words[wanted] + 1, state.spare_word)
+    return [
+        *(padded(one, size.num_tokens) for one in (words, rows, positions, slots)),
+        padded(wanted, size.num_logits),
+        padded(rows[wanted], size.num_logits, -1),
+        padded(lengths, size.num_logits),
+        padded(targets, size.num_logits, state.spare_word),
+    ]

@@ -1,0 +1,96 @@
+"""Compiles each launch that the back end can make, for GPUs that aren't here.
+
+    python tests/cuda/compile_all.py 80 90
+
+Prints a line of JSON for each. Run it without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tokenlift_kernels.cuda import fused, sampling
+from tokenlift_kernels.cuda.attention import TritonAttention
+from tokenlift_kernels.ops import Shape
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+# Heads are padded to a power of two. A size below each of those has masks, and so its own code.
+HEAD_SIZES = [64, 96, 128, 192, 256]
+HIDDEN_SIZES = [576, 2048, 4096, 8192, 16384]
+VOCAB_SIZES = [128_256, 50_257]
+
+
+def meta(*size, dtype=torch.int64):
+    return torch.empty(size, dtype=dtype, device="meta")
+
+
+def launch_everything(dtype, device):
+    floats, words = torch.float32, meta(8, 999, dtype=torch.int32)
+    state = SimpleNamespace(device_pages=words, device_tokens=words, device_rules=words)
+    tables = {"logit_rows": meta(8), "logit_lengths": meta(8)}
+    step = SimpleNamespace(state=state, attention_tables=[meta(8, 7), meta(8, 4)], **tables)
+    for size in HEAD_SIZES:
+        heads, cache = meta(8, 48, size, dtype=dtype), meta(2, 9, 64, 8, size, dtype=dtype)
+        fused.rotate_and_store(heads, meta(99, size, dtype=floats), meta(8), meta(8), cache)
+        for is_wide in (False, True):
+            attention = TritonAttention(Shape(0, 0, 0, 32, 8, size), dtype, device, is_wide)
+            attention.prepare(step)(heads[:, :32], cache)
+    for size in HIDDEN_SIZES:
+        delta = meta(8, size, dtype=dtype)
+        fused.add_and_norm(delta.float(), delta, meta(size, dtype=floats), 1e-5)
+    for size in (14_336, 1000):
+        fused.activate(meta(8, 2 * size, dtype=dtype))
+    for size in VOCAB_SIZES:
+        sampling.sample(words, meta(8, size, dtype=dtype), step)
+
+
+def usage(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        text = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    found = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", text)}
+    return {
+        "threads": 32 * kernel.metadata.num_warps,
+        "registers": found["REG"],
+        "spilled": found["STACK"] + found["LOCAL"],
+        "shared": kernel.metadata.shared,
+    }
+
+
+def main(architectures):
+    run, seen = JITFunction.run, set()
+
+    def compile_only(self, *args, **options):
+        kernel = run(self, *args, **{**options, "warmup": True})
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            what = [str(args[0].dtype), *(a for a in args[-4:] if isinstance(a, int))]
+            line = {"sm": kernel.metadata.target.arch, "kernel": kernel.name, "for": what}
+            print(json.dumps(line | usage(kernel)), flush=True)
+
+    JITFunction.run = compile_only
+    for architecture in architectures:
+        driver = SimpleNamespace(
+            get_current_target=lambda sm=architecture: GPUTarget("cuda", sm, 32),
+            get_current_device=lambda sm=architecture: sm,
+            get_current_stream=lambda device: 0,
+        )
+        triton.runtime.driver.set_active(driver)
+        for dtype in DTYPES:
+            launch_everything(
+                dtype, SimpleNamespace(num_processors=132, generation=architecture // 10)
+            )
+
+
+if __name__ == "__main__":
+    main([int(word) for word in sys.argv[1:]])

@@ -1,0 +1,141 @@
+"""Each Triton kernel and its fallbacks, under the interpreter, against the reference.
+
+The interpreter gets bfloat16 wrong, so only the torch kernels are run in it.
+"""
+
+import mmap
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenlift_kernels.cuda.device import Device
+from tokenlift_kernels.cuda.kernels import Kernels, candidates
+from tokenlift_kernels.cuda.state import DeviceState
+from tokenlift_kernels.cuda.step import PAGE_SIZE, Size, new_step
+from tokenlift_kernels.cuda.tiles import Tiling
+from tokenlift_kernels.cuda.trials import Trials
+from tokenlift_kernels.ops import Shape
+from tokenlift_kernels.reference import ReferenceOps
+
+# Query heads, heads of keys and values, and their size.
+HEADS = [(4, 1, 128), (2, 2, 64), (14, 2, 80), (3, 1, 256), (20, 1, 16)]
+
+
+def kernel(place, source, shape, dtype, device=None):
+    return candidates(place, source, shape, dtype, device or Device())[source]()
+
+
+def try_out(place, source, shape, dtype):
+    kernels = Kernels(**{place: kernel(place, source, shape, dtype)})
+    getattr(Trials(Device(), dtype, shape), place)(kernels)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+class TestTritonMatchesTheReference:
+    @pytest.mark.parametrize("place", ["add_and_norm", "activate"])
+    @pytest.mark.parametrize("size", [16, 1000, 4096])
+    def test_row_by_row(self, place, size, dtype):
+        try_out(place, "triton", Shape(size, size, 0, 1, 1, 16), dtype)
+
+    @pytest.mark.parametrize("place", ["rotate_and_store", "decode_attention", "prompt_attention"])
+    @pytest.mark.parametrize("heads", HEADS, ids=str)
+    def test_on_shuffled_pages_with_poisoned_slots(self, place, heads, dtype):
+        try_out(place, "triton", Shape(0, 0, 0, *heads), dtype)
+
+
+@pytest.mark.parametrize("heads", [(4, 1, 128), (2, 2, 64)], ids=str)
+def test_xformers_matches_the_reference(heads, monkeypatch):
+    splitk = pytest.importorskip("xformers.ops.fmha.triton_splitk")
+    monkeypatch.setattr(splitk.FwOp, "SPLIT_K", heads[1])
+    try_out("decode_attention", "xformers", Shape(0, 0, 0, *heads), torch.float16)
+
+
+@pytest.mark.parametrize("place", Kernels._fields)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_the_torch_kernels_pass_at_the_shape_of_an_8b_model(place, dtype):
+    try_out(place, "torch", Shape(4096, 14_336, 128_256, 32, 8, 128), dtype)
+
+
+def attend_both_ways(source, place, cache, pages, chunks, device):
+    """The reference works on a copy of just the pages in use."""
+    shape, dice = Shape(0, 0, 0, 2, 1, 64), torch.Generator().manual_seed(0)
+    state = DeviceState(device, 1, len(pages) * PAGE_SIZE, PAGE_SIZE)
+    state.write_pages(0, 0, pages)
+    state.send_changes()
+    used = torch.from_numpy(state.page_table[0]).long()
+    cache[:, used] = torch.randn(cache[:, used].shape, generator=dice).half()
+    chunks = np.array(chunks, np.int32)
+    qkv = torch.randn(chunks[0, 2], 4, 64, generator=dice).half()
+    cos_sin = torch.rand(len(pages) * PAGE_SIZE, 64, generator=dice)
+    small, heads = cache[:, used], qkv.clone()
+
+    attention = kernel(place, source, shape, torch.float16, device)
+    step = new_step(device, state, chunks, Size(len(qkv), 1), attention)
+    store = kernel("rotate_and_store", "triton", shape, torch.float16)
+    store(heads, cos_sin, step.positions, step.slots, cache)
+    found = attention.prepare(step)(heads[:, :2], cache)
+
+    state.page_table[0] = range(len(pages))
+    expected = ReferenceOps(state, chunks).attention(qkv.flatten(1).float(), cos_sin, small)
+    torch.testing.assert_close(cache[:, used], small, atol=2e-3, rtol=1e-3)
+    torch.testing.assert_close(found.float(), expected, atol=2e-3, rtol=1e-3)
+    return step
+
+
+@pytest.mark.parametrize(
+    ("source", "place"),
+    [
+        ("triton", "decode_attention"),
+        ("triton", "prompt_attention"),
+        ("xformers", "decode_attention"),
+    ],
+)
+def test_pages_past_two_to_the_31_elements(source, place):
+    pytest.importorskip(source)
+    num_pages = 2**31 // (PAGE_SIZE * 64) + 9
+    # Only the pages in use are ever touched.
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+    memory = mmap.mmap(-1, 2 * num_pages * PAGE_SIZE * 64 * 2, flags)
+    cache = torch.frombuffer(memory, dtype=torch.float16).view(2, num_pages, PAGE_SIZE, 1, 64)
+    pages = [num_pages - 2, 5, num_pages - 7]
+    attend_both_ways(source, place, cache, pages, [(0, 126, 5, 1)], Device())
+
+
+def test_one_long_context_is_split_over_a_large_device():
+    device, cache = Device(), torch.zeros(2, 41, PAGE_SIZE, 1, 64, dtype=torch.float16)
+    device.num_processors = 5
+    # The last part starts inside the tile, so that its first rows see none of that part's keys.
+    chunks = [(0, 19 * 128 - 2, 4, 1)]
+    step = attend_both_ways("triton", "decode_attention", cache, range(40), chunks, device)
+    assert step.attention_tables[1][:, 3].tolist() == [20] * 4
+
+
+@given(
+    spans=st.lists(st.tuples(st.integers(0, 20_000), st.integers(1, 70)), max_size=9),
+    tile_tokens=st.sampled_from([1, 4, 16]),
+    num_shares=st.sampled_from([1, 7, 132]),
+)
+def test_the_items_cover_each_tokens_keys_once(spans, tile_tokens, num_shares):
+    chunks = np.array([(row, *span, 0) for row, span in enumerate(spans)], np.int32).reshape(-1, 4)
+    places = [(row, at) for row, start, count, _ in chunks for at in range(start, start + count)]
+    tiling = Tiling(tile_tokens, num_shares)
+    items, merges = (table.tolist() for table in tiling.tables(chunks, len(places)))
+    ranges = [[] for _ in places]
+    for first, count, row, position, begin, end, part in items:
+        for index in range(count):
+            assert places[first + index] == (row, position + index) and begin % PAGE_SIZE == 0
+            ranges[first + index].append((begin, end, part, index))
+    merged = {token: rest for token, *rest in merges if rest[-1]}
+    for token, own in enumerate(map(sorted, ranges)):
+        begins, ends, parts, indices = map(list, zip(*own, strict=True))
+        assert begins == [0, *ends[:-1]] and ends[-1] > places[token][1]
+        if parts != [-1]:
+            assert parts == list(range(parts[0], parts[0] + len(parts)))
+            assert merged.pop(token) == [indices[0], parts[0], len(parts)]
+    stored = [item[-1] for item in items if item[1] and item[-1] >= 0]
+    assert (
+        not merged and len(set(stored)) == len(stored) and max(stored, default=0) < tiling.max_parts
+    )
