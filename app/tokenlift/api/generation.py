@@ -65,8 +65,9 @@ class Generation:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for worker in self._workers:
-            worker.cancel()
+        # A cancelled task keeps its frames, and they keep this: dropping it leaves no cycle.
+        while self._workers:
+            self._workers.pop().cancel()
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error

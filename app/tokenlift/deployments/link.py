@@ -36,6 +36,7 @@ class _Reader:
     take: Take
     ending: asyncio.Future[Ending]
     num_absences: int = 0  # from the heartbeats' lists of open requests
+    has_left_the_decoder: bool = False  # so its call ends by itself
 
     def end(self, ending: Ending) -> None:
         if not self.ending.done():
@@ -56,13 +57,13 @@ class Link:
 
     async def run(self, request: Request, take: Take) -> Ending:
         reader = self._readers[request.id] = _Reader(take, asyncio.Future())
-        holding, ending = detach(self._hold(request, reader)), None
+        holding = detach(self._hold(request, reader))
         try:
-            return (ending := await reader.ending)
+            return await reader.ending
         finally:
             del self._readers[request.id]
             self._unused_s = 0.0
-            if ending not in (Ending.FINISHED, Ending.EVICTED):
+            if not reader.has_left_the_decoder:
                 holding.cancel()
 
     async def _hold(self, request: Request, reader: _Reader) -> None:
@@ -89,6 +90,7 @@ class Link:
             reader = self._readers.get(progress.request_id)
             if reader is None or reader.ending.done():
                 continue
+            reader.has_left_the_decoder = progress.finish is not None
             try:
                 if progress.finish == "evicted":
                     reader.end(Ending.EVICTED)

@@ -54,6 +54,8 @@ class Gpu(Device):
         self.generation = properties.major
         # Graphs share their memory, since one runs at a time and none keeps a result there.
         self._pool = torch.cuda.graph_pool_handle()
+        # None is dropped: torch can't go on with a pool whose last graph has gone.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def staging(self, *size: int, dtype: torch.dtype) -> Tensor:
         # torch keeps pinned blocks, and hands one out again only after its copy has ended.
@@ -71,6 +73,7 @@ class Gpu(Device):
     def capture(self, work: Work) -> Work:
         work()  # Triton compiles and cuBLAS sets itself up, which neither may do under capture
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._graphs.append(graph)
         # A capture that fails leaves its own stream current.
         with torch.cuda.stream(stream), torch.cuda.graph(graph, pool=self._pool):
             work()
