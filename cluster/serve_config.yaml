@@ -19,8 +19,8 @@ applications:
   args:
     model: {id: unsloth/Meta-Llama-3.1-8B-Instruct, max_context: 32768}
     speculation: {method: draft, draft_model: unsloth/Llama-3.2-1B-Instruct}
-    # The head sees no GPU while the workers are scaled to zero, so nothing is left to `auto`.
-    engine: {device: cuda, threads: 4, kv_cache_tokens: 131072}
+    # The head sees no GPU while the workers are scaled to zero, so it is told the device.
+    engine: {device: cuda, threads: 4}
     ingress: {replicas: 2}
     autoscaling: {min_replicas: 1, max_replicas: 4, start_timeout_s: 1200}
     tenants:

@@ -108,9 +108,14 @@ def test_what_cannot_work_on_gpus_names_the_setting_to_change(gpu_plan, args, co
         gpu_plan(**args)
 
 
-@pytest.mark.parametrize(("visible", "count"), [(None, 2), ("1", 1), ("", 0), ("-1", 0)])
-def test_gpus_are_counted_through_nvml(monkeypatch, visible, count):
+@pytest.mark.parametrize(
+    ("visible", "count", "size"),
+    [(None, 2, 40), ("0", 1, 80), ("GPU-0", 1, 80), ("", 0, 40), ("-1", 0, 40)],
+)
+def test_gpus_are_counted_through_nvml(monkeypatch, visible, count, size):
     stand_in = SimpleNamespace(
+        NVMLError=pynvml.NVMLError,
+        nvmlDeviceGetUUID=lambda index: f"GPU-{index}",
         nvmlInit=lambda: None,
         nvmlDeviceGetCount=lambda: 2,
         nvmlDeviceGetHandleByIndex=lambda index: index,
@@ -122,7 +127,7 @@ def test_gpus_are_counted_through_nvml(monkeypatch, visible, count):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert (this_machine().num_gpus, this_machine().gpu_bytes) == (count, 40)
+    assert (this_machine().num_gpus, this_machine().gpu_bytes) == (count, size)
 
 
 def test_weights_are_known_by_their_content_and_never_swapped(plan, tiny_model, tmp_path):

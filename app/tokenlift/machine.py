@@ -1,5 +1,6 @@
 """The cores, memory and GPUs that this process may use."""
 
+import contextlib
 import importlib.util
 import os
 import runpy
@@ -39,12 +40,9 @@ def this_machine(cgroup: Path = Path("/sys/fs/cgroup")) -> Machine:
             used = int(dict(zip(words[::2], words[1::2], strict=True)).get(in_use, 0))
             available = min(available, limit[0] - used)
     num_cores = min(num_cpus, psutil.cpu_count(logical=False) or num_cpus)
-    sizes = [size for size, _ in _gpus()]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = sizes if visible is None else set(visible.split(",")) - {"", "-1"}
-    return Machine(
-        num_cores, num_cpus, available, min(len(sizes), len(names)), min(sizes, default=None)
-    )
+    gpus = _gpus()
+    num_gpus = len(gpus) if (names := _visible_gpus()) is None else min(len(gpus), len(names))
+    return Machine(num_cores, num_cpus, available, num_gpus, min(gpus)[0] if gpus else None)
 
 
 def suits_cuda() -> bool:
@@ -56,19 +54,28 @@ def suits_cuda() -> bool:
     return bool(version.get("cuda")) and all(generation >= 8 for _, generation in _gpus())
 
 
+def _visible_gpus() -> set[str] | None:
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return None if names is None else set(names.split(",")) - {"", "-1"}
+
+
 def _gpus() -> list[tuple[int, int]]:
-    """Each one's memory, and the major number of its compute capability."""
-    try:
+    """The memory, and the major number of the compute capability, of each visible one.
+
+    Where none is known to be visible, as in a Ray task that asked for none, of all.
+    """
+    found = {}
+    with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-        return [
-            (
-                pynvml.nvmlDeviceGetMemoryInfo(device).total,
-                pynvml.nvmlDeviceGetCudaComputeCapability(device)[0],
-            )
-            for device in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        ]
-    except pynvml.NVMLError:
-        return []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):  # one broken card hides no other
+                device = pynvml.nvmlDeviceGetHandleByIndex(index)
+                found[str(index), pynvml.nvmlDeviceGetUUID(device)] = (
+                    pynvml.nvmlDeviceGetMemoryInfo(device).total,
+                    pynvml.nvmlDeviceGetCudaComputeCapability(device)[0],
+                )
+    visible = _visible_gpus() or set()
+    return [gpu for names, gpu in found.items() if visible & set(names)] or list(found.values())
 
 
 def _words(file: Path) -> list[str]:

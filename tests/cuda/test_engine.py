@@ -181,6 +181,8 @@ def test_a_kernel_that_wrecks_the_device_is_named(plan, device, monkeypatch):
 
 
 def run_out(right, *args):
+    if right.__name__ == "record":  # as the driver says it
+        raise RuntimeError("CUDA error: out of memory")
     raise torch.OutOfMemoryError
 
 

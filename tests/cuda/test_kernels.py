@@ -11,8 +11,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenlift_kernels.cuda.backend import Choice
+from tokenlift_kernels.cuda.bench import Mismatch
+from tokenlift_kernels.cuda.check import check
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.kernels import Kernels, candidates
+from tokenlift_kernels.cuda.pass_trial import PassTrial
+from tokenlift_kernels.cuda.plain import GatheredAttention
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Size, new_step
 from tokenlift_kernels.cuda.tiles import Tiling
@@ -25,7 +30,7 @@ HEADS = [(4, 1, 128), (2, 2, 64), (14, 2, 80), (3, 1, 256), (20, 1, 16)]
 
 
 def kernel(place, source, shape, dtype, device=None):
-    return candidates(place, source, shape, dtype, device or Device())[source]()
+    return candidates(place, source, shape, dtype)[source](device or Device())
 
 
 def try_out(place, source, shape, dtype):
@@ -57,6 +62,33 @@ def test_xformers_matches_the_reference(heads, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_the_torch_kernels_pass_at_the_shape_of_an_8b_model(place, dtype):
     try_out(place, "torch", Shape(4096, 14_336, 128_256, 32, 8, 128), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_rounding_alone_raises_no_false_alarm_in_a_whole_pass(dtype):
+    PassTrial(Device(), dtype, Shape(2048, 0, 0, 32, 8, 64)).run(Choice(Kernels(), False))
+
+
+def test_a_whole_pass_shows_attention_that_is_a_fifth_too_weak():
+    class Weak(GatheredAttention):
+        def prepare(self, step):
+            return lambda *args, attend=super().prepare(step): 0.8 * attend(*args)  # noqa: B008
+
+    trial = PassTrial(Device(), torch.bfloat16, Shape(256, 0, 0, 4, 2, 64))
+    with pytest.raises(Mismatch):
+        trial.run(Choice(Kernels(decode_attention=Weak()), False))
+
+
+def test_the_check_of_a_large_device_has_both_long_items_and_many_parts(monkeypatch):
+    device, seen, right = Device(), [], Tiling.tables
+    device.num_processors = 132
+    monkeypatch.setattr(Tiling, "tables", lambda *args: seen.append(right(*args)) or seen[-1])
+    monkeypatch.setattr(Kernels, "_fields", ("decode_attention",))
+    monkeypatch.setattr(Kernels, "_replace", lambda _, **kernels: Kernels())
+    check(device, torch.float16, Shape(64, 0, 0, 2, 2, 64), "triton", (verdicts := []).append)
+    assert verdicts[0] == ("decode_attention", "triton", None)
+    assert max((items[:, 5] - items[:, 4]).max() for items, _ in seen) > 5 * PAGE_SIZE
+    assert max(merges[:, 3].max() for _, merges in seen) > 16
 
 
 def attend_both_ways(source, place, cache, pages, chunks, device):

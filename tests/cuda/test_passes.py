@@ -33,8 +33,10 @@ class Bench:
         backend = CudaBackend(device, dtype, choices) if device else ReferenceBackend()
         model = Llama(spec, Weights(spec), backend, 2 * PAGE_SIZE, spec.vocab_size)
         if device:
-            found = [candidates(p, preference, model.shape, dtype, device) for p in Kernels._fields]
-            choices[model.shape] = Choice(Kernels(*(next(iter(one.values()))() for one in found)))
+            found = [candidates(p, preference, model.shape, dtype) for p in Kernels._fields]
+            choices[model.shape] = Choice(
+                Kernels(*(next(iter(one.values()))(device) for one in found))
+            )
         self.caches, self.state = model.new_caches(6, PAGE_SIZE), backend.state(3, 128, PAGE_SIZE)
         self.forward = lambda ops: model.forward(ops, self.caches)
         self.record = lambda: backend.record(

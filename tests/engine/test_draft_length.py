@@ -119,6 +119,16 @@ def test_steps_overlap_when_drafts_gain_less_than_the_wait_for_them_costs(stall_
     assert rig.speculator.needs_the_last_tokens == waits
 
 
+def test_a_compute_bound_batch_overlaps_nearly_all_its_steps():
+    rig = Rig(cost=LARGE, lookup=True, depth=2, next_token=unpredictable)
+    rig.add(*(request(i, [i], 100) for i in range(40)))
+    num_waits = 0
+    for _ in range(90):
+        rig.step()
+        num_waits += rig.speculator.needs_the_last_tokens
+    assert num_waits <= 12
+
+
 def test_drafts_stop_while_the_batch_is_full_and_come_back_after():
     rig = Rig(**WITH_A_MODEL, next_token=unpredictable)
     rig.add(request("long", [1, 2], 200), *(request(i, [i], 20) for i in range(40)))

@@ -41,6 +41,8 @@ def open_gpu(
 
     device, target = device or open_device(), blueprint.model.spec
     dtype = getattr(torch, target.weight_dtype)
+    if dtype == torch.float32:
+        log.warning("float32 uses none of the GPU's tensor cores: set a 16-bit model.dtype.")
     shapes = dict.fromkeys(shape_of(spec, target.vocab_size) for spec, _ in blueprint.sources)
     try:
         with out_of_memory("checking its kernels", "End the other programs that use it."):

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-import torch
-
 from tokenlift.engine.blueprint import Blueprint
 from tokenlift.errors import SetupError
 from tokenlift.models.llama import Llama
 from tokenlift_kernels.cuda.backend import CudaBackend
+from tokenlift_kernels.cuda.device import is_out_of_memory
 from tokenlift_kernels.ops import Backend, Forward, Pass
 from tokenlift_kernels.state import State
 
@@ -54,7 +53,9 @@ def load(plan: Blueprint, backend: Backend) -> Loaded:
 def out_of_memory(doing: str, advice: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise SetupError(f"The GPU ran out of memory while {doing}. {advice}") from None
 
 

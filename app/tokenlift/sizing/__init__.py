@@ -1,5 +1,6 @@
 """Settles every `auto` against the model and the machine, or says what doesn't fit."""
 
+import logging
 import time
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from tokenlift.sizing.cpu import size_for_cpus
 from tokenlift.sizing.gpu import size_for_gpus
 from tokenlift.sizing.sizes import Footprint, gib
 from tokenlift.text.chat import read_template_setting
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ def make_plan(settings: Settings, machine: Machine | None = None, num_machines: 
     """
     machine = (machine or this_machine()) if num_machines else None
     device = "cuda" if wants_gpus(settings, bool(machine and machine.num_gpus)) else "cpu"
+    if settings.engine.device == "auto" and device == "cpu" and machine and machine.num_gpus:
+        log.warning("The GPUs stay unused: torch was built without CUDA, or one predates the A100.")
     engine = settings.engine.model_copy(update={"device": device})
     settings = settings.model_copy(update={"engine": engine})
     model = describe_model(settings.model)

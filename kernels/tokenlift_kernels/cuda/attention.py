@@ -31,13 +31,18 @@ class Tile(NamedTuple):
 
 
 def tile_for(head_size: int, dtype: torch.dtype, generation: int, is_wide: bool) -> Tile:
-    """None spills registers or outgrows shared memory on sm_80 or sm_90."""
+    """None spills registers or outgrows shared memory on sm_80 or sm_90.
+
+    The stages give two buffers of keys and values: looking up the page takes stages too.
+    """
     if dtype == torch.float32:  # no tensor cores
         return Tile(32 if is_wide else 16, 16, 8, 1)
     if is_wide:
         is_roomy = head_size <= (128 if generation == 9 else 64)
-        return Tile(64, 64 if is_roomy else 32, 4 if head_size <= 128 else 8, 3)
-    return Tile(16, 64 if head_size <= 128 else 32, 4, 3)
+        return Tile(
+            64, 64 if is_roomy else 32, 4 if head_size <= 128 else 8, 3 if generation == 9 else 5
+        )
+    return Tile(16, 64 if head_size <= 128 else 32, 4, 5)
 
 
 class TritonAttention:
@@ -55,8 +60,8 @@ class TritonAttention:
         num_shares = -(-num_programs // shape.num_kv_heads)
         self._tiling = Tiling(self._tile.num_rows // self._group, num_shares)
 
-    def tables(self, chunks: Chunks, num_tokens: int) -> list[Table]:
-        return self._tiling.tables(chunks, num_tokens)
+    def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
+        return self._tiling.tables(chunks, graph_tokens)
 
     def prepare(self, step: Step) -> Attend:
         return partial(self._attend, step.state.device_pages, *step.attention_tables)

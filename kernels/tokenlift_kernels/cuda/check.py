@@ -1,15 +1,20 @@
 """The check at start-up: for each place, the first kernel that agrees with the reference."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from tokenlift_kernels.cuda.backend import Choice
-from tokenlift_kernels.cuda.device import Device
-from tokenlift_kernels.cuda.kernels import Candidates, Kernels, candidates
+from tokenlift_kernels.cuda.device import Device, is_out_of_memory
+from tokenlift_kernels.cuda.kernels import Kernels, Maker, candidates
+from tokenlift_kernels.cuda.pass_trial import PassTrial
 from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
+
+_T = TypeVar("_T")
 
 
 class Verdict(NamedTuple):
@@ -33,39 +38,49 @@ def check(
     preference: str,
     tell: Callable[[Verdict], object],
 ) -> Choice:
+    # A step is cut finely for a large device. With two processors, its items are as long as those
+    # of a full batch, and go through the kernel's whole pipeline.
+    small = copy.copy(device)
+    small.num_processors = 2
     trials, kernels = Trials(device, dtype, shape), Kernels()
     for place in Kernels._fields:
-        found = candidates(place, preference, shape, dtype, device)
 
-        def try_out(kernel: Any, place: str = place) -> None:
-            getattr(trials, place)(Kernels(**{place: kernel}))
+        def try_out(make: Maker, place: str = place) -> Any:
+            if place.endswith("attention") and device.num_processors > small.num_processors:
+                getattr(trials, place)(Kernels(**{place: make(small)}))
+            getattr(trials, place)(Kernels(**{place: (kernel := make(device))}))
+            return kernel
 
-        kernels = kernels._replace(**{place: _first_to_pass(device, place, found, try_out, tell)})
+        makers = candidates(place, preference, shape, dtype)
+        attempts = {source: partial(try_out, make) for source, make in makers.items()}
+        kernels = kernels._replace(**{place: _first_to_pass(device, place, attempts, tell)})
 
-    ways: Candidates = {"graphs": lambda: Choice(kernels), "eager": lambda: Choice(kernels, False)}
+    def try_pass(uses_graphs: bool) -> Choice:
+        PassTrial(device, dtype, shape).run(choice := Choice(kernels, uses_graphs))
+        return choice
+
+    ways = {"graphs": partial(try_pass, True), "eager": partial(try_pass, False)}
     if not (kernels.decode_attention.is_capturable or kernels.prompt_attention.is_capturable):
         del ways["graphs"]
-    choice: Choice = _first_to_pass(device, "whole_pass", ways, trials.whole_pass, tell)
-    return choice
+    return _first_to_pass(device, "whole_pass", ways, tell)
 
 
 def _first_to_pass(
     device: Device,
     place: str,
-    found: Candidates,
-    try_out: Callable[[Any], None],
+    attempts: Mapping[str, Callable[[], _T]],
     tell: Callable[[Verdict], object],
-) -> Any:
-    for source, load in found.items():
+) -> _T:
+    for source, attempt in attempts.items():
         try:
-            try_out(kernel := load())
-        except torch.OutOfMemoryError:
-            raise
+            passed = attempt()
         except Exception as error:  # a compiler, a driver and an import each raise their own
+            if is_out_of_memory(error):
+                raise
             verdict = Verdict(place, source, f"{type(error).__name__}: {str(error).strip()[-600:]}")
         else:
             tell(Verdict(place, source, None))
-            return kernel
+            return passed
         tell(verdict)
         try:
             device.free_bytes()

@@ -1,5 +1,6 @@
 """All that the back end asks of CUDA itself: pinned memory, events, graphs and free memory."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -74,9 +75,14 @@ class Gpu(Device):
         work()  # Triton compiles and cuBLAS sets itself up, which neither may do under capture
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._graphs.append(graph)
-        # A capture that fails leaves its own stream current.
-        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool=self._pool):
-            work()
+        try:
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, pool=self._pool):
+                work()
+        except Exception:
+            # A broken capture leaves its own stream current, and the allocator in its pool.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self.torch_device.index, self._pool)
+            raise
         return graph.replay
 
     def free_bytes(self) -> int:
@@ -85,6 +91,12 @@ class Gpu(Device):
 
     def release_unused(self) -> None:
         torch.cuda.empty_cache()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """The driver and cuBLAS say so in errors of no class of their own."""
+    signs = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 def find_device() -> Device | None:

@@ -25,26 +25,26 @@ class Kernels(NamedTuple):
     sample: Callable[[Tensor, Tensor, Step], None] = plain_sampling.sample
 
 
-# By source. A kernel is loaded only when its turn comes, because its import may be what fails.
-Candidates = dict[str, Callable[[], Any]]
+# A kernel is loaded only when its turn comes, because its import may be what fails.
+Maker = Callable[[Device], Any]
 
 
-def candidates(
-    place: str, preference: str, shape: Shape, dtype: torch.dtype, device: Device
-) -> Candidates:
-    """`place` is a field of Kernels. `preference` is triton, xformers or torch."""
+def candidates(place: str, preference: str, shape: Shape, dtype: torch.dtype) -> dict[str, Maker]:
+    """For a field of Kernels, by source: triton, xformers or torch, from `preference` on."""
 
     def module(name: str) -> Any:
         return import_module(f"{__package__}.{name}")
 
-    def own() -> Any:
+    def own(device: Device) -> Any:
         if place.endswith("attention"):
             is_wide = place == "prompt_attention"
             return module("attention").TritonAttention(shape, dtype, device, is_wide)
         return getattr(module("sampling" if place == "sample" else "fused"), place)
 
-    found: Candidates = {"triton": own}
-    if place == "decode_attention":
-        found["xformers"] = lambda: module("splitk").XformersAttention()
-    found["torch"] = lambda: getattr(Kernels(), place)
-    return dict(list(found.items())[list(found).index(preference) if preference in found else 0 :])
+    found: dict[str, Maker] = {}
+    if preference != "torch":
+        found["triton"] = own
+        if place == "decode_attention":
+            found = {} if preference == "xformers" else found
+            found["xformers"] = lambda _: module("splitk").XformersAttention()
+    return {**found, "torch": lambda _: getattr(Kernels(), place)}

@@ -56,7 +56,9 @@ class DevicePass:
 
     def capture(self) -> None:
         for attention, count in self._wanted_graphs():
-            step = new_step(self._device, self._state, _NO_CHUNKS, Size(count, count), attention)
+            step = new_step(
+                self._device, self._state, _NO_CHUNKS, Size(count, count, True), attention
+            )
             replay = self._device.capture(partial(self._run, step, attention))
             self._graphs[attention, count] = _Graph(step.memory, replay)
 
@@ -65,14 +67,15 @@ class DevicePass:
         if not len(chunks):
             return Result(np.zeros(0, SAMPLE))
         num_tokens, num_logits = chunks[:, 2:].sum(0).tolist()
-        is_short = chunks[:, 2].max() <= MAX_SHORT_TOKENS
+        # xformers compiles for each number of tokens, so it gets none that no graph has.
+        is_short = chunks[:, 2].max() <= MAX_SHORT_TOKENS and num_tokens <= self._sizes[-1]
         attention = self._kernels.decode_attention if is_short else self._kernels.prompt_attention
         count = next((size for size in self._sizes if size >= num_tokens), num_tokens)
 
         started = self._device.mark()
         self._state.send_changes()
         if graph := self._graphs.get((attention, count)):
-            tables = tables_of(self._state, chunks, Size(count, count), attention)
+            tables = tables_of(self._state, chunks, Size(count, count, True), attention)
             graph.tables.copy_(stage(self._device, tables), non_blocking=True)
             graph.replay()
         else:

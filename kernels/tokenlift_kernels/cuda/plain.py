@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
 from tokenlift_kernels.reference import rotate
@@ -34,12 +35,14 @@ class GatheredAttention:
 
     is_capturable = False
 
-    def tables(self, chunks: Chunks, num_tokens: int) -> list[Table]:
+    def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
         return []
 
     def prepare(self, step: Step) -> Attend:
         return partial(self._attend, step)
 
+    # cuDNN's kernel would build a plan for each new number of keys.
+    @sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     def _attend(self, step: Step, queries: Tensor, cache: Tensor) -> Tensor:
         out, first = queries.new_zeros(queries.shape), 0
         for row, start, count, _ in step.chunks.tolist():

@@ -10,12 +10,21 @@ from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
 from tokenlift_kernels.state import Chunks
 
 
+class _Op(fmha.triton_splitk.FwOp):  # type: ignore[misc]
+    @classmethod
+    def get_split_k(
+        cls, num_tokens: int, num_groups: int, heads: int, keys: int, *_: object
+    ) -> int:
+        """Its own choice ignores the size of the batch, and takes gigabytes for a full one."""
+        return max(1, min(64, keys // 128, 2048 // (num_tokens * num_groups * heads)))
+
+
 class XformersAttention:
     """It takes only queries of one length, so each token goes in as a sequence of its own."""
 
     is_capturable = True
 
-    def tables(self, chunks: Chunks, num_tokens: int) -> list[Table]:
+    def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
         return []
 
     def prepare(self, step: Step) -> Attend:
@@ -44,5 +53,5 @@ def _attend(mask: attn_bias.AttentionBias, queries: Tensor, cache: Tensor) -> Te
     )
     # `memory_efficient_attention` would refuse the GPU wherever xformers' C++ library doesn't match
     # torch, though this op is all Triton. The check at start-up finds what it can't take.
-    out: Tensor = fmha.triton_splitk.FwOp.apply(fmha.Inputs(grouped, keys, values, mask), False)[0]
+    out: Tensor = _Op.apply(fmha.Inputs(grouped, keys, values, mask), False)[0]
     return out.reshape(len(queries), -1)

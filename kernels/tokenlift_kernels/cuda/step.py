@@ -27,6 +27,7 @@ class Size(NamedTuple):
 
     num_tokens: int
     num_logits: int
+    is_of_a_graph: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +55,8 @@ Attend = Callable[[Tensor, Tensor], Tensor]
 class Attention(Protocol):
     is_capturable: bool
 
-    def tables(self, chunks: Chunks, num_tokens: int) -> list[Table]:
-        """Their sizes depend on the padded number of tokens alone."""
+    def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
+        """For a graph, their sizes depend on its number of tokens alone."""
 
     def prepare(self, step: Step) -> Attend:
         """Called once in a pass, for all layers."""
@@ -74,7 +75,8 @@ def padded(values: NDArray[np.integer], length: int, filler: int = 0) -> Table:
 
 
 def tables_of(state: DeviceState, chunks: Chunks, size: Size, attention: Attention) -> list[Table]:
-    return [*_token_tables(state, chunks, size), *attention.tables(chunks, size.num_tokens)]
+    graph_tokens = size.num_tokens if size.is_of_a_graph else None
+    return [*_token_tables(state, chunks, size), *attention.tables(chunks, graph_tokens)]
 
 
 def stage(device: Device, tables: list[Table]) -> Tensor:

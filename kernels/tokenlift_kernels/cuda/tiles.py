@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
     def max_parts(self) -> int:
         return 2 * self.num_shares
 
-    def tables(self, chunks: Chunks, num_tokens: int) -> list[Table]:
+    def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
         """Items and merges, padded with zeros.
 
         An item is (first token, tokens, row, position, first key, end of keys, part or -1).
@@ -55,10 +55,12 @@ class Tiling(NamedTuple):
         tile, index = spread(np.where(num_stored, sizes, 0))
         merges = np.stack([firsts[tile] + index, index, first_parts[tile], num_parts[tile]], 1)
 
-        return [
-            padded(items[np.argsort(begins - ends)], num_tokens + self.num_shares),  # longest first
-            padded(merges, min(num_tokens, self.num_shares * self.tile_tokens)),
-        ]
+        num_items, num_merges = len(items), max(1, len(merges))
+        if graph_tokens:
+            num_items = graph_tokens + self.num_shares
+            num_merges = min(graph_tokens, self.num_shares * self.tile_tokens)
+        longest_first = items[np.argsort(begins - ends)]
+        return [padded(longest_first, num_items), padded(merges, num_merges)]
 
 
 def _ceil_div(a: Table, b: Table | int) -> Table:

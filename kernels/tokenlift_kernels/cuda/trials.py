@@ -1,28 +1,20 @@
 """Runs one kernel on the device, in a model's shapes, and compares it with the reference."""
 
 import math
-from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from tokenlift_kernels.cuda.backend import Choice, CudaBackend
-from tokenlift_kernels.cuda.device import Device
+from tokenlift_kernels.cuda.bench import LENGTH, Bench, Mismatch
 from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, Size, Step, new_step
-from tokenlift_kernels.ops import Backend, CacheShape, Ops, Rows, Shape
-from tokenlift_kernels.reference import ReferenceBackend, ReferenceOps, gate
+from tokenlift_kernels.reference import ReferenceOps, gate, rotate
 from tokenlift_kernels.state import MAX_TOP_LOGPROBS, SAMPLE, Chunks, State
 
-# Of a row's distance from the reference's, over that one's length: a few roundings.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
-_LENGTH, _NUM_ROWS = 10 * PAGE_SIZE, 5
-_NUM_PAGES = _NUM_ROWS * _LENGTH // PAGE_SIZE
-# Rows, starts, counts and logits: first tokens, ends of pages, drafts, and contexts that get split.
-_SHORT_STEP = [(3, 0, 1, 1), (0, 630, 1, 1), (4, 63, 1, 1), (1, 253, 9, 9), (2, 1, 2, 2)]
-_MIXED_STEP = [(2, 500, 1, 1), (0, 0, 70, 1), (4, 563, 21, 0), (1, 64, 3, 3)]
+# Starts and counts: first tokens, ends of pages, drafts, and contexts that get split.
+_SHORT_STEP = [(0, 1), (630, 1), (63, 1), (253, 9), (1, 2)]
+_MIXED_STEP = [(500, 1), (0, 70), (563, 21), (64, 3)]
 _SAMPLING_RULES: list[dict[str, object]] = [
     {},
     {"temperature": 1.0},
@@ -38,16 +30,8 @@ _SAMPLING_RULES: list[dict[str, object]] = [
 ]
 
 
-class Mismatch(Exception):
-    pass
-
-
-class Trials:
+class Trials(Bench):
     """Each public method takes a set of kernels, and raises if the one that it names is wrong."""
-
-    def __init__(self, device: Device, dtype: torch.dtype, shape: Shape) -> None:
-        self._device, self._dtype, self._shape = device, dtype, shape
-        self._dice = torch.Generator().manual_seed(0)
 
     def add_and_norm(self, kernels: Kernels) -> None:
         size = self._shape.hidden_size
@@ -64,7 +48,7 @@ class Trials:
         self._compare("the output", kernels.activate(self._there(inputs)), gate(inputs))
 
     def rotate_and_store(self, kernels: Kernels) -> None:
-        self._attend(kernels, Kernels().prompt_attention, _MIXED_STEP)
+        self._attend(kernels, None, _MIXED_STEP)
 
     def decode_attention(self, kernels: Kernels) -> None:
         self._attend(kernels, kernels.decode_attention, _SHORT_STEP)
@@ -94,113 +78,46 @@ class Trials:
             if len(a) != len(b) or not np.allclose(a, b, rtol=0, atol=1e-3):
                 raise Mismatch(f"under {all_rules[row]} it gave {ours}, and the reference {theirs}")
 
-    def whole_pass(self, choice: Choice) -> None:
-        """One layer between real matmuls. A graph is captured empty, and replayed on real steps."""
-        seed = self._dice.get_state()
-        backend = CudaBackend(self._device, self._dtype, {self._shape: choice})
-        found = list(self._run_steps(backend))
-        self._dice.set_state(seed)
-        for ours, theirs in zip(found, self._run_steps(ReferenceBackend()), strict=True):
-            self._compare(ours[0], ours[1], theirs[1])
-
-    def _run_steps(self, backend: Backend) -> Iterator[tuple[str, Tensor]]:
-        state, forward, cache = backend.state(_NUM_ROWS, _LENGTH, PAGE_SIZE), *self._layer(backend)
-        run = backend.record(forward, state, 32, self._shape)
-        for row in range(3):
-            state.write_pages(row, 0, [7 - 3 * row])
-            state.write_tokens(row, range(10 * row, 10 * row + 20))
-            # The bias decides the next token, which only the device has when the next step starts.
-            rules = {"biases": {50 + row: 100.0}, "num_logprobs": MAX_TOP_LOGPROBS}
-            state.write_sampling(row, key=0, prompt_length=(20, 5, 3)[row], **rules)  # type: ignore[arg-type]
-        steps = [
-            [(0, 0, 20, 2), (1, 0, 5, 1), (2, 0, 3, 1)],
-            [(2, 3, 1, 1), (0, 20, 1, 1), (1, 5, 1, 1)],
-            [(1, 6, 1, 1), (2, 4, 1, 1), (0, 21, 1, 1)],
-        ]
-        for pending in [run(np.array(chunks, np.int32)) for chunks in steps]:
-            samples = pending.wait().samples
-            yield "the tokens", torch.from_numpy(samples["token"].copy())
-            logprobs = np.column_stack([samples["logprob"], samples["top_logprobs"]])
-            yield "the logprobs", torch.from_numpy(logprobs)
-        yield "the cache", cache[:, -_NUM_PAGES:].flatten(3).flatten(0, 2)
-
-    def _layer(self, backend: Backend) -> tuple[Callable[[Ops], Rows], Tensor]:
-        shape = self._shape
-        hidden, queries = shape.hidden_size, shape.num_heads * shape.head_size
-
-        def matrix(num_outputs: int, num_inputs: int, gated: bool = False) -> object:
-            weights = self._random(num_outputs, num_inputs, scale=num_inputs**-0.5)
-            return backend.matrix(weights, gated)
-
-        table, norm = backend.matrix(self._random(64, hidden)), backend.constant(torch.ones(hidden))
-        qkv, mixing = matrix(self._qkv_width, hidden), matrix(hidden, queries)
-        up, down, output = matrix(128, hidden, gated=True), matrix(hidden, 64), matrix(64, hidden)
-        cos_sin = backend.constant(self._rotations())
-        (cache,) = backend.caches(
-            CacheShape(1, _NUM_PAGES, PAGE_SIZE, shape.num_kv_heads, shape.head_size, self._dtype)
-        )
-
-        def forward(ops: Ops) -> Rows:
-            x = ops.embed(table)
-            attended = ops.attention(ops.linear(ops.rms_norm(x, norm, 1e-5), qkv), cos_sin, cache)
-            x = ops.linear(attended, mixing, add_to=x)
-            x = ops.linear(ops.linear(ops.rms_norm(x, norm, 1e-5), up), down, add_to=x)
-            return ops.linear(ops.rms_norm(ops.select_logit_rows(x), norm, 1e-5), output)
-
-        return forward, cache
-
     def _attend(
-        self, kernels: Kernels, attention: Attention, rows: list[tuple[int, int, int, int]]
+        self, kernels: Kernels, attention: Attention | None, spans: list[tuple[int, int]]
     ) -> None:
         """On shuffled pages, whose free slots hold NaN."""
-        shape, chunks = self._shape, np.array(rows, np.int32)
-        state = DeviceState(self._device, _NUM_ROWS, _LENGTH, PAGE_SIZE)
-        size = (2, 1 + _NUM_PAGES, PAGE_SIZE, shape.num_kv_heads, shape.head_size)
+        if self._device.num_processors > 2:  # more parts than are merged at once
+            spans = [*spans, (LENGTH - 9, 1)]
+        shape = self._shape
+        chunks = np.array([(row, *span, 1) for row, span in enumerate(spans)], np.int32)
+        state = DeviceState(self._device, len(spans), LENGTH, PAGE_SIZE)
+        counts = [-(-sum(span) // PAGE_SIZE) for span in spans]
+        size = (2, 1 + sum(counts), PAGE_SIZE, shape.num_kv_heads, shape.head_size)
         cache = torch.full(size, math.nan, dtype=self._dtype)
-        pages = torch.randperm(_NUM_PAGES, generator=self._dice).view(_NUM_ROWS, -1)
-        for row, start, _, _ in rows:
-            state.write_pages(row, 0, pages[row].tolist())
-            past = torch.arange(start)
+        for row, pages in enumerate(
+            torch.randperm(sum(counts), generator=self._dice).split(counts)
+        ):
+            state.write_pages(row, 0, pages.tolist())
+            past = torch.arange(spans[row][0])
             owned = torch.from_numpy(state.page_table[row])[past // PAGE_SIZE]
-            cache[:, owned, past % PAGE_SIZE] = self._random(2, start, *size[3:]).to(self._dtype)
+            cache[:, owned, past % PAGE_SIZE] = self._random(2, len(past), *size[3:]).to(
+                self._dtype
+            )
         qkv, cos_sin = self._random(int(chunks[:, 2].sum()), self._qkv_width), self._rotations()
         qkv[:, : shape.num_heads * shape.head_size] *= 2  # a few keys decide, so a lost one shows
 
-        step, stored = self._step(state, chunks, attention), self._there(cache)
-        heads = self._there(qkv).unflatten(1, (-1, shape.head_size))
+        step = self._step(state, chunks, attention or Kernels().prompt_attention)
+        heads, stored = self._there(qkv).unflatten(1, (-1, shape.head_size)), self._there(cache)
         rotations = self._there(cos_sin, torch.float32)
         kernels.rotate_and_store(heads, rotations, step.positions, step.slots, stored)
-        out = attention.prepare(step)(heads[:, : shape.num_heads], stored)
+        queries = heads[:, : shape.num_heads]
         expected = ReferenceOps(state, chunks).attention(qkv, cos_sin, cache)
+        turned = rotate(qkv.view(heads.shape), cos_sin[step.positions.cpu(), None])
+        self._compare("the queries", queries, turned[:, : shape.num_heads])
         self._compare("the cache", *(one.flatten(3).nan_to_num(9) for one in (stored, cache)))
-        self._compare("the output", out, expected)
-
-    @property
-    def _qkv_width(self) -> int:
-        return (self._shape.num_heads + 2 * self._shape.num_kv_heads) * self._shape.head_size
-
-    def _rotations(self) -> Tensor:
-        angles = self._random(_LENGTH, self._shape.head_size // 2, scale=3)
-        return torch.cat([angles.cos(), angles.sin()], dim=1)
+        if attention:
+            self._compare("the output", attention.prepare(step)(queries, stored), expected)
 
     def _step(self, state: DeviceState, chunks: Chunks, attention: Attention) -> Step:
         state.send_changes()
         size = Size(*chunks[:, 2:].sum(0).tolist())
         return new_step(self._device, state, chunks, size, attention)
-
-    def _random(self, *size: int, scale: float = 1.0) -> Tensor:
-        """In fp32, with values that the device's dtype holds exactly."""
-        return (scale * torch.randn(size, generator=self._dice)).to(self._dtype).float()
-
-    def _there(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return values.to(self._device.torch_device, dtype or self._dtype, copy=True)
-
-    def _compare(self, what: str, found: Tensor, expected: Tensor) -> None:
-        found, tolerance = found.cpu().float(), _TOLERANCE[self._dtype] * found.is_floating_point()
-        lengths = expected.float().norm(dim=-1).clamp(min=1e-6)
-        error = float(((found - expected).norm(dim=-1) / lengths).max())
-        if not error <= tolerance:
-            raise Mismatch(f"{what} is off by {error:.2g} of the reference, past {tolerance:g}")
 
 
 def _numbers(sample: np.void, state: State, row: int) -> list[float]:

@@ -75,7 +75,10 @@ class Speculator:
         return market
 
     def _draft(self, market: Market, drafters: list[Drafter]) -> dict[Sequence, Draft]:
-        if market.least_chance > _HOPELESS or market.rows_s(1) > market.slack_s:
+        if market.least_chance > _HOPELESS:
+            self._num_dry_steps = _LOOK_STEPS  # this look is over
+            return {}
+        if market.rows_s(1) > market.slack_s:
             return {}
         promises = [drafter.promises(market) for drafter in drafters]
         jobs: list[list[Sequence]] = [[] for _ in drafters]

@@ -1,0 +1,77 @@
+"""Runs two layers of a model's shape on the device, and compares them with the reference."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenlift_kernels.cuda.backend import Choice, CudaBackend
+from tokenlift_kernels.cuda.bench import Bench
+from tokenlift_kernels.cuda.step import PAGE_SIZE
+from tokenlift_kernels.ops import Backend, Cache, CacheShape, Forward, Matrix, Ops, Rows
+from tokenlift_kernels.reference import ReferenceBackend
+
+
+class PassTrial(Bench):
+    def run(self, choice: Choice) -> None:
+        """A graph is captured on an empty step, and replayed on real ones."""
+        seed = self._dice.get_state()
+        backend = CudaBackend(self._device, self._dtype, {self._shape: choice})
+        found = list(self._run_steps(backend))
+        self._dice.set_state(seed)
+        for ours, theirs in zip(found, self._run_steps(ReferenceBackend()), strict=True):
+            self._compare(ours[0], ours[1], theirs[1])
+
+    def _run_steps(self, backend: Backend) -> Iterator[tuple[str, Tensor]]:
+        shape, num_pages = self._shape, 5
+        caches = backend.caches(
+            CacheShape(2, num_pages, PAGE_SIZE, shape.num_kv_heads, shape.head_size, self._dtype)
+        )
+        for cache in caches:
+            cache[:, -num_pages:] = self._random(2, num_pages, *cache.shape[2:])
+        state = backend.state(3, 3 * PAGE_SIZE, PAGE_SIZE)
+        run = backend.record(self._model(backend, caches), state, 32, shape)
+        for row, (length, pages) in enumerate([(140, [4, 0, 2]), (5, [3]), (3, [1])]):
+            state.write_pages(row, 0, pages)
+            state.write_tokens(row, [(7 * row + index) % 50 for index in range(length)])
+            # The bias decides the next token, which only the device has when the next step starts.
+            biases = {50 + row: 100.0}
+            state.write_sampling(row, key=0, prompt_length=length, biases=biases, num_logprobs=9)
+        steps = [
+            [(0, 122, 18, 2), (1, 0, 5, 1), (2, 0, 3, 1)],
+            [(2, 3, 1, 1), (0, 140, 1, 1), (1, 5, 1, 1)],
+            [(1, 6, 1, 1), (2, 4, 1, 1), (0, 141, 1, 1)],
+        ]
+        for pending in [run(np.array(chunks, np.int32)) for chunks in steps]:
+            samples = pending.wait().samples
+            yield "the tokens", torch.from_numpy(samples["token"].copy())
+            logprobs = np.column_stack([samples["logprob"], samples["top_logprobs"][:, :9]])
+            yield "the logprobs", torch.from_numpy(logprobs)
+        for cache in caches:
+            yield "the cache", cache[:, -num_pages:].flatten(3)
+
+    def _model(self, backend: Backend, caches: list[Cache]) -> Forward:
+        """The second layer's cache shows what the first has made of each token."""
+        hidden, queries = self._shape.hidden_size, self._shape.num_heads * self._shape.head_size
+
+        def matrix(
+            num_outputs: int, num_inputs: int, gain: float = 1, gated: bool = False
+        ) -> Matrix:
+            weights = self._random(num_outputs, num_inputs, scale=gain * num_inputs**-0.5)
+            return backend.matrix(weights, gated)
+
+        table, norm = backend.matrix(self._random(64, hidden)), backend.constant(torch.ones(hidden))
+        qkv, mixing = matrix(self._qkv_width, hidden), matrix(hidden, queries, gain=4)
+        up, down, output = matrix(128, hidden, gated=True), matrix(hidden, 64), matrix(64, hidden)
+        cos_sin = backend.constant(self._rotations())
+
+        def forward(ops: Ops) -> Rows:
+            x = ops.embed(table)
+            for cache in caches:
+                heads = ops.linear(ops.rms_norm(x, norm, 1e-5), qkv)
+                x = ops.linear(ops.attention(heads, cos_sin, cache), mixing, add_to=x)
+                x = ops.linear(ops.linear(ops.rms_norm(x, norm, 1e-5), up), down, add_to=x)
+            return ops.linear(ops.rms_norm(ops.select_logit_rows(x), norm, 1e-5), output)
+
+        return forward
