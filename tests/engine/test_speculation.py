@@ -38,6 +38,8 @@ def steady_costs(monkeypatch):
     roomy = LARGE._replace(token=0.002)
     monkeypatch.setattr(Runner, "measure", lambda _, of_draft=False: SMALL if of_draft else roomy)
     monkeypatch.setattr(StepCost, "observe", lambda *_: None)
+    draft = Runner.draft
+    monkeypatch.setattr(Runner, "draft", lambda *args: (draft(*args)[0], SMALL.step))
 
 
 def near_copy(target, folder, vocab_size, noise=0.01):

@@ -36,7 +36,7 @@ def tile_for(head_size: int, dtype: torch.dtype, generation: int, is_wide: bool)
     The stages give two buffers of keys and values: looking up the page takes stages too.
     """
     if dtype == torch.float32:  # no tensor cores
-        return Tile(32 if is_wide else 16, 16, 8, 1)
+        return Tile(32 if is_wide and head_size <= 128 else 16, 16, 8, 1)
     if is_wide:
         is_roomy = head_size <= (128 if generation == 9 else 64)
         return Tile(
