@@ -21,14 +21,14 @@ _PARTS = ["tokenlift:Ingress", "tokenlift:Scheduler", "tokenlift:Decoder", "hapr
 def build(args: Mapping[str, Any]) -> object:
     from tokenlift.deployments.application import build_application
     from tokenlift.deployments.decoder import Decoder
-    from tokenlift_kernels.ops import Result
+    from tokenlift_kernels.ops import Result, Sampler
     from tokenlift_kernels.state import SAMPLE, Chunks
 
-    def idle_pass(chunks: Chunks) -> Result:
+    def idle_pass(chunks: Chunks) -> Sampler:
         time.sleep(0.01)
         samples = np.zeros(chunks[:, 3].sum(), SAMPLE)
         samples["token"] = 1000
-        return Result(samples)
+        return lambda masks=None: Result(samples)
 
     class IdleDecoder(Decoder):
         def make_backend(self, plan: Any) -> Any:

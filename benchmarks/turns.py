@@ -11,21 +11,22 @@ from tokenlift.protocol import Request, Sampling
 from tokenlift.sizing import make_plan
 
 
-def make_engine(model: str, **speculation: str) -> Engine:
-    plan = make_plan(parse_settings({"model": {"id": model}, "speculation": speculation}))
-    return start_engine(plan)
+def make_engine(model: str, safety: object = None, **speculation: str) -> Engine:
+    args = {"model": {"id": model}, "speculation": speculation, "safety": safety}
+    return start_engine(make_plan(parse_settings(args)))
 
 
-def compare(sides: list[tuple[Engine, Sampling]], num_users: int, runs: int) -> str:
-    """The second side's speed over the first's, in each run."""
+def compare(
+    sides: list[tuple[Engine, Sampling]], num_users: int, runs: int, grammar: str = ""
+) -> str:
+    """The second side's speed over the first's, in each run. Only the second has the grammar."""
     ratios, num_accepted, engines = [], 0, [engine for engine, _ in sides]
     for run in range(runs):
         for user in range(num_users):
             prompt = random.choices(range(1000, 30_000), k=20)
-            for engine, sampling in sides:
-                engine.add(
-                    Request(str(user), prompt, replace(sampling, seed=run * num_users + user))
-                )
+            for (engine, sampling), own in zip(sides, ["", grammar], strict=True):
+                seeded = replace(sampling, seed=run * num_users + user)
+                engine.add(Request(str(user), prompt, seeded, grammar=own))
         seconds, counts = [0.0, 0.0], [0, 0]
         while busy := [index for index in (0, 1) if engines[index].has_work]:
             index = min(busy, key=lambda one: (counts[one], seconds[one]))
@@ -34,7 +35,7 @@ def compare(sides: list[tuple[Engine, Sampling]], num_users: int, runs: int) -> 
             seconds[index] += time.perf_counter() - started
             counts[index] += sum(len(one.tokens) for one in progress)
             num_accepted += sum(one.num_accepted for one in progress)
-        ratios.append(seconds[0] / seconds[1])
+        ratios.append((counts[1] / seconds[1]) / (counts[0] / seconds[0]))
     share = num_accepted / (runs * num_users * sides[1][1].max_tokens)
     listed = " ".join(f"{ratio:.3f}" for ratio in sorted(ratios))
     return f"{num_users} user(s): {listed}; {share:.1%} of tokens were drafts"

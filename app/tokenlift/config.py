@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -49,6 +50,19 @@ def _expand_home(value: object) -> object:
     if isinstance(value, str) and value.startswith("~"):
         return os.path.expanduser(value)  # noqa: PTH111 (pathlib raises for an unknown user)
     return value
+
+
+def _phrases_or_file(value: object) -> object:
+    if isinstance(value, str):
+        return _expand_home(value)
+    if not isinstance(value or (), list | tuple):
+        raise ValueError("must be a list of phrases, or the name of a file")
+    phrases = tuple(value) if isinstance(value, list | tuple) else ()
+    for number, phrase in enumerate(phrases, 1):
+        # YAML reads no and 0123 as other things than they spell.
+        if not (isinstance(phrase, str) and phrase.strip()):
+            raise ValueError(f"entry {number} must be text that isn't blank: put it in quotes")
+    return phrases
 
 
 _Word = BeforeValidator(_lower)
@@ -150,6 +164,12 @@ class SpeculationSettings(_Section):
 class LimitSettings(_Section):
     max_output_tokens: _Count = 4096
     max_body_bytes: _Count = 8 << 20
+    max_beam_width: Annotated[int, Field(ge=0, le=16), BeforeValidator(_not_bool)] = 0
+
+
+class SafetySettings(_Section):
+    banned_phrases: Annotated[tuple[str, ...] | str, PlainValidator(_phrases_or_file)] = ()
+    whole_words: bool = False
 
 
 class SloSettings(_Section):
@@ -224,6 +244,7 @@ class Settings(_Section):
     scheduling: SchedulingSettings = SchedulingSettings()
     speculation: SpeculationSettings = SpeculationSettings()
     limits: LimitSettings = LimitSettings()
+    safety: SafetySettings = SafetySettings()
     slo: SloSettings = SloSettings()
     breaker: BreakerSettings = BreakerSettings()
     autoscaling: AutoscalingSettings = AutoscalingSettings()
@@ -239,6 +260,11 @@ class Settings(_Section):
         if max(self.scheduling.preferred_batch_sizes, default=0) > self.engine.num_places:
             raise ValueError(
                 "scheduling.preferred_batch_sizes can't be more than engine.max_batch_size "
+                f"({self.engine.num_places})"
+            )
+        if self.limits.max_beam_width > self.engine.num_places:
+            raise ValueError(
+                "limits.max_beam_width can't be more than engine.max_batch_size "
                 f"({self.engine.num_places})"
             )
         return self
@@ -267,7 +293,7 @@ def _explain(error: Mapping[str, Any]) -> str:
         given = "" if path[:1] == ["tenants"] else f", not {error['input']!r}"  # it may be a key
         return f"{name} must be a section of keys and values{given}."
     reason = error["msg"].removeprefix("Value error, ")
-    if isinstance(error["input"], dict):
+    if isinstance(error["input"], dict) or name == "safety.banned_phrases":
         return f"{name}: {reason}."
     return f"{name}: {reason} (got {error['input']!r})."
 

@@ -39,6 +39,32 @@ class Tenant(NamedTuple):
     is_breaker_exempt: bool = False
 
 
+class Ban(NamedTuple):
+    phrases: tuple[str, ...]
+    whole_words: bool = False
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """The tokens around a model's thinking, and how far a reply has come."""
+
+    opening: int
+    closing: int
+    gaps: tuple[int, ...]  # one of these may stand between the closing tag and the answer
+    phase: Literal["possible", "open", "closed"] = "possible"
+
+    @property
+    def next_tags(self) -> tuple[int, ...]:
+        return {"possible": (self.opening,), "open": (self.closing,), "closed": self.gaps}[
+            self.phase
+        ]
+
+
+class Search(NamedTuple):
+    width: int
+    length_penalty: float = 1.0
+
+
 @dataclass(frozen=True)
 class Request:
     """All that a Decoder needs to start a request, or to take it up after `output`."""
@@ -53,6 +79,10 @@ class Request:
     is_admitted: bool = False  # its reply has begun, so it waits for a place however long
     priority: int = 0  # as granted: the tenant's, or what waiting has raised it to
     is_alone: bool = False  # it is suspected of killing Decoders
+    ban: Ban | None = None  # beside the operator's, which each Decoder has
+    grammar: str = ""  # in llguidance's form
+    thinking: Thinking | None = None  # as the prompt leaves it
+    search: Search | None = None  # a beam search has no output until it ends
 
 
 class Logprobs(NamedTuple):
@@ -63,8 +93,9 @@ class Logprobs(NamedTuple):
 
 
 # An evicted request goes back to the Scheduler's queue: it gave way to a higher priority, or it
-# had no place while another Decoder had one.
-Finish = Literal["stop", "length", "error", "evicted"]
+# had no place while another Decoder had one. The last token of a complete one is printed: it ends
+# the grammar. A stop token is not.
+Finish = Literal["stop", "complete", "length", "content_filter", "error", "evicted"]
 
 
 class Progress(NamedTuple):
@@ -80,6 +111,7 @@ class Progress(NamedTuple):
     error: str = ""
     num_accepted: int = 0  # of its drafts: they are its first tokens
     num_rejected: int = 0
+    beams: Sequence["Progress"] = ()  # the whole replies that a search has found, the best first
 
 
 HEARTBEAT_S = 0.5
@@ -118,6 +150,11 @@ class Ticket:
     is_alone: bool = False
     waited_s: float = 0.0  # at a Scheduler that was lost
     suspect: str | None = None  # a Decoder that has just failed it
+    beam_width: int = 0
+
+    @property
+    def num_places(self) -> int:
+        return max(1, self.beam_width)
 
 
 class Grant(NamedTuple):

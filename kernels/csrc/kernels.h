@@ -16,6 +16,7 @@ constexpr int kMaxHeadSize = 256;
 constexpr int kMaxTopLogprobs = 20;
 constexpr int kMaxBiases = 1024;
 constexpr int kMaxStopTokens = 256;
+constexpr int kNotFinite = -1, kNoneAllowed = -2;  // in place of a sample's token
 
 enum class Format { kFloat32, kFloat16, kBFloat16 };
 
@@ -69,6 +70,7 @@ struct SamplingRow {
   float repetition_penalty, presence_penalty, frequency_penalty;
   int32_t top_k, prompt_length;
   int32_t num_logprobs;  // negative: not even the chosen token's
+  int32_t lists_scores;  // the top logprobs are taken after biases, penalties and masks
   int32_t min_length, num_stop_tokens, num_biases;
   int32_t stop_tokens[kMaxStopTokens];
   int32_t bias_tokens[kMaxBiases];
@@ -77,7 +79,7 @@ struct SamplingRow {
 
 // Mirrors SAMPLE in state.py.
 struct Sample {
-  int32_t token;  // negative: the logits were not finite
+  int32_t token;
   float logprob;
   int32_t top_tokens[kMaxTopLogprobs];
   float top_logprobs[kMaxTopLogprobs];
@@ -93,6 +95,7 @@ struct Step {
   Table<const int32_t> page_table;
   const SamplingRow* sampling;
 
+  Table<const uint32_t> masks = {};  // if any, a bit a token for each row of logits
   std::vector<Chunk> chunks = {};
   std::vector<Place> places = {};    // of each token of the batch
   std::vector<int> logit_rows = {};  // indices into `places`

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 #include <stdexcept>
 #include <string>
@@ -83,6 +84,12 @@ struct LayerCache {
     require(pages.stride(1) == 1 &&
                 extent(pages, 1) == 2 * num_heads * head_size * page_size * bytes_of(format),
             "a page has the wrong size");
+  }
+
+  void copy_page(int source, int target) {
+    require(std::min(source, target) >= 0 && std::max(source, target) < extent(memory, 0),
+            "a page is outside the cache");
+    std::memmove(cache.pages[target], cache.pages[source], cache.pages.width);
   }
 };
 
@@ -167,7 +174,8 @@ class Program {
   }
 
   // Returns the number of rows that reached the sampler.
-  int run(Dense<const int32_t, 2> chunks, Dense<const bool, 1> abandon) {
+  int run(Dense<const int32_t, 2> chunks, Dense<const bool, 1> abandon,
+          Dense<const uint32_t, 2> masks) {
     require(abandon.size() == 1, "there is one flag to abandon a pass");
     require(chunks.shape(1) * sizeof(int32_t) == sizeof(Chunk), "a chunk has four fields");
     const auto* first = reinterpret_cast<const Chunk*>(chunks.data());
@@ -175,6 +183,10 @@ class Program {
     std::for_each(first, last, [this](const Chunk& chunk) { check(chunk); });
     step_.assign(first, last);
     require(step_.num_tokens() <= max_tokens_, "the step has more tokens than its buffers");
+    require(!masks.is_valid() || (extent(masks, 0) == step_.num_logits() &&
+                                  extent(masks, 1) >= ceil_div(vocab_size_, 32)),
+            "there must be a mask for each row of logits, with a bit for each token");
+    step_.masks = masks.is_valid() ? table_of(masks) : Table<const uint32_t>{};
     nb::gil_scoped_release released;
     const auto all_ops = [this](Member& team) {
       for (const auto& op : ops_) op(team);
@@ -227,6 +239,8 @@ class Program {
 
 }  // namespace
 
+void bind_phrases(nb::module_& module);
+
 NB_MODULE(_native, module) {
   // An engine's thread may still hold its program when the process exits.
   nb::set_leak_warnings(false);
@@ -248,6 +262,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("num_outputs", [](const PackedMatrix& self) { return self.matrix.num_outputs; });
   nb::class_<LayerCache>(module, "Cache")
       .def(nb::init<Pages, Format, int, int, int>())
+      .def("copy_page", &LayerCache::copy_page)
       .def_prop_ro("width", [](const LayerCache& self) {
         return self.cache.num_heads * self.cache.head_size;
       });
@@ -261,7 +276,8 @@ NB_MODULE(_native, module) {
       .def("attention", &Program::attention)
       .def("select_logit_rows", &Program::select_logit_rows)
       .def("sample", &Program::sample)
-      .def("run", &Program::run);
+      .def("run", &Program::run, nb::arg(), nb::arg(), nb::arg().none());
+  bind_phrases(module);
 }
 
 }  // namespace tokenlift

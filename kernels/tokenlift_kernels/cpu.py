@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from tokenlift_kernels import _native
 from tokenlift_kernels.memory import Arena
 from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Shape
-from tokenlift_kernels.state import SAMPLE, Chunks, State
+from tokenlift_kernels.state import SAMPLE, Chunks, Masks, State
 
 _FORMATS = {
     torch.float32: _native.Format.float32,
@@ -58,6 +59,9 @@ class CpuBackend(HostBackend):
             for layer in range(shape.num_layers)
         ]
 
+    def copy_page(self, cache: _native.Cache, source: int, target: int) -> None:
+        cache.copy_page(source, target)
+
     def record(
         self, forward: Forward, state: State, max_tokens: int, shape: Shape | None = None
     ) -> Pass:
@@ -73,12 +77,12 @@ class CpuBackend(HostBackend):
         samples = np.zeros(max_tokens, SAMPLE)
         program.sample(_bytes_of(samples), logits.array)
 
-        def run(chunks: Chunks) -> Result:
-            num_samples = program.run(chunks, state.abandon)
+        def run(chunks: Chunks, masks: Masks | None = None) -> Result:
+            num_samples = program.run(chunks, state.abandon, masks)
             state.check_not_abandoned()
             return Result(samples[:num_samples].copy())
 
-        return run
+        return lambda chunks: partial(run, chunks)  # nothing could overlap, so it stays one call
 
 
 def _bytes_of(records: NDArray[np.void]) -> NDArray[np.uint8]:

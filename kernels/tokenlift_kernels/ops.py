@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tokenlift_kernels.state import Chunks, Samples, State
+from tokenlift_kernels.state import Chunks, Masks, Samples, State
 
 # A back end chooses these types. A model only hands them back to it.
 Rows = Any  # activations, one row a token
@@ -61,13 +61,19 @@ class Result(NamedTuple):
 
 
 class Pending(Protocol):
-    """A pass that has been launched."""
+    """A pass that has been launched to its end."""
 
     def wait(self) -> Result: ...
 
 
+class Sampler(Protocol):
+    """Ends a pass, before the next begins. A device computes the logits while masks are built."""
+
+    def __call__(self, masks: Masks | None = None, /) -> Pending: ...
+
+
 Forward = Callable[[Ops], Rows]
-Pass = Callable[[Chunks], Pending]
+Pass = Callable[[Chunks], Sampler]
 
 
 class Backend(Protocol):
@@ -86,6 +92,8 @@ class Backend(Protocol):
 
     def caches(self, shape: CacheShape) -> list[Cache]:
         """Each layer's keys and values."""
+
+    def copy_page(self, cache: Cache, source: int, target: int) -> None: ...
 
     def record(self, forward: Forward, state: State, max_tokens: int, shape: Shape) -> Pass:
         """Turn a function that returns logits into a pass that runs it and samples."""

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Shape
-from tokenlift_kernels.state import SAMPLE, Chunks, Samples, State
+from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Sampler, Shape
+from tokenlift_kernels.state import NONE_ALLOWED, NOT_FINITE, SAMPLE, Chunks, Masks, Samples, State
 
 
 class _Matrix(NamedTuple):
@@ -28,13 +28,17 @@ class ReferenceBackend(HostBackend):
         size = (2, shape.num_pages, shape.page_size, shape.num_heads, shape.head_size)
         return [torch.zeros(size, dtype=shape.dtype) for _ in range(shape.num_layers)]
 
+    def copy_page(self, cache: Tensor, source: int, target: int) -> None:
+        cache[:, target] = cache[:, source]
+
     def record(
         self, forward: Forward, state: State, max_tokens: int, shape: Shape | None = None
     ) -> Pass:
-        def run(chunks: Chunks) -> Result:
+        def run(chunks: Chunks) -> Sampler:
             state.check_not_abandoned()
             ops = ReferenceOps(state, chunks)
-            return Result(ops.sample(forward(ops)))
+            logits = forward(ops)
+            return lambda masks=None: Result(ops.sample(logits, masks))
 
         return run
 
@@ -88,27 +92,31 @@ class ReferenceOps:
     def select_logit_rows(self, x: Tensor) -> Tensor:
         return x[self._logit_rows]
 
-    def sample(self, all_logits: Tensor) -> Samples:
+    def sample(self, all_logits: Tensor, masks: Masks | None = None) -> Samples:
         samples = np.zeros(len(all_logits), SAMPLE)
         drafted = {row: self._state.tokens[row].copy() for row, *_ in self._chunks}
-        for sample, logits, index in zip(samples, all_logits, self._logit_rows, strict=True):
-            row, position = self._places[index]
+        for index, (sample, logits) in enumerate(zip(samples, all_logits, strict=True)):
+            row, position = self._places[self._logit_rows[index]]
             rules, tokens, length = self._state.sampling[row], drafted[row], position + 1
+            scores = _adjust(logits, rules, tokens[:length])
+            if masks is not None:
+                bits = np.unpackbits(masks[index].view(np.uint8), bitorder="little")
+                scores[torch.from_numpy(bits[: len(scores)] == 0)] = -math.inf
             if not logits.isfinite().all():
-                token = -1
+                token = NOT_FINITE
             elif length < rules["prompt_length"]:
                 token = int(tokens[length])
             else:
-                token = _choose(_adjust(logits, rules, tokens[:length]), rules, length)
+                token = _choose(scores, rules, length)
             if length >= rules["prompt_length"]:
                 self._state.tokens[row, length] = max(token, 0)
             sample["token"] = token
             if token >= 0 and (num_top := min(rules["num_logprobs"], len(logits))) >= 0:
-                logprobs = logits.log_softmax(-1)
-                top = logits.argsort(descending=True, stable=True)[:num_top]
-                sample["logprob"] = logprobs[token]
+                listed, log_mass = scores if rules["lists_scores"] else logits, logits.logsumexp(-1)
+                top = listed.argsort(descending=True, stable=True)[:num_top]
+                sample["logprob"] = logits[token] - log_mass
                 sample["top_tokens"][:num_top] = top.numpy()
-                sample["top_logprobs"][:num_top] = logprobs[top].numpy()
+                sample["top_logprobs"][:num_top] = (listed[top] - log_mass).numpy()
         return samples
 
 
@@ -137,7 +145,7 @@ def _adjust(logits: Tensor, rules: np.void, tokens: NDArray[np.int32]) -> Tensor
 def _choose(logits: Tensor, rules: np.void, position: int) -> int:
     """Temperature, then top-k, top-p and min-p, in transformers' order. Ties are kept together."""
     if not logits.max().isfinite():
-        return -1
+        return NONE_ALLOWED if logits.max() < 0 else NOT_FINITE
     if rules["temperature"] == 0:
         return int(logits.argmax())
     scores = (logits - logits.max()).double() / float(rules["temperature"])

@@ -10,6 +10,8 @@ MAX_BIASES = 1024
 MAX_STOP_TOKENS = 256
 GPU_PAGE_SIZE = 64  # the least that xformers takes, and a whole number of Triton's blocks of keys
 GPU_STEP_TOKENS = 2048  # by default
+# In place of a sample's token.
+NOT_FINITE, NONE_ALLOWED = -1, -2
 
 # These two mirror SamplingRow and Sample in kernels.h.
 SAMPLING_ROW = np.dtype(
@@ -24,6 +26,7 @@ SAMPLING_ROW = np.dtype(
         ("top_k", np.int32),
         ("prompt_length", np.int32),
         ("num_logprobs", np.int32),
+        ("lists_scores", np.int32),
         ("min_length", np.int32),
         ("num_stop_tokens", np.int32),
         ("num_biases", np.int32),
@@ -34,7 +37,7 @@ SAMPLING_ROW = np.dtype(
 )
 SAMPLE = np.dtype(
     [
-        ("token", np.int32),  # negative: the logits were not finite
+        ("token", np.int32),
         ("logprob", np.float32),
         ("top_tokens", np.int32, MAX_TOP_LOGPROBS),
         ("top_logprobs", np.float32, MAX_TOP_LOGPROBS),
@@ -46,6 +49,8 @@ SAMPLE = np.dtype(
 Chunks = NDArray[np.int32]
 # One SAMPLE for each row of logits, in the order of the chunks.
 Samples = NDArray[np.void]
+# For each row of logits, a bit for each token that may be chosen: bit `id % 32` of word `id // 32`.
+Masks = NDArray[np.uint32]
 
 
 class Abandoned(Exception):
@@ -91,10 +96,14 @@ class State:
         frequency_penalty: float = 0.0,
         biases: Mapping[int, float] | None = None,
         num_logprobs: int | None = None,
+        lists_scores: bool = False,
         min_length: int = 0,
         stop_tokens: Sequence[int] = (),
     ) -> None:
-        """`key` is 64 bits that fix the noise. No stop token is chosen before `min_length`."""
+        """`key` is 64 bits that fix the noise. No stop token is chosen before `min_length`.
+
+        With `lists_scores`, the top logprobs are taken after biases, penalties and masks.
+        """
         biases = biases or {}
         record = self.sampling[row]
         record["key"] = key & 0xFFFFFFFF, key >> 32
@@ -107,6 +116,7 @@ class State:
         record["presence_penalty"] = presence_penalty
         record["frequency_penalty"] = frequency_penalty
         record["num_logprobs"] = -1 if num_logprobs is None else num_logprobs
+        record["lists_scores"] = lists_scores
         record["min_length"] = min_length
         record["stop_tokens"][: len(stop_tokens)] = stop_tokens
         record["num_stop_tokens"] = len(stop_tokens)

@@ -38,8 +38,8 @@ ON_BOTH_ROUTES = [
     ("model", "\udfff"),
     ("user", "\ud800"),
     ("best_of", 3),
-    ("response_format", {"type": "json_object"}),
-    ("bad_words", ["word"]),
+    ("response_format", {"type": "json_schema"}),
+    ("bad_words", [""]),
     ("use_beam_search", True),
 ]
 ON_CHAT = [
@@ -54,7 +54,7 @@ ON_CHAT = [
     ("min_tokens", 3),
     ("top_logprobs", 21),
     ("top_logprobs", 2),
-    ("tools", [{"type": "function", "function": {"name": "f"}}]),
+    ("tools", [{"type": "function", "function": {"name": "f g"}}]),
     ("tool_choice", "required"),
     ("modalities", ["text", "audio"]),
     ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
@@ -143,8 +143,9 @@ def test_every_shape_of_message_reaches_the_model_as_text(server):
     text = server.call("/detokenize", {"tokens": server.last_request.prompt}).json["prompt"]
     assert text == (
         "<|im_start|>system\na\nb<|im_end|>\n"
-        '<|im_start|>assistant\n{"name": "f", "arguments": {"x": 1}}<|im_end|>\n'
-        "<|im_start|>tool\na\nb<|im_end|>\n<|im_start|>assistant\n"
+        '<|im_start|>assistant\nTOOL: {"name": "f", "arguments": {"x": 1}}<|im_end|>\n'
+        "<|im_start|>user\nThe tool f returned: a\nb\n"
+        "Use that to answer my question in plain words.<|im_end|>\n<|im_start|>assistant\n"
     )
 
 

@@ -10,6 +10,8 @@ import yaml
 
 from tests import tiny
 from tests.servers import serve_run
+from tokenlift.config import DEFAULT_MODEL
+from tokenlift.models.files import find_model
 
 BIN = Path(__file__).parents[2] / "build/clients/bin"
 # Some of these clients call out by default.
@@ -49,6 +51,25 @@ try:
 except ContextOverflowError:
     tokens = streamed.usage_metadata["output_tokens"]
     print(json.dumps([chat.invoke(question).content, streamed.content, tokens]))
+"""
+ROUND_TRIP = """
+import json, sys
+from langchain_core.messages import HumanMessage
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+
+@tool
+def get_weather(city: str) -> str:
+    "Get the current weather in a city."
+    return f"It is 23 degrees and sunny in {city}."
+
+url, model = sys.argv[1:]
+chat = ChatOpenAI(base_url=url, api_key="unused", model=model, temperature=0)
+chat, messages = chat.bind_tools([get_weather]), [HumanMessage("What is the weather in Paris?")]
+first, *rest = chat.stream(messages)
+messages.append(asking := sum(rest, first))
+messages += [get_weather.invoke(call) for call in asking.tool_calls]
+print(json.dumps([[call["args"] for call in asking.tool_calls], chat.invoke(messages).content]))
 """
 LITELLM = """
 import json, sys
@@ -95,6 +116,15 @@ def test_a_library_chats_streams_and_knows_a_prompt_that_is_too_long(server, run
     reply = server.chat(QUESTION, temperature=0, max_tokens=None).json
     text, num_tokens = reply["choices"][0]["message"]["content"], reply["usage"]
     assert json.loads(output.splitlines()[-1]) == [text, text, num_tokens["completion_tokens"]]
+
+
+def test_langchain_completes_a_tool_round_trip_on_the_default_model(run):
+    find_model(DEFAULT_MODEL, None).weights()
+    with serve_run(model={"id": DEFAULT_MODEL}) as server:
+        server.wait_for_log("Ready: ")
+        output = run("python", "-c", ROUND_TRIP, f"{server.url}/v1", DEFAULT_MODEL)
+    calls, answer = json.loads(output.splitlines()[-1])
+    assert calls == [{"city": "Paris"}] and "23" in answer
 
 
 def test_guidellm_gets_every_token_that_it_asks_for(server, run, tmp_path):

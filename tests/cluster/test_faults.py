@@ -1,10 +1,15 @@
 """Two Ingresses and two Decoders, and the death of each kind of process."""
 
+import json
+
+import jsonschema
 import pytest
 
+from tests.banned import has_phrase
 from tests.client import Stream, eventually, whole
 from tests.cluster.conftest import PACED, Witnesses
 from tests.cluster.paced import HANGS, KILLS
+from tests.schemas import Address
 from tests.servers import serve_run
 
 NUM_PLACES = 32
@@ -19,6 +24,7 @@ def started(tiny_model):
         engine={"threads": 1, "max_batch_size": NUM_PLACES // 2},
         ingress={"replicas": 2},
         autoscaling={"min_replicas": 2},
+        limits={"max_beam_width": 3},
         failover={"silence_timeout_s": 3, "step_timeout_s": 3},
     ) as server:
         server.wait_for_log("Ready: ")
@@ -51,6 +57,31 @@ def test_a_drafted_stream_outlives_its_decoder(server):
     calm = server.complete(**ask).json
     assert [stream.result() for stream in streams] == [whole(calm)] * 4
     assert calm["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 50
+    assert num_moves(server) > before
+
+
+def test_schemas_bans_and_beams_outlive_their_decoder(server):
+    schema = {"type": "array", "items": Address.model_json_schema(), "minItems": 9, "maxItems": 9}
+    letters = server.call("/tokenize", {"prompt": "abB"}).json["tokens"]
+    ask = {"prompt": "a", "max_tokens": 1000, "logit_bias": dict.fromkeys(map(str, letters), 7)}
+    asks = [
+        {**ask, "seed": seed, "structured_outputs": {"json": schema}, "bad_words": ["ab"]}
+        for seed in range(6)
+    ]
+    search = {**LONG, "max_tokens": 200, "use_beam_search": True, "n": 3}
+    streams, before = [Stream(server, one) for one in asks], num_moves(server)
+    searches = [server.send("/v1/completions", search) for _ in range(2)]
+    eventually(lambda: all(len(stream.chunks) > 30 for stream in streams))
+    assert not any(stream.has_ended for stream in streams)
+    for decoder in server.processes("tokenlift:Decoder"):
+        decoder.kill()
+    results = [stream.result() for stream in streams]
+    for ((text, finish),) in results:
+        assert finish == "stop" and not has_phrase(text, ["ab"]) and has_phrase(text, ["ba"])
+        jsonschema.validate(json.loads(text), schema)
+    assert results[0] == whole(server.complete(**asks[0]).json)
+    calm = whole(server.complete(**search).json)
+    assert [whole(server.read(one).json) for one in searches] == [calm] * 2
     assert num_moves(server) > before
 
 

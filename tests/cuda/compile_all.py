@@ -49,7 +49,7 @@ def launch_everything(dtype, device):
     for size in (14_336, 1000):
         fused.activate(meta(8, 2 * size, dtype=dtype))
     for size in VOCAB_SIZES:
-        sampling.sample(words, meta(8, size, dtype=dtype), step)
+        sampling.sample(words, meta(8, size, dtype=dtype), step, words)
 
 
 def usage(kernel):

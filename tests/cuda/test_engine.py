@@ -4,12 +4,15 @@ import logging
 import queue
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests import tiny
 from tests.cuda.stand_ins import TapeDevice
+from tests.engine.test_beams import beams_of, search
+from tests.engine.test_constraints import GRAMMAR
 from tests.engine.test_speculation import FEW, steady_costs  # noqa: F401
 from tests.generate import generate, random_tokens, request
 from tests.servers import ROOT
@@ -18,6 +21,7 @@ from tokenlift.engine import gpu
 from tokenlift.engine.loop import EngineLoop
 from tokenlift.engine.start import backend_for, start_engine
 from tokenlift.errors import SetupError
+from tokenlift.protocol import Ban
 from tokenlift.sizing import make_plan
 from tokenlift_kernels.cuda import attention, fused, passes, sampling
 from tokenlift_kernels.cuda.backend import CudaBackend
@@ -78,9 +82,19 @@ def assert_same(results, expected, tolerance=1e-3):
         assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=tolerance)
 
 
+@pytest.mark.parametrize("is_steered", [False, True])
 def test_it_generates_the_references_tokens_with_overlap_and_one_wait_a_step(
-    plan, device, expected, monkeypatch
+    plan, device, expected, monkeypatch, make_engine, folder, is_steered
 ):
+    requests = REQUESTS
+    if is_steered:
+        requests = [replace(one, ban=Ban(("e", "5", "66"))) for one in REQUESTS]
+        requests[0] = replace(requests[0], grammar=GRAMMAR)
+        free, expected = (
+            expected,
+            generate(make_engine(folder, "float32", ReferenceBackend()), requests),
+        )
+        assert sum(a.tokens != b.tokens for a, b in zip(free, expected, strict=True)) > 1
     backend = backend_for(plan())
     engine, launch, in_flight = start_engine(plan(), backend), passes.DevicePass.__call__, []
     device.num_waits = device.num_replays = 0
@@ -90,10 +104,20 @@ def test_it_generates_the_references_tokens_with_overlap_and_one_wait_a_step(
         return launch(*args)
 
     monkeypatch.setattr(passes.DevicePass, "__call__", counted)
-    assert_same(results := generate(engine, REQUESTS), expected)
+    assert_same(results := generate(engine, requests), expected)
     assert backend.fallbacks == () and results[2].num_cached_tokens == 64
     assert device.num_waits == device.num_replays == len(in_flight)
     assert in_flight.count(2) > 0.8 * len(in_flight)
+
+
+def test_beams_fork_their_pages(plan, make_engine, folder):
+    searches, reference = (
+        [search(0, [7, 8, 9], 3, 6)],
+        make_engine(folder, "float32", ReferenceBackend()),
+    )
+    assert beams_of(start_engine(plan(gpu_kernels="torch")), searches) == beams_of(
+        reference, searches
+    )
 
 
 def test_a_draft_model_changes_no_token(plan, folder, expected):
@@ -130,7 +154,7 @@ def fail_to_compile(right, *args):
 
 
 def stale_tables(right, self, work):
-    replay, (step, _) = right(self, work), work.args
+    replay, (step, *_) = right(self, work), work.args
     was = step.memory.clone()
     return lambda: (step.memory.copy_(was), replay())
 
@@ -144,7 +168,7 @@ FAULTS = {
         lambda right, heads, cos_sin, at, slots, cache: right(heads, cos_sin, at, slots ^ 1, cache),
     ),
     "decode_attention (triton)": (attention.TritonAttention, "tables", one_key_short),
-    "sample (triton)": (sampling, "sample", lambda right, out, x, step: right(out, 1.1 * x, step)),
+    "sample (triton)": (sampling, "sample", lambda right, out, x, *a: right(out, 1.1 * x, *a)),
     "whole_pass (graphs)": (TapeDevice, "capture", stale_tables),
 }
 

@@ -6,6 +6,7 @@ import torch
 
 from tests.cuda.stand_ins import HostSync, MetaDevice, TapeDevice
 from tests.generate import random_tokens
+from tests.kernels.test_sampling import some_masks
 from tokenlift.config import ModelSettings
 from tokenlift.models.llama import Llama
 from tokenlift.models.spec import describe_model
@@ -50,7 +51,8 @@ class Bench:
             self.state.write_tokens(row, random_tokens(length, seed=row))
             rules = {"temperature": 0.5 * row, "frequency_penalty": 0.3, "num_logprobs": 0}
             self.state.write_sampling(row, key=row, prompt_length=length, **rules)
-        return [run(np.array(chunks, np.int32)) for chunks in STEPS]
+        masks = [None, some_masks(6, 317)[:4], None, None, some_masks(6, 317)[:3], None]
+        return [run(np.array(step, np.int32))(own) for step, own in zip(STEPS, masks, strict=True)]
 
 
 @pytest.mark.parametrize("preference", ["triton", "torch"])

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.test_sampling import RULES, some_logits
+from tests.kernels.test_sampling import RULES, some_logits, some_masks
 from tokenlift_kernels.cpu import CpuBackend
 from tokenlift_kernels.cuda import plain_sampling, sampling
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.step import PAGE_SIZE
+from tokenlift_kernels.state import NONE_ALLOWED
 
 
 @pytest.fixture(params=[sampling, plain_sampling], ids=["triton", "torch"])
@@ -19,7 +20,7 @@ def backend(request):
     return CudaBackend(Device(), torch.float32, {None: choice})
 
 
-def draw(backend, logits, all_rules, history=(0, 0, 4, 2, 2, 3), num_logits=1):
+def draw(backend, logits, all_rules, history=(0, 0, 4, 2, 2, 3), num_logits=1, masks=None):
     state = backend.state(len(all_rules), PAGE_SIZE, PAGE_SIZE)
     for row, rules in enumerate(all_rules):
         state.write_tokens(row, history)
@@ -33,7 +34,8 @@ def draw(backend, logits, all_rules, history=(0, 0, 4, 2, 2, 3), num_logits=1):
 
     run = backend.record(forward, state, len(all_rules) * num_logits, None)
     span = len(history) - num_logits, num_logits, num_logits
-    samples = run(np.array([(row, *span) for row in range(len(all_rules))], np.int32)).wait()[0]
+    chunks = np.array([(row, *span) for row in range(len(all_rules))], np.int32)
+    samples = run(chunks)(masks).wait().samples
     return samples, np.asarray(getattr(state, "device_tokens", state.tokens))
 
 
@@ -54,6 +56,12 @@ def assert_as_on_the_cpu(backend, *args, **options):
 @pytest.mark.parametrize("size", [5, 9001])
 def test_every_rule(backend, size):
     assert len(set(assert_as_on_the_cpu(backend, some_logits(size), RULES * 3))) > 3
+
+
+def test_masks(backend):
+    rules = [*RULES, {"lists_scores": True, "biases": {1: 9.0}}][::-1]
+    masks = some_masks(len(rules), 9001)
+    assert assert_as_on_the_cpu(backend, some_logits(9001), rules, masks=masks)[-1] == NONE_ALLOWED
 
 
 def test_ties_are_kept_together_and_the_lowest_id_wins(backend):
@@ -82,4 +90,4 @@ def test_logits_that_are_not_finite_are_reported(backend, value):
 
 def test_barring_every_token_is_reported(backend):
     rules = [{"stop_tokens": range(5), "min_length": 9, "temperature": t} for t in (0.0, 1.0)]
-    assert draw(backend, some_logits(5), rules)[0]["token"].tolist() == [-1, -1]
+    assert draw(backend, some_logits(5), rules)[0]["token"].tolist() == [NONE_ALLOWED] * 2

@@ -42,7 +42,7 @@ class Probe:
         self.run = backend.record(recorded, self.state, max_tokens)
 
     def __call__(self, *chunks):
-        self.run(np.array([(*chunk, 0) for chunk in chunks], np.int32))
+        self.run(np.array([(*chunk, 0) for chunk in chunks], np.int32))()
         out = torch.as_tensor(getattr(self.out, "array", self.out))
         return out[: sum(count for _, _, count in chunks)].clone()
 

@@ -6,7 +6,7 @@ import torch
 from transformers.generation import logits_process as filters
 
 from tokenlift_kernels.reference import ReferenceBackend, gumbel_noise
-from tokenlift_kernels.state import State
+from tokenlift_kernels.state import NONE_ALLOWED, State
 
 RULES = [
     {},
@@ -29,7 +29,7 @@ RULES = [
 ]
 
 
-def draw(backend, logits, count, history=(0,), prompt_length=None, **rules):
+def draw(backend, logits, count, history=(0,), prompt_length=None, masks=None, **rules):
     """Sample once in each of `count` rows, which differ in their key alone."""
     state = State(count, len(history), 16)
     for row in range(count):
@@ -41,7 +41,7 @@ def draw(backend, logits, count, history=(0,), prompt_length=None, **rules):
         lambda ops: ops.linear(ops.select_logit_rows(ops.embed(ones)), output), state, count
     )
     chunks = np.array([(row, len(history) - 1, 1, 1) for row in range(count)], np.int32)
-    samples = run(chunks).wait().samples
+    samples = run(chunks)(masks).wait().samples
     assert np.array_equal(state.tokens[:, len(history)], samples["token"].clip(0))
     return samples
 
@@ -110,4 +110,28 @@ def test_logits_that_are_not_finite_are_reported(make_native, value, index):
 
 def test_barring_every_token_is_reported(make_native):
     samples = draw(make_native(), some_logits(2), 1, stop_tokens=[0, 1], min_length=5)
-    assert samples["token"][0] == -1
+    assert samples["token"][0] == NONE_ALLOWED
+
+
+def some_masks(count, size):
+    """From nearly full to empty."""
+    shares = np.linspace(0.95, 0, count)[:, None] ** 3
+    bits = np.random.default_rng(size).random((count, -(-size // 32) * 32)) < shares
+    return np.packbits(bits, axis=1, bitorder="little").view(np.uint32)
+
+
+@pytest.mark.parametrize(
+    "rules", [*RULES[::3], {"lists_scores": True, "biases": {1: 9.0}}], ids=str
+)
+def test_masks_match_the_reference_and_leave_logprobs_alone(make_native, rules):
+    rules, logits = {**rules, "masks": some_masks(50, 1003), "num_logprobs": 3}, some_logits(1003)
+    native = draw(make_native(), logits, 50, **rules)
+    reference = draw(ReferenceBackend(), logits, 50, **rules)
+    assert np.array_equal(native["token"], reference["token"])
+    assert native["token"][-1] == NONE_ALLOWED
+    logprobs = logits.log_softmax(0).tolist()
+    for sample, expected, mask in zip(native[:30], reference, rules["masks"], strict=False):
+        assert mask[sample["token"] // 32] >> sample["token"] % 32 & 1
+        assert sample["logprob"] == pytest.approx(logprobs[sample["token"]], abs=1e-4)
+        assert np.array_equal(sample["top_tokens"], expected["top_tokens"])
+        np.testing.assert_allclose(sample["top_logprobs"], expected["top_logprobs"], atol=1e-4)

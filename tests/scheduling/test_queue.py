@@ -37,6 +37,26 @@ def test_a_decoder_holds_two_grants_beyond_its_places_and_a_freed_one_is_refille
     assert granted(queue) == [6]
 
 
+def test_a_beam_search_takes_a_place_for_each_beam_and_is_not_passed():
+    queue = make_queue([10] * 3)
+    queue.add(Ticket("3", 10, beam_width=4), 0)
+    queue.add(Ticket("4", 10), 0)
+    assert granted(queue) == [0, 1, 2]
+    queue.update(Report("a", load(2), arrived=tuple("012")))
+    assert granted(queue) == [3]
+    assert queue.decoders["a"].num_requests == 6
+
+
+def test_a_beam_search_is_refused_while_every_breaker_is_open():
+    queue, search = make_queue([], decoders="ab"), Ticket("0", 10, beam_width=2)
+    queue.decoders["a"].breaker.is_tripped = True
+    assert queue.add(search, 0) == {}
+    queue.decoders["b"].breaker.is_tripped = True
+    assert isinstance(queue.add(replace(search, request_id="1"), 0)["1"], Refused)
+    exempt = replace(search, request_id="2", tenant=Tenant("b", is_breaker_exempt=True))
+    assert queue.add(exempt, 0) == queue.add(Ticket("3", 10), 0) == {}
+
+
 def test_a_decoder_is_roomy_only_if_no_queued_request_would_take_its_room():
     queue = make_queue([], decoders="ab")
     queue.update(Report("a", load(6)))

@@ -105,7 +105,9 @@ class _Routes:
         if body.prompt is not None and body.messages is None:
             tokens = model.tokenizer.encode(body.prompt, add_bos=body.add_special_tokens)
         elif body.messages is not None and body.prompt is None:
-            tokens = model.encode_chat(body.messages, body.chat_template_kwargs, must_fit=False)
+            tokens = model.encode_chat(
+                body.messages, body.chat_template_kwargs, body.tools, must_fit=False
+            )
         else:
             raise ApiError("Give either prompt or messages.", "prompt")
         limit = model.plan.max_context

@@ -1,12 +1,16 @@
 """One choice of a reply: token ids in, text and a finish reason out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenlift.api.errors import ApiError
 from tokenlift.api.jobs import Job
+from tokenlift.api.printer import Printer
 from tokenlift.api.schemas import ChatBody
 from tokenlift.protocol import Logprobs, Progress
+from tokenlift.text.calls import CallPiece
+from tokenlift.text.phrases import WordBan
 from tokenlift.text.stream import TextStream
 from tokenlift.text.vocabulary import Vocabulary
 
@@ -24,6 +28,8 @@ class Delta:
     index: int
     is_first: bool = False
     text: str = ""
+    reasoning: str = ""
+    calls: Sequence[CallPiece] = ()
     scored: list[Scored] = field(default_factory=list)
     finish: str | None = None
     num_tokens: int = 0
@@ -31,17 +37,28 @@ class Delta:
     num_accepted: int = 0  # drafts
     num_rejected: int = 0
 
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.scored += later.scored
+        self.finish = later.finish
+        for piece in later.calls:
+            *earlier, last = (
+                self.calls if piece.name is None else [*self.calls, piece._replace(arguments="")]
+            )
+            self.calls = [*earlier, last._replace(arguments=last.arguments + piece.arguments)]
+
 
 class Choice:
-    def __init__(self, job: Job, index: int, vocabulary: Vocabulary) -> None:
+    def __init__(self, job: Job, index: int, vocabulary: Vocabulary, bans: list[WordBan]) -> None:
         self.request = job.requests[index]
         self.output: list[int] = []
         self._index = index
         self._generates = job.generates
         self._echo = job.echoes[index // job.body.n] if job.echoes else ""
         self._vocabulary = vocabulary
-        self._text = TextStream([stop for stop in job.body.stop if stop])
-        self._strips_space = isinstance(job.body, ChatBody) and vocabulary.strips_first_space
+        strips_space = isinstance(job.body, ChatBody) and vocabulary.strips_first_space
+        self._printer = Printer(job, self.request, bans, strips_space)
 
     def advance(self, progress: Progress) -> list[Delta]:
         """A piece for each token, so that the pieces don't depend on what was drafted."""
@@ -62,23 +79,26 @@ class Choice:
         for i, token in enumerate(progress.tokens):
             deltas.append(delta := Delta(self._index) if i else first)
             if progress.logprobs:
-                offset = len(self._echo) + self._text.num_characters
+                offset = len(self._echo) + self._printer.num_characters
                 delta.scored.append(Scored(token, progress.logprobs[i], offset))
-            delta.finish = progress.finish if i + 1 == len(progress.tokens) else None
-            delta.text += self._print(token, delta.finish)
+            finish = progress.finish if i + 1 == len(progress.tokens) else None
+            self.output.append(token)
+            self._print(delta, token, finish)
             delta.num_tokens, delta.num_accepted = 1, int(i < progress.num_accepted)
-            if self._text.has_stopped:
-                delta.finish = "stop"
+            if delta.finish:
                 break
-        return deltas
+        if not deltas:  # no token was left
+            self._print(first, None, progress.finish)
+        return deltas or [first]
 
-    def _print(self, token: int, finish: str | None) -> str:
-        data = b"" if finish == "stop" else self._vocabulary.bytes_of[token]
-        if self._strips_space and not self.output:
-            data = data.removeprefix(b" ")
-        self.output.append(token)
+    def _print(self, delta: Delta, token: int | None, finish: str | None) -> None:
+        data = b"" if token is None or finish == "stop" else self._vocabulary.bytes_of[token]
         may_stop = len(self.output) > self.request.sampling.min_tokens
-        return self._text.push(data, may_stop, is_last=finish is not None)
+        text, delta.reasoning, delta.calls = self._printer.push(
+            token, data, may_stop, is_last=finish is not None
+        )
+        delta.text += text
+        delta.finish = self._printer.finish_reason(finish)
 
     def _scored_prompt(self, progress: Progress) -> list[Scored]:
         prompt = self.request.prompt

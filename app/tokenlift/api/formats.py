@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from tokenlift.api.choice import Delta, Scored
 from tokenlift.api.served import ServedModel
+from tokenlift.text.calls import CallPiece
 
 Json = dict[str, Any]
 
@@ -61,12 +62,18 @@ class ChatFormat(Format):
     _num_opened = 0  # choices whose role has been sent
 
     def whole_choice(self, delta: Delta) -> str:
-        message = {"role": "assistant", "content": delta.text, "refusal": None}
+        message = {"role": "assistant", **_parts(delta), "refusal": None}
+        if delta.calls:
+            message["content"] = delta.text or None
+            message["tool_calls"] = [_call(piece) for piece in delta.calls]
         return self._choice(delta, message=message)
 
     def streamed_choices(self, delta: Delta) -> list[str]:
+        parts = _parts(delta)
+        if delta.calls:
+            parts["tool_calls"] = [{"index": piece.number, **_call(piece)} for piece in delta.calls]
         if delta.index < self._num_opened:
-            return [self._choice(delta, delta={"content": delta.text})]
+            return [self._choice(delta, delta=parts)]
         # The openai SDK's stream helper needs choices to open in order, and counts the logprobs
         # of an opening chunk twice. Empty chunks, sent along with this one, open those.
         first, self._num_opened = self._num_opened, delta.index + 1
@@ -75,7 +82,7 @@ class ChatFormat(Format):
         role = {} if self._has_logprobs else opening
         return [
             *(self._choice(Delta(index), delta=opening) for index in empty),
-            self._choice(delta, delta={**role, "content": delta.text}),
+            self._choice(delta, delta={**role, **parts}),
         ]
 
     def _logprobs(self, scored: list[Scored]) -> Json:
@@ -92,6 +99,19 @@ class ChatFormat(Format):
     def _entry(self, token: int, logprob: float) -> Json:
         name, data = self._vocabulary.name_of(token), self._vocabulary.bytes_of[token]
         return {"token": name, "logprob": logprob, "bytes": list(data)}
+
+
+def _parts(delta: Delta) -> Json:
+    return {"content": delta.text} | (
+        {"reasoning_content": delta.reasoning} if delta.reasoning else {}
+    )
+
+
+def _call(piece: CallPiece) -> Json:
+    if piece.name is None:
+        return {"function": {"arguments": piece.arguments}}
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
 class CompletionFormat(Format):

@@ -49,11 +49,18 @@ class Generation:
             and job.body.n == 1
             and not tenant.is_breaker_exempt
         )
-        self._choices = [Choice(job, i, model.vocabulary) for i in range(len(job.requests))]
-        self._unstarted = iter(self._choices)
-        self._num_unfinished = len(self._choices)
+        self._source, self._grammars, self._grammar = job.steering.grammar, model.grammars, ""
+        n, search = job.body.n, job.requests[0].search
+        bans = [model.word_bans(request) for request in job.requests[::n]]
+        choices = [Choice(job, i, model.vocabulary, bans[i // n]) for i in range(len(job.requests))]
+        # One request yields one choice, or all of a beam search's.
+        size = n if search else 1
+        groups = [choices[first : first + size] for first in range(0, len(choices), size)]
+        self._unstarted = iter(groups)
+        self._num_unfinished = len(groups)
         # More at once would only take other clients' room in the queue.
-        self._width = min(len(self._choices), model.plan.settings.engine.num_places)
+        num_places = model.plan.settings.engine.num_places
+        self._width = min(len(groups), num_places // (search.width if search else 1))
         self._workers: list[asyncio.Task[None]] = []
         self._deltas: list[Delta] = []
         self._is_admitted = False
@@ -98,9 +105,11 @@ class Generation:
 
     async def _work(self) -> None:
         try:
-            for choice in self._unstarted:
-                admitted, take = partial(self._admit, choice), partial(self._take, choice)
-                await self._decoders.run(self._request_of(choice), admitted, take)
+            if self._source and not self._grammar:
+                self._grammar = await self._grammars.compile(self._source)
+            for group in self._unstarted:
+                admitted, take = partial(self._admit, group[0]), partial(self._take, group)
+                await self._decoders.run(self._request_of(group[0]), admitted, take)
         except Exception as error:
             self.fail(error)
 
@@ -111,6 +120,7 @@ class Generation:
         return replace(
             choice.request,
             sampling=sampling,
+            grammar=self._grammar,
             tenant=self._tenant,
             may_degrade=self._may_degrade and not self._is_admitted,
             num_followers=0 if self._is_admitted else self._width - 1,
@@ -125,8 +135,9 @@ class Generation:
             self._changed.set()
         return self._request_of(choice)
 
-    def _take(self, choice: Choice, progress: Progress) -> bool:
-        self._deltas += choice.advance(progress)
+    def _take(self, group: list[Choice], progress: Progress) -> bool:
+        for choice, own in zip(group, progress.beams or [progress], strict=False):
+            self._deltas += choice.advance(own)
         self._changed.set()
         has_finished = self._deltas[-1].finish is not None
         self._num_unfinished -= has_finished

@@ -2,13 +2,21 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenlift.api.errors import ApiError
-from tokenlift.api.schemas import MAX_CHOICES, ChatBody, CompletionBody, Generation
+from tokenlift.api.schemas import (
+    MAX_CHOICES,
+    MAX_TOP_LOGPROBS,
+    ChatBody,
+    CompletionBody,
+    Generation,
+)
 from tokenlift.api.served import ServedModel
-from tokenlift.protocol import Request, Sampling
+from tokenlift.api.steering import Steering, call_steering, offered_tools, text_steering
+from tokenlift.protocol import Ban, Request, Sampling, Search
+from tokenlift.text.thinking import thinking_after
 
 _COMPLETION_DEFAULTS = {
     "temperature": 1.0,
@@ -28,18 +36,23 @@ class Job:
     requests: list[Request]  # prompt by prompt, n choices each
     echoes: list[str] | None = None  # for each prompt, the text that its choices start with
     generates: bool = True  # not at max_tokens 0, where the engine's one token is dropped
+    steering: Steering = field(default_factory=Steering)
 
 
 def chat_job(body: ChatBody, model: ServedModel) -> Job:
-    if body.tools and body.tool_choice != "none":
-        raise ApiError("tools is not supported.", "tools", code="unsupported_parameter")
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs set to true.", "top_logprobs")
     asked = body.max_completion_tokens or body.max_tokens
     sampling = _sampling(body, model, asked, {**_CHAT_DEFAULTS, **model.plan.model.chat_sampling})
     sampling = replace(sampling, num_logprobs=body.top_logprobs if body.logprobs else None)
-    prompt = model.encode_chat(body.messages, body.chat_template_kwargs)
-    return Job(body, _requests([prompt], sampling, body.n, model))
+    tools = offered_tools(body)
+    prompt = model.encode_chat(body.messages, body.chat_template_kwargs, tools)
+    assert model.template
+    form, thinking = model.template.call_format, model.template.thinking
+    steering = call_steering(body, tools, form) if tools else text_steering(body)
+    common = _common(body, sampling, steering, model)
+    common = replace(common, thinking=thinking and thinking_after(prompt, thinking))
+    return Job(body, _requests([prompt], common, body.n, model), steering=steering)
 
 
 def completion_job(body: CompletionBody, model: ServedModel) -> Job:
@@ -57,15 +70,17 @@ def completion_job(body: CompletionBody, model: ServedModel) -> Job:
     echoes = None
     if body.echo:
         echoes = [p if isinstance(p, str) else model.vocabulary.decode(p) for p in body.prompt]
-    return Job(body, _requests(prompts, sampling, body.n, model), echoes, generates=asked > 0)
+    steering = text_steering(body)
+    requests = _requests(prompts, _common(body, sampling, steering, model), body.n, model)
+    return Job(body, requests, echoes, asked > 0, steering)
 
 
 def _sampling(
     body: Generation, model: ServedModel, asked: int | None, defaults: Mapping[str, Any]
 ) -> Sampling:
     model.check_name(body.model)
-    if body.best_of not in (None, 1, body.n):
-        raise ApiError("best_of is not supported.", "best_of", code="unsupported_parameter")
+    if body.best_of not in (None, 1, body.n) and not body.use_beam_search:
+        raise ApiError("best_of needs use_beam_search.", "best_of", code="unsupported_parameter")
     if asked is not None and body.min_tokens > asked:
         raise ApiError("min_tokens is more than max_tokens.", "min_tokens")
     logit_bias = {int(token): bias for token, bias in body.logit_bias.items()}
@@ -89,13 +104,44 @@ def _sampling(
     )
 
 
+def _common(
+    body: Generation, sampling: Sampling, steering: Steering, model: ServedModel
+) -> Request:
+    """What all of a job's requests have in common."""
+    ban = Ban(tuple(body.bad_words), body.bad_words_whole) if body.bad_words else None
+    if not body.use_beam_search:
+        return Request("", (), sampling, ban=ban)
+    width, most = body.best_of or body.n, model.plan.settings.limits.max_beam_width
+    if not most:
+        message = "use_beam_search is off on this server (limits.max_beam_width is 0)."
+        raise ApiError(message, "use_beam_search", code="unsupported_parameter")
+    if not body.n <= width <= most:
+        name = "best_of" if body.best_of else "n"
+        raise ApiError(
+            f"{name}: the beam width must be from n to limits.max_beam_width ({most}).", name
+        )
+    conflicts = {
+        "stream": body.stream,
+        "logprobs": sampling.num_logprobs is not None,
+        "repetition_penalty": body.repetition_penalty not in (None, 1),
+        steering.grammar.param if steering.grammar else "": steering.grammar,
+    }
+    if name := next((name for name, is_set in conflicts.items() if is_set), ""):
+        message = f"{name} is not supported with use_beam_search."
+        raise ApiError(message, name, code="unsupported_parameter")
+    # Enough of each beam's best tokens that `width` of them are no stop tokens.
+    count = min(width + len(sampling.stop_tokens), MAX_TOP_LOGPROBS, model.plan.model.vocab_size)
+    sampling = replace(sampling, temperature=0.0, repetition_penalty=1.0, num_logprobs=count)
+    return Request("", (), sampling, ban=ban, search=Search(width, body.length_penalty))
+
+
 def _requests(
-    prompts: list[list[int]], sampling: Sampling, n: int, model: ServedModel
+    prompts: list[list[int]], common: Request, n: int, model: ServedModel
 ) -> list[Request]:
     requests = []
     for prompt in prompts:
-        max_tokens = min(sampling.max_tokens, model.plan.max_context - len(prompt))
+        max_tokens = min(common.sampling.max_tokens, model.plan.max_context - len(prompt))
         for choice in range(n):
-            own = replace(sampling, max_tokens=max_tokens, choice=choice)
-            requests.append(Request(secrets.token_hex(12), prompt, own))
+            own = replace(common.sampling, max_tokens=max_tokens, choice=choice)
+            requests.append(replace(common, id=secrets.token_hex(12), prompt=prompt, sampling=own))
     return requests

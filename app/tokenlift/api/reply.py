@@ -39,7 +39,8 @@ class Reply(Response):
         self._generation = Generation(job, tenant, model, decoders)
         self._usage = Usage(job)
         kind = ChatFormat if isinstance(job.body, ChatBody) else CompletionFormat
-        has_logprobs = job.requests[0].sampling.num_logprobs is not None
+        first = job.requests[0]
+        has_logprobs = first.sampling.num_logprobs is not None and not first.search
         self._format = kind(model, has_logprobs, job.body.stream)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -82,10 +83,8 @@ class Reply(Response):
             for delta in await self._generation.next_deltas():
                 self._usage.count(delta)
                 whole = choices.setdefault(delta.index, Delta(delta.index))
-                whole.text += delta.text
-                whole.scored += delta.scored
+                whole.extend(delta)
                 if delta.finish:
-                    whole.finish = delta.finish
                     finished[delta.index] = self._format.whole_choice(choices.pop(delta.index))
                     await asyncio.sleep(0)  # logprobs can make that slow: let other streams in
         in_order = ",".join(finished[index] for index in sorted(finished))

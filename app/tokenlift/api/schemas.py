@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
 
 from tokenlift.api.errors import ApiError
 
@@ -15,6 +23,9 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 128
 MAX_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256
+MAX_TOOLS = 128
 
 Prompt = str | list[int]
 
@@ -58,6 +69,21 @@ def _content(value: Any) -> str:
     return "\n".join(texts)
 
 
+def _not_blank(value: str) -> str:
+    if not value.strip():
+        raise ValueError("must not be blank")
+    return value
+
+
+def _tool_choice(value: Any) -> "str | NamedTool":
+    if isinstance(value, dict):
+        return NamedTool.model_validate(value)
+    if value not in ("auto", "none", "required"):
+        raise ValueError("must be auto, none, required, or name a function")
+    return str(value)
+
+
+_Phrase = Annotated[str, Field(max_length=MAX_BAD_WORD_LENGTH), AfterValidator(_not_blank)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -101,16 +127,34 @@ class StreamOptions(_Object):
     continuous_usage_stats: bool = False
 
 
+class JsonSchema(_Object):
+    schema_: Annotated[dict[str, Any], Field(alias="schema")]
+
+
+class ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(_Object):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "structural_tag": (),
+        "whitespace_pattern": (),
+    }
+
+    json_: Annotated[Any, Field(alias="json")] = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    grammar: str | None = None
+
+
 class Generation(Addressed):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "response_format": ({"type": "text"},),
-        "structured_outputs": (),
         "guided_json": (),
         "guided_regex": (),
         "guided_choice": (),
         "guided_grammar": (),
-        "bad_words": (),
-        "use_beam_search": (),
     }
 
     stream: bool = False
@@ -135,6 +179,30 @@ class Generation(Addressed):
         ],
         Field(max_length=MAX_BIASES),
     ] = {}
+    bad_words: Annotated[list[_Phrase], Field(max_length=MAX_BAD_WORDS, fail_fast=True)] = []
+    bad_words_whole: bool = False
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    use_beam_search: bool = False
+    length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1
+
+
+class FunctionSpec(_Object):
+    name: Annotated[str, Field(pattern="^[a-zA-Z0-9_.:-]{1,128}$")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class ToolSpec(_Object):
+    type: Literal["function"] = "function"
+    function: FunctionSpec
+
+
+class NamedTool(_Object):
+    function: FunctionSpec
+
+
+_Tools = Annotated[list[ToolSpec], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
 class Function(_Object):
@@ -155,6 +223,7 @@ class Message(_Object):
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
@@ -163,7 +232,6 @@ Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES,
 class ChatBody(Generation):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         **Generation.unsupported,
-        "tool_choice": ("none", "auto"),
         "functions": (),
         "function_call": ("none", "auto"),
         "audio": (),
@@ -177,8 +245,18 @@ class ChatBody(Generation):
     logprobs: bool = False
     top_logprobs: _Top = 0
     chat_template_kwargs: dict[str, Any] = {}
-    tools: list[Any] = []
-    tool_choice: Any = None
+    tools: _Tools = []
+    tool_choice: Annotated[
+        str | NamedTool, PlainValidator(_tool_choice, json_schema_input_type=str | NamedTool)
+    ] = "auto"
+    parallel_tool_calls: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unused_tools_may_be_of_any_kind(cls, data: object) -> object:
+        if isinstance(data, dict) and data.get("tool_choice") == "none":
+            return {**data, "tools": []}
+        return data
 
 
 class CompletionBody(Generation):
@@ -195,6 +273,7 @@ class TokenizeBody(Addressed):
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
+    tools: _Tools = []
     chat_template_kwargs: dict[str, Any] = {}
 
 

@@ -2,16 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from tokenlift.api.body import check_json
 from tokenlift.api.errors import ApiError
-from tokenlift.api.schemas import Message, Prompt, ToolCall
+from tokenlift.api.grammars import Grammars
+from tokenlift.api.schemas import Message, Prompt, ToolCall, ToolSpec
+from tokenlift.protocol import Request
 from tokenlift.sizing import Plan
 from tokenlift.text.chat import TemplateRefusal, load_template
+from tokenlift.text.phrases import WordBan, compile_ban, cursor_after
 from tokenlift.text.tokenizer import Tokenizer, TooLong
 from tokenlift_kernels import _native
 
@@ -24,6 +27,8 @@ class ServedModel:
         self.tokenizer = Tokenizer(plan.model.files.folder(), plan.model.vocab_size)
         self.vocabulary = self.tokenizer.vocabulary
         self.template = load_template(self.tokenizer, plan.chat_template)
+        self.grammars = Grammars()
+        self._word_bans = [compile_ban(plan.ban)] if plan.ban and plan.ban.whole_words else []
         self.fingerprint = _fingerprint(plan)
         # Some checkpoints end a turn with a token that only their tokenizer names.
         eos = {*plan.model.eos_tokens, self.tokenizer.pretrained.eos_token_id} - {None}
@@ -51,7 +56,11 @@ class ServedModel:
         return self._fitting(prompt, "prompt")
 
     def encode_chat(
-        self, messages: list[Message], variables: Mapping[str, Any], must_fit: bool = True
+        self,
+        messages: list[Message],
+        variables: Mapping[str, Any],
+        tools: Sequence[ToolSpec] = (),
+        must_fit: bool = True,
     ) -> list[int]:
         if self.template is None:
             raise ApiError(
@@ -65,13 +74,22 @@ class ServedModel:
         plain = [_plain_message(message, index) for index, message in enumerate(messages)]
         try:
             limit = self.plan.max_context if must_fit else None
-            tokens = self.template.encode(plain, variables, limit)
+            specs = [tool.model_dump(exclude_none=True) for tool in tools]
+            tokens = self.template.encode(plain, variables, limit, specs)
         except TooLong:
             raise self._too_long("messages") from None
         except TemplateRefusal as error:
             message = f"The model's chat template refuses these messages: {str(error)[:500]}"
             raise ApiError(message, "messages") from None
         return self._fitting(tokens, "messages") if must_fit else tokens
+
+    def word_bans(self, request: Request) -> list[WordBan]:
+        """The bans that the Ingress has a part in."""
+        own = [compile_ban(request.ban)] if request.ban and request.ban.whole_words else []
+        return [
+            (phrases, cursor_after(phrases, request.prompt, self.vocabulary))
+            for phrases in (*self._word_bans, *own)
+        ]
 
     def _fitting(self, tokens: list[int], param: str) -> list[int]:
         if not tokens:
@@ -96,7 +114,7 @@ def _plain_message(message: Message, index: int) -> dict[str, Any]:
     if message.content is None and message.role != "assistant":
         param = f"messages[{index}].content"
         raise ApiError(f"{param} is required.", param, code="missing_required_parameter")
-    plain = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
+    plain = message.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
     plain["content"] = message.content or ""
     if message.tool_calls:
         plain["tool_calls"] = [_plain_call(call, index) for call in message.tool_calls]
@@ -122,6 +140,7 @@ def _fingerprint(plan: Plan) -> str:
         files.commit or sorted((name, s.st_size, s.st_mtime_ns) for name, s in stats.items()),
         plan.model.dtype,
         plan.chat_template,
+        plan.ban,
         plan.max_context,
         plan.settings.limits.max_output_tokens,
         metadata.version("tokenlift"),

@@ -64,6 +64,10 @@ applications:
     limits:
       max_output_tokens: 4096   # a larger max_tokens is lowered to this
       max_body_bytes: 8388608
+      max_beam_width: 0       # up to 16; 0: no beam search
+    safety:
+      banned_phrases: []      # no reply has these; or a file with one on each line
+      whole_words: false      # true: banning "ass" leaves "class" alone
     slo:
       ttft_ms: 400            # time to the first token: bounds a Decoder's unread prompts
       tpot_ms: 50             # time between tokens: bounds a step's prompt tokens

@@ -90,6 +90,7 @@ class Transport:
             is_resumed=is_resumed,
             is_alone=request.is_alone,
             suspect=suspect,
+            beam_width=request.search.width if request.search else 0,
         )
 
     async def _acquire(self, ticket: Ticket) -> Grant:

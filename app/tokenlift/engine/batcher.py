@@ -2,13 +2,14 @@
 
 import bisect
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tokenlift.engine.budget import Pace
 from tokenlift.engine.ledger import Ledger, groups_of
 from tokenlift.engine.pages import PagePool
 from tokenlift.engine.policy import Policy
-from tokenlift.engine.sequence import Batch, Chunk, Outcomes, Sample, Sequence
+from tokenlift.engine.sequence import Batch, Chunk, Constraint, Outcomes, Sample, Sequence
 from tokenlift.protocol import Load, Progress, Request
 
 
@@ -53,11 +54,38 @@ class Batcher:
     def has_work(self) -> bool:
         return bool(self._sequences or self._in_flight)
 
-    def add(self, request: Request, now: float = 0.0) -> None:
+    def add(
+        self, request: Request, now: float = 0.0, constraints: Iterable[Constraint] = ()
+    ) -> None:
         if request.id in self._sequences:
             raise ValueError(f"request {request.id} is already running")
-        sequence = self._sequences[request.id] = Sequence(request, self._page_size, now)
+        sequence = Sequence(request, self._page_size, now, constraints)
+        self._sequences[request.id] = sequence
         bisect.insort_right(self._waiting, sequence, key=_rank)
+
+    def branch(
+        self, parent_id: str, request: Request, now: float, constraints: list[Constraint]
+    ) -> tuple[int, int] | None:
+        """Go on from a paused beam with one more token: in its place, or on its pages in another.
+
+        Returns a page to copy, and where to. With no room, the beam waits as a new request does.
+        """
+        parent = self._sequences.get(parent_id)
+        if parent and parent_id == request.id:
+            parent.tokens.append(request.output[-1])
+            parent.request, parent.constraints = request, constraints
+            return None
+        self.add(request, now, constraints)
+        has_place = self._free_rows and len(self._running) < self._num_places()
+        if not (parent and has_place and self.pool.num_free_pages):
+            return None
+        child = self._sequences[request.id]
+        num_full, num_left = divmod(parent.num_computed, self._page_size)
+        self.pool.hold(parent.pages[:num_full])
+        child.pages = [*parent.pages[:num_full], self.pool.allocate()]
+        child.inherit(parent)
+        self._start(child)
+        return (parent.pages[num_full], child.pages[num_full]) if num_left else None
 
     def cancel(self, request_id: str) -> None:
         if sequence := self._sequences.get(request_id):
@@ -65,7 +93,8 @@ class Batcher:
 
     def give_back(self) -> list[Progress]:
         """Evict the requests that wait behind running ones, so that they can run elsewhere."""
-        return [self._evict(sequence) for sequence in list(self._waiting) if self._running]
+        movable = [s for s in self._waiting if not (s.is_beam and s.request.output)]
+        return [self._evict(sequence) for sequence in movable if self._running]
 
     def hold_s(self, now: float) -> float:
         """The time until the waiting requests start, unless more arrive."""
@@ -82,6 +111,9 @@ class Batcher:
         batch = self._plan_static() if self._policy.is_static else self._plan_continuous()
         if batch:
             self._in_flight.append(batch)
+        elif not self._in_flight and (paused := [s for s in self._running if s.is_paused]):
+            self._remove(paused[-1])  # it waits for a beam that waits for its room
+            return self.plan(now)
         return batch
 
     def withdraw(self) -> None:
@@ -194,14 +226,17 @@ class Batcher:
             # A step in flight may write to the victim's pages, or free some: let it land.
             if self._in_flight:
                 return False
-            victim = self._running.pop()
-            self._preempt(victim)
+            self._preempt(victim := self._running[-1])
             if victim is sequence:
                 return False
         sequence.pages.append(self.pool.allocate())
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
+        if sequence.is_paused:  # its search adds it again, if it goes on
+            self._remove(sequence)
+            return
+        self._running.remove(sequence)
         self._vacate(sequence)
         sequence.was_preempted = True
         bisect.insort_left(self._waiting, sequence, key=_rank)
@@ -226,9 +261,13 @@ class Batcher:
                 sequence.num_cached = 0
             return False
         sequence.pages += [self.pool.allocate() for _ in range(num_missing)]
-        sequence.row = self._free_rows.pop()
-        bisect.insort_right(self._running, self._waiting.pop(0), key=_rank)
+        self._start(sequence)
         return True
+
+    def _start(self, sequence: Sequence) -> None:
+        sequence.row = self._free_rows.pop()
+        self._waiting.remove(sequence)
+        bisect.insort_right(self._running, sequence, key=_rank)
 
     def _reuse_pages(self, sequence: Sequence) -> None:
         """Skip ahead over pages that others have computed, in place of the sequence's own."""
@@ -312,7 +351,8 @@ class Batcher:
             return Progress(sequence.request.id, (), "error", error=str(error) or repr(error))
 
     def _end(self, sequence: Sequence) -> None:
-        if num_output := len(sequence.tokens) - len(sequence.request.prompt):
+        num_output = len(sequence.tokens) - len(sequence.request.prompt)
+        if num_output and not sequence.is_beam:
             self._ledger.end(sequence.request.tenant.name, num_output)
         self._remove(sequence)
 

@@ -3,13 +3,17 @@
 import logging
 import time
 from collections import deque
+from typing import Protocol
 
 from tokenlift.engine.batcher import Batcher, Stats
+from tokenlift.engine.beams import Searches
 from tokenlift.engine.blueprint import Blueprint
 from tokenlift.engine.budget import Pace
 from tokenlift.engine.cost import StepCost
+from tokenlift.engine.launched import Launched
 from tokenlift.engine.loading import load
-from tokenlift.engine.runner import Launched, Runner
+from tokenlift.engine.runner import Runner
+from tokenlift.engine.sequence import Constraint
 from tokenlift.engine.speculation.lookup import LookupDrafter
 from tokenlift.engine.speculation.market import Drafter
 from tokenlift.engine.speculation.model import ModelDrafter
@@ -21,11 +25,24 @@ from tokenlift_kernels.state import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROB
 log = logging.getLogger(__name__)
 
 
+class Maker(Protocol):
+    def is_needed(self, request: Request) -> bool: ...
+
+    def make(self, request: Request) -> list[Constraint]: ...
+
+
 class Engine:
     """Used from one thread. At `depth` 2, each step is planned before the last is committed."""
 
-    def __init__(self, plan: Blueprint, backend: Backend, depth: int | None = None) -> None:
+    def __init__(
+        self,
+        plan: Blueprint,
+        backend: Backend,
+        depth: int | None = None,
+        maker: Maker | None = None,
+    ) -> None:
         self._plan = plan
+        self._maker = maker
         self._depth = depth or backend.depth
         loaded = load(plan, backend)
         self._runner = Runner(plan, loaded)
@@ -37,6 +54,7 @@ class Engine:
         self._speculator = Speculator(
             self._drafters(), self._pace, plan.max_drafts, self._batcher.make_room
         )
+        self._searches = Searches(self._batcher, loaded.copy_page)
         self._step_ended_at = 0.0
         self._launched: deque[Launched] = deque()
         self.work_s = 0.0  # spent on tokens so far, beyond reading the weights
@@ -64,17 +82,29 @@ class Engine:
         """From any thread: the request is about to be added, and must not wait for drafts."""
         self._runner.doorbell.ring(request_id)
 
-    def add(self, request: Request) -> None:
-        """Raises ValueError for a request that this engine can't run."""
-        self._runner.doorbell.answer(request.id)
+    def is_constrained(self, request: Request) -> bool:
+        return bool(self._maker and self._maker.is_needed(request))
+
+    def prepare(self, request: Request) -> list[Constraint]:
+        """From any thread, since it may be slow. Raises ValueError for a request that can't run."""
         self._check(request)
-        self._batcher.add(request, time.monotonic())
+        return self._maker.make(request) if self._maker else []
+
+    def add(self, request: Request, constraints: list[Constraint] | None = None) -> None:
+        """It is prepared here, unless that has been done."""
+        self._runner.doorbell.answer(request.id)
+        constraints = self.prepare(request) if constraints is None else constraints
+        if request.search:
+            self._searches.add(request, constraints, time.monotonic())
+        else:
+            self._batcher.add(request, time.monotonic(), constraints)
 
     def cancel(self, request_id: str) -> None:
+        self._searches.cancel(request_id)
         self._batcher.cancel(request_id)
 
     def give_back(self) -> list[Progress]:
-        return self._batcher.give_back()
+        return self._searches.absorb(self._batcher.give_back(), time.monotonic())
 
     def step(self) -> list[Progress]:
         """Advance every scheduled request by one forward pass."""
@@ -94,7 +124,10 @@ class Engine:
         if not any(chunk.drafts for chunk in launched.batch):  # those fill time that is spare
             self.work_s += max(0.0, elapsed_s - self._pace.cost.seconds.step)
         self._warn_if_slow()
-        return self._batcher.commit(outcomes)
+        progress = self._batcher.commit(outcomes)
+        for following in self._launched:  # its masks may have waited for these tokens
+            following.sample()
+        return self._searches.absorb(progress, time.monotonic())
 
     def _may_launch(self) -> bool:
         return len(self._launched) < (1 if self._speculator.needs_the_last_tokens else self._depth)
@@ -135,5 +168,7 @@ class Engine:
             raise ValueError("the request has too many biases or stop tokens")
         if not 0 <= (sampling.num_logprobs or 0) <= min(MAX_TOP_LOGPROBS, vocab_size):
             raise ValueError("the request asks for too many logprobs")
+        if request.search and (request.output or request.grammar or not sampling.num_logprobs):
+            raise ValueError("a beam search needs top logprobs, and takes no output or grammar")
         if sampling.score_prompt and sampling.num_logprobs is None:
             raise ValueError("the request scores its prompt without logprobs")

@@ -25,6 +25,12 @@ class Ledger:
         }
 
 
+def _num_places(sequence: Sequence) -> int:
+    """A search's first beam keeps places for the others."""
+    request = sequence.request
+    return request.search.width if request.search and not request.output else 1
+
+
 def groups_of(sequences: Iterable[Sequence], cost: StepCost) -> tuple[Group, ...]:
     members = defaultdict(list)
     for sequence in sequences:
@@ -33,7 +39,7 @@ def groups_of(sequences: Iterable[Sequence], cost: StepCost) -> tuple[Group, ...
         Group(
             tenant,
             priority,
-            num_requests=len(group),
+            num_requests=sum(map(_num_places, group)),
             num_tokens=sum(len(sequence.tokens) for sequence in group),
             unread_prompts_s=tuple(
                 cost.chunk_s(s.num_launched, s.gap, 1) for s in group if s.gap > 1

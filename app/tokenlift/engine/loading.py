@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from tokenlift.errors import SetupError
 from tokenlift.models.llama import Llama
 from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.cuda.device import is_out_of_memory
-from tokenlift_kernels.ops import Backend, Forward, Pass
+from tokenlift_kernels.ops import Backend, Cache, Forward, Pass
 from tokenlift_kernels.state import State
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 class Loaded(NamedTuple):
     state: State
     num_pages: int
+    copy_page: Callable[[int, int], None]  # of the target's cache
     target_pass: Pass
     draft_pass: Pass | None = None
 
@@ -42,11 +43,17 @@ def load(plan: Blueprint, backend: Backend) -> Loaded:
     assert num_pages
     advice = f"Set engine.kv_cache_tokens below {num_pages * plan.page_size}."
     with out_of_memory("making the cache and the graphs", advice):
+        caches = [model.new_caches(num_pages, plan.page_size) for model in models]
         passes = [
-            backend.record(_forward(m, num_pages, plan), state, plan.max_step_tokens, m.shape)
-            for m in models
+            backend.record(_forward(model, own), state, plan.max_step_tokens, model.shape)
+            for model, own in zip(models, caches, strict=True)
         ]
-    return Loaded(state, num_pages, *passes)
+
+    def copy_page(source: int, target: int) -> None:
+        for cache in caches[0]:
+            backend.copy_page(cache, source, target)
+
+    return Loaded(state, num_pages, copy_page, *passes)
 
 
 @contextlib.contextmanager
@@ -59,12 +66,12 @@ def out_of_memory(doing: str, advice: str) -> Iterator[None]:
         raise SetupError(f"The GPU ran out of memory while {doing}. {advice}") from None
 
 
-def _forward(model: Llama, num_pages: int, plan: Blueprint) -> Forward:
-    return partial(model.forward, caches=model.new_caches(num_pages, plan.page_size))
+def _forward(model: Llama, caches: list[Cache]) -> Forward:
+    return partial(model.forward, caches=caches)
 
 
 def _fit_cache(plan: Blueprint, backend: CudaBackend, models: list[Llama], state: State) -> int:
-    trials = [(_forward(model, 0, plan), model.shape) for model in models]
+    trials = [(_forward(m, m.new_caches(0, plan.page_size)), m.shape) for m in models]
     token_bytes = sum(model.spec.num_cached_values for model in models) * backend.dtype.itemsize
     room = max(0, backend.cache_room(trials, state, plan.max_step_tokens))
     num_fitting = room // (token_bytes * plan.page_size)

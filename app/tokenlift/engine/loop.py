@@ -7,9 +7,11 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from tokenlift.engine.engine import Engine
+from tokenlift.engine.sequence import Constraint
 from tokenlift.protocol import HEARTBEAT_S, Load, Progress, Request
 
 log = logging.getLogger(__name__)
@@ -19,6 +21,11 @@ class Update(NamedTuple):
     progress: list[Progress]
     load: Load | None  # when it changed in a way that could change a grant, or is getting old
     arrived: list[str]  # the requests that this load is the first to count
+
+
+class _Arrival(NamedTuple):
+    request: Request
+    constraints: Future[list[Constraint]] | None = None  # done
 
 
 class EngineLoop:
@@ -34,7 +41,12 @@ class EngineLoop:
         self._publish = publish
         self._crash = crash
         # A request to start, the id of one to cancel, or None to stop.
-        self._inbox: queue.SimpleQueue[Request | str | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Arrival | str | None] = queue.SimpleQueue()
+        # Constraints are built in other threads, where a ban never waits for a grammar.
+        self._ban_lane = ThreadPoolExecutor(1, "bans")
+        self._grammar_lanes = ThreadPoolExecutor(4, "grammars")
+        self._preparing: dict[str, Future[list[Constraint]]] = {}
+        self._lock = threading.RLock()
         self.current_step: int | None = None  # its number, while one runs
         # Written at once, for other threads: the time spent waiting, and since when it does now.
         self._idle: tuple[float, float | None] = 0.0, None
@@ -48,11 +60,18 @@ class EngineLoop:
         return (since or time.monotonic()) - idle_s
 
     def submit(self, request: Request) -> None:
-        self._engine.announce(request.id)
-        self._inbox.put(request)
+        if not self._engine.is_constrained(request):
+            self._post(_Arrival(request))
+            return
+        lane = self._grammar_lanes if request.grammar else self._ban_lane
+        future = self._preparing[request.id] = lane.submit(self._engine.prepare, request)
+        future.add_done_callback(lambda done: self._post_prepared(_Arrival(request, done)))
 
     def cancel(self, request_id: str) -> None:
-        self._inbox.put(request_id)
+        with self._lock:
+            if future := self._preparing.pop(request_id, None):
+                future.cancel()
+            self._inbox.put(request_id)
 
     def give_back(self) -> None:
         """After the next step, evict the requests that it had no room for."""
@@ -61,6 +80,21 @@ class EngineLoop:
     def stop(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+        self._ban_lane.shutdown(cancel_futures=True)
+        self._grammar_lanes.shutdown(cancel_futures=True)
+
+    def _post_prepared(self, arrival: _Arrival) -> None:
+        with self._lock:
+            if self._preparing.pop(arrival.request.id, None):
+                self._post(arrival)
+
+    def _post(self, arrival: _Arrival) -> None:
+        if not (
+            arrival.constraints
+            and (arrival.constraints.cancelled() or arrival.constraints.exception())
+        ):
+            self._engine.announce(arrival.request.id)
+        self._inbox.put(arrival)
 
     def _run(self) -> None:
         try:
@@ -79,11 +113,12 @@ class EngineLoop:
                 if isinstance(message, str):
                     self._engine.cancel(message)
                     continue
-                arrived.append(message.id)
+                request, constraints = message
+                arrived.append(request.id)
                 try:
-                    self._engine.add(message)
+                    self._engine.add(request, constraints.result() if constraints else None)
                 except Exception as error:
-                    progress.append(Progress(message.id, (), "error", error=str(error)))
+                    progress.append(Progress(request.id, (), "error", error=str(error)))
 
             self.current_step = number
             progress += self._engine.step()
@@ -100,7 +135,7 @@ class EngineLoop:
             if progress or load:
                 self._publish(Update(progress, load, arrived))
 
-    def _take_mail(self) -> list[Request | str | None]:
+    def _take_mail(self) -> list[_Arrival | str | None]:
         """All that is in the inbox, after waiting for some if no step is due."""
         mail = []
         timeout_s = self._engine.hold_s if self._engine.has_work else None

@@ -55,6 +55,11 @@ class PagePool:
             self._num_holders[page] += 1
         return page
 
+    def hold(self, pages: Sequence[int]) -> None:
+        """Share pages that are in use, named or not."""
+        for page in pages:
+            self._num_holders[page] += 1
+
     def release(self, pages: Sequence[int]) -> None:
         # Last page first: it is evicted first, and is useless without those before it.
         for page in reversed(pages):

@@ -1,66 +1,27 @@
-"""Runs batches on a back end: sends what changed, replays the pass, and reads the samples."""
+"""Runs batches on a back end: sends what changed, and replays the pass."""
 
 import hashlib
 import math
 import time
-from dataclasses import dataclass
 
 import numpy as np
 
 from tokenlift.engine.blueprint import Blueprint
 from tokenlift.engine.cost import Terms
 from tokenlift.engine.doorbell import Doorbell
+from tokenlift.engine.launched import Launched
 from tokenlift.engine.loading import Loaded
-from tokenlift.engine.sequence import Batch, Chunk, Outcomes, Sample, Sequence
+from tokenlift.engine.sequence import Batch, Chunk
 from tokenlift.engine.speculation.model import Guess, Read
-from tokenlift.protocol import Logprobs
-from tokenlift_kernels.ops import Pass, Pending
+from tokenlift_kernels.ops import Pass
 
 _TRIAL_TOKENS = 48
-
-
-@dataclass(frozen=True)
-class Launched:
-    """A step under way. On the CPU it is over by the time `launch` returns."""
-
-    batch: Batch
-    failures: dict[Sequence, Exception]
-    pending: Pending
-    launch_s: float
-
-    def wait(self) -> tuple[Outcomes, float]:
-        """Also returns the time that the step took."""
-        samples, device_s = self.pending.wait()
-        tokens: list[int] = samples["token"].tolist()
-        outcomes: Outcomes = []
-        first = 0
-        for chunk in self.batch:
-            if chunk.sequence in self.failures:
-                outcomes.append(self.failures[chunk.sequence])
-                continue
-            own = range(first, first + chunk.num_logits)
-            first = own.stop
-            num_top = chunk.sequence.request.sampling.num_logprobs
-            # After a draft, whether a failure counts depends on whether the draft is accepted.
-            if any(tokens[i] < 0 for i in own[: len(own) - len(chunk.drafts)]):
-                outcomes.append(ArithmeticError("the model gave no finite logit to choose from"))
-            elif num_top is None:
-                outcomes.append([Sample(tokens[i]) for i in own])
-            else:
-                outcomes.append([Sample(tokens[i], _logprobs(samples[i], num_top)) for i in own])
-        return outcomes, max(self.launch_s, device_s)
-
-
-def _logprobs(sample: np.void, num_top: int) -> Logprobs:
-    tokens, logprobs = sample["top_tokens"][:num_top], sample["top_logprobs"][:num_top]
-    top = list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
-    return Logprobs(float(sample["logprob"]), top)
 
 
 class Runner:
     def __init__(self, plan: Blueprint, loaded: Loaded) -> None:
         self._plan = plan
-        self._state, _, self._target_pass, self._draft_pass = loaded
+        self._state, _, _, self._target_pass, self._draft_pass = loaded
         self.doorbell = Doorbell(self._state)
 
     def launch(self, batch: Batch, drafts_s: float = 0.0) -> Launched:
@@ -74,8 +35,11 @@ class Runner:
             except Exception as error:  # one request's state must not stop the others
                 failures[chunk.sequence] = error
         with self.doorbell.listening(drafts_s):
-            pending = self._target_pass(np.array(rows, np.int32).reshape(-1, 4))
-        return Launched(batch, failures, pending, time.perf_counter() - started)
+            sampler = self._target_pass(np.array(rows, np.int32).reshape(-1, 4))
+            launched = Launched(batch, failures, sampler, self._plan.model.spec.vocab_size, started)
+            if launched.knows_its_masks:
+                launched.sample()
+        return launched
 
     def draft(self, reads: list[Read]) -> tuple[list[Guess], float]:
         """The draft model's sampler leaves each guess in the request's row, for its next pass."""
@@ -86,7 +50,7 @@ class Runner:
         rows = [(read.sequence.row, read.start, read.count, read.num_logits) for read in reads]
         assert self._draft_pass
         with self.doorbell.listening(math.inf):
-            samples = self._draft_pass(np.array(rows, np.int32)).wait().samples
+            samples = self._draft_pass(np.array(rows, np.int32))().wait().samples
         guesses = map(Guess, samples["token"].tolist(), samples["logprob"].tolist())
         return list(guesses), time.perf_counter() - started
 
@@ -123,6 +87,8 @@ class Runner:
             self._state.write_pages(sequence.row, chunk.first_new_page, new_pages)
         if chunk.drafts:
             self._state.write_tokens(sequence.row, chunk.drafts, first=chunk.start + 1)
+        if sequence.is_beam and chunk.chooses:
+            self._state.write_tokens(sequence.row, sequence.tokens[-1:], len(sequence.tokens) - 1)
         if not chunk.is_first:
             return
         sampling, prompt_length = sequence.request.sampling, len(sequence.request.prompt)
@@ -144,6 +110,7 @@ class Runner:
             num_logprobs=(sampling.num_logprobs or 0)
             if self._plan.draft_model
             else sampling.num_logprobs,
+            lists_scores=sequence.is_beam,
             min_length=prompt_length + sampling.min_tokens,
             stop_tokens=sampling.stop_tokens,
         )
@@ -151,5 +118,5 @@ class Runner:
 
 def _time_trial(run: Pass, count: int) -> float:
     started = time.perf_counter()
-    run(np.array([(0, 0, count, 1)], np.int32)).wait()
+    run(np.array([(0, 0, count, 1)], np.int32))().wait()
     return time.perf_counter() - started

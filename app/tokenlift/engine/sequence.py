@@ -1,22 +1,51 @@
 """A request inside the engine, and the pieces of it that a step computes."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tokenlift.engine.pages import page_name, root_name
 from tokenlift.protocol import Finish, Logprobs, Progress, Request
 
 
 class Sample(NamedTuple):
-    token: int
+    token: int  # negative if none could be chosen
     logprobs: Logprobs | None = None
+    is_dead_end: bool = False  # because none was allowed
+
+
+class Constraint(Protocol):
+    """A state machine over a reply's tokens."""
+
+    @property
+    def is_satisfied(self) -> bool:
+        """The reply so far would be a whole one."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing may follow it."""
+
+    def masks(self, drafts: list[int]) -> Iterator[bytes]:
+        """A bit for each token that may come next, then the same after each of the drafts."""
+
+    def num_allowed(self, drafts: list[int]) -> int: ...
+
+    def advance(self, token: int) -> None: ...
 
 
 class Sequence:
     """Tokens, and a count of those whose keys and values are in the cache. Steps close the gap."""
 
-    def __init__(self, request: Request, page_size: int, arrived_at: float) -> None:
+    def __init__(
+        self,
+        request: Request,
+        page_size: int,
+        arrived_at: float,
+        constraints: Iterable[Constraint] = (),
+    ) -> None:
         self.request = request
+        self.constraints = list(constraints)
+        self.is_beam = request.search is not None  # its tokens are chosen for it, between steps
         self.arrived_at = arrived_at
         self.tokens = [*request.prompt, *request.output]
         self.max_length = len(request.prompt) + request.sampling.max_tokens
@@ -49,6 +78,11 @@ class Sequence:
         return self.num_launched > self.num_computed
 
     @property
+    def is_paused(self) -> bool:
+        """A beam that waits for the others of its search."""
+        return self.is_beam and self.num_computed == len(self.tokens)
+
+    @property
     def num_reusable_pages(self) -> int:
         """Logits are not in the cache, so positions that must yield them are always computed."""
         reusable = len(self._prompt_logprobs) if self._is_scoring else len(self.tokens) - 1
@@ -60,6 +94,10 @@ class Sequence:
             tokens = self.tokens[start : start + self._page_size]
             self._names.append(page_name(self._names[-1], tokens))
         return self._names[index + 1]
+
+    def inherit(self, parent: "Sequence") -> None:
+        self._names = list(parent._names)
+        self.num_computed = self.num_launched = parent.num_computed
 
     def num_logits(self, count: int) -> int:
         """How many of the next `count` tokens, from the last, must yield logits."""
@@ -78,7 +116,7 @@ class Sequence:
             first_new_page=self.num_sent_pages,
         )
         self.num_launched += count
-        self.num_awaited += chunk.chooses
+        self.num_awaited += chunk.chooses and not self.is_beam
         self.num_sent_pages = len(self.pages)
         self.is_row_written = True
         return chunk
@@ -93,7 +131,7 @@ class Sequence:
     def withdraw(self, chunk: "Chunk") -> None:
         """Undo the last launch."""
         self.num_launched = chunk.start
-        self.num_awaited -= chunk.chooses
+        self.num_awaited -= chunk.chooses and not self.is_beam
         self.num_sent_pages = chunk.first_new_page
         self.is_row_written = not chunk.is_first
 
@@ -103,6 +141,9 @@ class Sequence:
         self._prompt_logprobs += [one.logprobs for one in samples[:num_scored] if one.logprobs]
         if not chunk.chooses:
             return None
+        if self.is_beam:
+            (token, logprobs, _), name = samples[-1], self.request.id
+            return Progress(name, [token], None, [logprobs] if logprobs else [])
         chosen, finish = self._accept(samples[num_scored:], chunk.drafts)
         tokens = [sample.token for sample in chosen]
         num_accepted = sum(a == b for a, b in zip(tokens, chunk.drafts, strict=False))
@@ -126,11 +167,18 @@ class Sequence:
     ) -> tuple[list[Sample], Finish | None]:
         """A sample counts only if every draft before it equals the sample in its place."""
         for count, sample in enumerate(samples, 1):
+            if sample.is_dead_end:
+                is_whole = any(constraint.is_satisfied for constraint in self.constraints)
+                return samples[: count - 1], "complete" if is_whole else "content_filter"
             if sample.token < 0:  # the next step, with no draft before it, fails the request
                 return samples[: count - 1], None
             self.tokens.append(sample.token)
             if sample.token in self.request.sampling.stop_tokens:
                 return samples[:count], "stop"
+            for constraint in self.constraints:
+                constraint.advance(sample.token)
+                if constraint.is_complete:
+                    return samples[:count], "complete"
             if len(self.tokens) >= self.max_length:
                 return samples[:count], "length"
             if drafts[count - 1 : count] != [sample.token]:
@@ -154,7 +202,12 @@ class Chunk:
         """It decodes a token that the host knows, and that isn't the reply's first."""
         sequence = self.sequence
         is_last = self.start == sequence.num_computed == len(sequence.tokens) - 1
-        return is_last and not self.is_first and self.start >= len(sequence.request.prompt)
+        is_decoding = not self.is_first and self.start >= len(sequence.request.prompt)
+        return is_last and is_decoding and not sequence.is_beam
+
+    @property
+    def needs_masks(self) -> bool:
+        return self.chooses and bool(self.sequence.constraints) and not self.sequence.has_ended
 
 
 Batch = list[Chunk]

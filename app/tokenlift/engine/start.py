@@ -3,12 +3,14 @@
 from functools import partial
 
 from tokenlift.engine.blueprint import Blueprint, Source
+from tokenlift.engine.constraints.maker import ConstraintMaker
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.gpu import open_gpu
 from tokenlift.engine.policy import Policy
 from tokenlift.models.spec import ModelSpec
 from tokenlift.models.weights import Weights
 from tokenlift.sizing import Plan
+from tokenlift.text.tokenizer import Tokenizer
 from tokenlift_kernels.ops import Backend
 
 
@@ -22,7 +24,9 @@ def backend_for(plan: Plan) -> Backend:
 
 
 def start_engine(plan: Plan, backend: Backend | None = None, depth: int | None = None) -> Engine:
-    return Engine(_blueprint(plan), backend or backend_for(plan), depth)
+    size = plan.model.vocab_size
+    maker = ConstraintMaker(Tokenizer(plan.model.files.folder(), size), size, plan.ban)
+    return Engine(_blueprint(plan), backend or backend_for(plan), depth, maker)
 
 
 def _blueprint(plan: Plan) -> Blueprint:

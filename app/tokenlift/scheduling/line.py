@@ -46,7 +46,7 @@ class Line:
         self._count(self.entries.pop(request_id), -1)
 
     def start(self, entry: Entry, now: float) -> None:
-        self.num_running += 1
+        self.num_running += entry.ticket.num_places
         self.started_at = now
         self._last_length = entry.num_new_tokens
         if not entry.ticket.is_resumed:
@@ -88,9 +88,10 @@ class Line:
         return 0 if self.seconds_to_afford(0) else self._num_allowed
 
     def _count(self, entry: Entry, sign: int) -> None:
-        self.num_tokens += sign * (entry.ticket.num_tokens + entry.num_new_tokens)
+        num_new_tokens = entry.num_new_tokens * entry.ticket.num_places
+        self.num_tokens += sign * (entry.ticket.num_tokens + num_new_tokens)
         self.num_uncached_tokens += sign * entry.num_uncached_tokens
-        self.num_new_tokens += sign * entry.num_new_tokens * (1 + entry.ticket.num_followers)
+        self.num_new_tokens += sign * num_new_tokens * (1 + entry.ticket.num_followers)
         self.size += sign * (1 + entry.ticket.num_followers)
 
     @property

@@ -50,7 +50,8 @@ class Capacity:
         self._leases = {k: v for k, v in self._leases.items() if v.expires_at > now or k in held}
 
     def lease(self, ticket: Ticket, priority: int, now: float) -> None:
-        group = Group(ticket.tenant.name, priority, 1, ticket.num_tokens, (self.read_s(ticket),))
+        unread_s = (self.read_s(ticket),)
+        group = Group(ticket.tenant.name, priority, ticket.num_places, ticket.num_tokens, unread_s)
         self._leases[ticket.request_id] = _Lease(group, ticket.is_alone, now + LEASE_S)
         self._prefixes.add(ticket.prefix)
 
@@ -60,7 +61,7 @@ class Capacity:
 
     @property
     def num_requests(self) -> int:
-        return self.report.load.num_requests + len(self._leases)
+        return sum(group.num_requests for group in self.groups())
 
     @property
     def is_exclusive(self) -> bool:
@@ -111,7 +112,7 @@ class Capacity:
         return self.num_requests >= load.num_places, lost_s
 
     def _has_room(self, ticket: Ticket, rivals: _Rivals) -> bool:
-        places = self.report.load.num_places
+        places = self.report.load.num_places - (ticket.num_places - 1)
         has_place = self.num_requests < places + SPARE_GRANTS or rivals.num_requests < places
         return has_place and (
             ticket.num_tokens <= rivals.num_free_tokens or not rivals.num_requests

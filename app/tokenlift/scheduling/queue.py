@@ -139,6 +139,10 @@ class Queue:
         return Grant(ticket.request_id, decoder_id, priority, is_degraded)
 
     def _screen(self, ticket: Ticket, line: Line) -> Rejections:
+        breakers = [capacity.breaker.is_tripped for capacity in self.decoders.values()]
+        if ticket.beam_width and breakers and all(breakers) and not line.tenant.is_breaker_exempt:
+            reason = "Beam search is refused while the server is saturated."
+            return {ticket.request_id: self._refusal(line, reason)}
         if (wait_s := self._predicted_wait_s(line)) > line.tenant.max_wait_s:
             reason = f"The wait would be {wait_s:.0f} s, which is more than max_queue_wait_s"
             return {

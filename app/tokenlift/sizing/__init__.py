@@ -1,5 +1,6 @@
 """Settles every `auto` against the model and the machine, or says what doesn't fit."""
 
+import hashlib
 import logging
 import time
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from tokenlift.config import Settings
 from tokenlift.draft_model import describe_draft_model
 from tokenlift.machine import Machine, suits_cuda, this_machine
 from tokenlift.models.spec import ModelSpec, describe_model
-from tokenlift.protocol import Build
+from tokenlift.protocol import Ban, Build
 from tokenlift.sizing.cpu import size_for_cpus
 from tokenlift.sizing.gpu import size_for_gpus
 from tokenlift.sizing.sizes import Footprint, gib
 from tokenlift.text.chat import read_template_setting
+from tokenlift.text.phrases import operators_ban
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class Plan:
     num_pages: int | None  # None: each Decoder takes what its GPU has left
     chat_template: str | None = None  # in place of the model's own
     draft_model: ModelSpec | None = None
+    ban: Ban | None = None
 
     @property
     def served_name(self) -> str:
@@ -48,6 +51,7 @@ class Plan:
             f"{self.settings.model.id}: {gib(size.weight_bytes)} of weights, a context of "
             f"{self.max_context:,} tokens; {' to '.join(map(str, counts))} Decoder(s) "
             f"with {each} and a cache of {cache}"
+            + (f"; {len(self.ban.phrases):,} banned phrase(s)" if self.ban else "")
         )
 
 
@@ -71,11 +75,15 @@ def make_plan(settings: Settings, machine: Machine | None = None, num_machines: 
     draft_model = describe_draft_model(settings, model)
     size = size_for_gpus if device == "cuda" else size_for_cpus
     sizes = size(settings, Footprint.of(model, draft_model, device), machine, num_machines)
+    identity = f"{model.files_identity}/{model.dtype}"
+    if ban := operators_ban(settings.safety):  # in a redeploy, no request may meet an older list
+        identity += f"/{hashlib.sha256(repr(ban).encode()).hexdigest()[:16]}"
     return Plan(
         settings,
         model,
-        Build(f"{model.files_identity}/{model.dtype}", time.time(), sizes.max_context),
+        Build(identity, time.time(), sizes.max_context),
         *sizes,
         chat_template=read_template_setting(settings.model.chat_template),
         draft_model=draft_model,
+        ban=ban,
     )

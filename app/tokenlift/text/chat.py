@@ -1,17 +1,17 @@
 """Messages to token ids, through the model's chat template."""
 
 import inspect
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from tokenlift.errors import SetupError
+from tokenlift.text.history import Message, adapt_history
+from tokenlift.text.thinking import find_thinking
 from tokenlift.text.tokenizer import Tokenizer
-
-Message = dict[str, Any]
+from tokenlift.text.tools import GENERIC, format_of
 
 
 class TemplateRefusal(Exception):
@@ -19,41 +19,60 @@ class TemplateRefusal(Exception):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str, tools_source: str | None = None) -> None:
+        """Some models have a second template, for conversations with tools."""
         self.source = source
+        self._tools_source = tools_source or source
+        self.call_format = format_of(self._tools_source)
+        self.thinking = find_thinking(tokenizer.vocabulary, source)
         self._tokenizer = tokenizer
         parameters = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
         # Variables of these names would steer the rendering, not the template.
         self.reserved_names = {*parameters, "self", "messages", "conversations"}
+        self._takes_system = self._shows_a_system_message()
 
     def encode(
-        self, messages: list[Message], variables: Mapping[str, Any], max_tokens: int | None = None
+        self,
+        messages: list[Message],
+        variables: Mapping[str, Any],
+        max_tokens: int | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> list[int]:
         """What the caller wrote stays text: only the template can place a control token."""
+        source = self._tools_source if tools else self.source
+        form = format_of(source)
+        if "developer" not in source:
+            messages = [
+                {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
+            ]
+        if tools and form is not GENERIC:
+            variables = {**variables, "tools": list(tools)}
+        if tools or form is not GENERIC or "tool_calls" not in source:
+            messages = adapt_history(messages, tools, form, self._takes_system)
         try:
-            text = self.render([self._adapt(message) for message in messages], variables)
+            text = self.render(messages, variables, source)
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateRefusal(self._tokenizer.unescape(str(error))) from None
         return self._tokenizer.encode_escaped(text, max_tokens)
 
-    def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+    def render(
+        self, messages: list[Message], variables: Mapping[str, Any], source: str | None = None
+    ) -> str:
         text: str = self._tokenizer.pretrained.apply_chat_template(
             self._escape(messages),
-            chat_template=self.source,
+            chat_template=source or self.source,
             add_generation_prompt=True,
             tokenize=False,
             **self._escape(dict(variables)),
         )
         return text
 
-    def _adapt(self, message: Message) -> Message:
-        """Put what the template has no word for into words that it has."""
-        if message["role"] == "developer" and "developer" not in self.source:
-            return {**message, "role": "system"}
-        if message.get("tool_calls") and "tool_calls" not in self.source:
-            calls = [json.dumps(c["function"], ensure_ascii=False) for c in message["tool_calls"]]
-            return {**message, "content": "\n".join(filter(None, [message["content"], *calls]))}
-        return message
+    def _shows_a_system_message(self) -> bool:
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+        try:
+            return "Be brief." in self.render(messages, {})
+        except Exception:
+            return False
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -78,10 +97,10 @@ def read_template_setting(setting: str | None) -> str | None:
 def load_template(tokenizer: Tokenizer, source: str | None) -> ChatTemplate | None:
     """The given template, else the model's own, if it has one."""
     own = tokenizer.pretrained.chat_template
-    source = source or (own.get("default") if isinstance(own, dict) else own)
-    if not source:
+    sources = own if isinstance(own, dict) and not source else {"default": source or own}
+    if not sources.get("default"):
         return None
-    template = ChatTemplate(tokenizer, source)
+    template = ChatTemplate(tokenizer, sources["default"], sources.get("tool_use"))
     try:
         template.render([{"role": "user", "content": "Hello"}], {})
     except jinja2.TemplateSyntaxError as error:

@@ -53,6 +53,18 @@ class Tokenizer:
         add_bos = add_bos and not (bos and text.startswith(bos))
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_bos)[0].ids)
 
+    def encode_exactly(self, data: bytes) -> list[int]:
+        """Tokens that print just these bytes in mid-reply: the tokenizer's own, if those do."""
+        bytes_of, text = self.vocabulary.bytes_of, data.decode(errors="replace")
+        for lead in ("", "\n"):  # SentencePiece puts a space before the start of a text
+            tokens = self._backend.encode(lead + text, add_special_tokens=False).ids
+            while lead and sum(len(bytes_of[token]) for token in tokens) > len(data):
+                tokens = tokens[1:]
+            pieces = [bytes_of[token] for token in tokens]
+            if all(pieces) and b"".join(pieces) == data:
+                return list(tokens)
+        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
+
     def escape(self, text: str) -> str:
         """Disguise the control tokens in a user's text, for `encode_escaped` to read as text."""
         return self._control.sub(lambda m: f"{self._mark}{self._token_of[m[0]]}{self._mark}", text)
@@ -81,6 +93,11 @@ class Tokenizer:
         copy = tokenizers.Tokenizer.from_str(self._backend.to_str())
         copy.encode_special_tokens = True
         return copy
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        pieces = enumerate(self.vocabulary.bytes_of)
+        return {data[0]: token for token, data in pieces if len(data) == 1}
 
     def _check_length(self, num_characters: int, max_tokens: int | None) -> None:
         if max_tokens and num_characters > max_tokens * self.vocabulary.longest_spelling:

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# These print even where they are control tokens, because they give a reply its structure.
+_MARKERS = {"<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"}
 
 
 class Vocabulary:
@@ -28,7 +30,8 @@ class Vocabulary:
         self.longest_spelling = 1
         for spelling, token in tokenizer.get_vocab().items():
             self.longest_spelling = max(self.longest_spelling, len(spelling))
-            if token not in self.control_tokens and token < len(self.bytes_of):
+            prints = token not in self.control_tokens or spelling in _MARKERS
+            if prints and token < len(self.bytes_of):
                 self.bytes_of[token] = spelling.encode() if token in added else spell(spelling)
 
     def name_of(self, token: int) -> str:

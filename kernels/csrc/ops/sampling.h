@@ -76,33 +76,42 @@ inline void penalize(Logits logits, const SamplingRow& row, const int32_t* token
   }
 }
 
-// Picks the token that follows the first `length` of `tokens`; -1 if none is allowed.
-inline int choose(Logits logits, const SamplingRow& row, const int32_t* tokens, int length) {
+// The logits after biases, penalties and bars, for the token that follows `length` of `tokens`.
+inline Logits adjust(Logits logits, const SamplingRow& row, const int32_t* tokens, int length,
+                     const uint32_t* mask) {
   const bool penalized =
       row.repetition_penalty != 1 || row.presence_penalty != 0 || row.frequency_penalty != 0;
   const int num_barred = length < row.min_length ? row.num_stop_tokens : 0;
-  if (penalized || num_barred > 0 || row.num_biases > 0) {
-    static thread_local std::vector<float> copy;  // logprobs come from the untouched row
-    copy.assign(logits.values, logits.values + ceil_div(logits.size, kLanes) * kLanes);
-    logits.values = copy.data();
-    for (int i = 0; i < row.num_biases; ++i) copy[row.bias_tokens[i]] += row.biases[i];
-    if (penalized) penalize(logits, row, tokens, length);
-    for (int i = 0; i < num_barred; ++i) copy[row.stop_tokens[i]] = -kInfinity;
+  if (!penalized && num_barred == 0 && row.num_biases == 0 && !mask) return logits;
+  static thread_local std::vector<float> copy;  // logprobs come from the untouched row
+  copy.resize(ceil_div(logits.size, kLanes) * kLanes);
+  const Bits lane_bits = (Bits{} + 1) << (Bits)lane_numbers();
+  for (int i = 0; i < logits.size; i += kLanes) {
+    const Bits bits = (mask ? mask[i / 32] >> i % 32 : ~0u) & lane_bits;
+    store(copy.data() + i, bits != 0 ? load(logits.values + i) : splat(-kInfinity));
   }
-  const float peak = logits.peak();
-  if (!std::isfinite(peak)) return -1;
-  if (row.temperature == 0) return logits.find(peak);
-  return draw(logits, peak, row, Noise(row.key, length));
+  logits.values = copy.data();
+  for (int i = 0; i < row.num_biases; ++i) copy[row.bias_tokens[i]] += row.biases[i];
+  if (penalized) penalize(logits, row, tokens, length);
+  for (int i = 0; i < num_barred; ++i) copy[row.stop_tokens[i]] = -kInfinity;
+  return logits;
 }
 
-inline void report_logprobs(Sample& out, Logits logits, int num_top) {
+inline int choose(Logits scores, const SamplingRow& row, int position) {
+  const float peak = scores.peak();
+  if (!std::isfinite(peak)) return peak < 0 ? kNoneAllowed : kNotFinite;
+  if (row.temperature == 0) return scores.find(peak);
+  return draw(scores, peak, row, Noise(row.key, position));
+}
+
+inline void report_logprobs(Sample& out, Logits logits, Logits listed, int num_top) {
   const float peak = logits.peak(), log_mass = std::log(logits.mass(peak, 1, -kInfinity));
   out.logprob = logits.values[out.token] - peak - log_mass;
   if (num_top == 0) return;
   int rank = 0;
-  for (int token : logits.top(std::min(num_top, logits.size))) {
+  for (int token : listed.top(std::min(num_top, listed.size))) {
     out.top_tokens[rank] = token;
-    out.top_logprobs[rank++] = logits.values[token] - peak - log_mass;
+    out.top_logprobs[rank++] = listed.values[token] - peak - log_mass;
   }
 }
 
@@ -118,14 +127,17 @@ void sample(Member& team, const Step& step, Sample* out, Rows rows) {
     const Logits logits{rows[i], rows.width};
     std::fill(rows[i] + rows.width, rows[i] + ceil_div(rows.width, kLanes) * kLanes, -kInfinity);
 
+    Logits scores = logits;
     if (!logits.are_finite()) {
-      out[i].token = -1;
+      out[i].token = kNotFinite;
+    } else if (length < row.prompt_length) {
+      out[i].token = tokens[length];
     } else {
-      out[i].token =
-          length < row.prompt_length ? tokens[length] : choose(logits, row, tokens, length);
+      scores = adjust(logits, row, tokens, length, step.masks.data ? step.masks[i] : nullptr);
+      out[i].token = choose(scores, row, length);
     }
     if (out[i].token >= 0 && row.num_logprobs >= 0)
-      report_logprobs(out[i], logits, row.num_logprobs);
+      report_logprobs(out[i], logits, row.lists_scores ? scores : logits, row.num_logprobs);
   });
   team.for_each(1, [&](int) {
     for (int i = 0; i < step.num_logits(); ++i) {

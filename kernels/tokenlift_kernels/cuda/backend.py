@@ -62,6 +62,9 @@ class CudaBackend:
             for _ in range(shape.num_layers)
         ]
 
+    def copy_page(self, cache: Tensor, source: int, target: int) -> None:
+        cache[:, 1 + target].copy_(cache[:, 1 + source])
+
     def record(self, forward: Forward, state: State, max_tokens: int, shape: Shape) -> Pass:
         run = self._eager(forward, state, max_tokens, shape)
         if self._choices[shape].uses_graphs:
@@ -74,7 +77,7 @@ class CudaBackend:
         self._device.release_unused()
         before = self._device.free_bytes()
         for forward, shape in trials:
-            self._eager(forward, state, max_tokens, shape)(chunks).wait()
+            self._eager(forward, state, max_tokens, shape)(chunks)().wait()
         after = self._device.free_bytes()
         self._device.release_unused()
         # Graphs keep their own memory, beside that of the steps that are too large for them.

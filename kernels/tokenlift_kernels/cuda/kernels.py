@@ -22,7 +22,7 @@ class Kernels(NamedTuple):
     )
     decode_attention: Attention = plain.GatheredAttention()  # for steps of short chunks alone
     prompt_attention: Attention = plain.GatheredAttention()  # for any step
-    sample: Callable[[Tensor, Tensor, Step], None] = plain_sampling.sample
+    sample: Callable[[Tensor, Tensor, Step, Tensor | None], None] = plain_sampling.sample
 
 
 # A kernel is loaded only when its turn comes, because its import may be what fails.

@@ -43,7 +43,7 @@ class PassTrial(Bench):
             [(2, 3, 1, 1), (0, 140, 1, 1), (1, 5, 1, 1)],
             [(1, 6, 1, 1), (2, 4, 1, 1), (0, 141, 1, 1)],
         ]
-        for pending in [run(np.array(chunks, np.int32)) for chunks in steps]:
+        for pending in [run(np.array(chunks, np.int32))() for chunks in steps]:
             samples = pending.wait().samples
             yield "the tokens", torch.from_numpy(samples["token"].copy())
             logprobs = np.column_stack([samples["logprob"], samples["top_logprobs"][:, :9]])

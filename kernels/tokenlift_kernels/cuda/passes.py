@@ -18,11 +18,12 @@ from tokenlift_kernels.cuda.step import (
     Size,
     Step,
     new_step,
+    send_masks,
     stage,
     tables_of,
 )
-from tokenlift_kernels.ops import Forward, Pending, Result
-from tokenlift_kernels.state import SAMPLE, Chunks
+from tokenlift_kernels.ops import Forward, Pending, Result, Sampler
+from tokenlift_kernels.state import SAMPLE, Chunks, Masks
 
 # A step is padded to the next of these. A larger one outlasts its launches, and needs no graph.
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
@@ -31,12 +32,13 @@ _NO_CHUNKS = np.zeros((0, 4), np.int32)
 
 
 class _Graph(NamedTuple):
-    tables: Tensor  # where it reads its step
+    step: Step  # it reads this one's tables
+    logits: Tensor
     replay: Work
 
 
 class DevicePass:
-    """Nothing here waits for the device, but the Pending that a call returns."""
+    """Nothing here waits for the device, but the Pending that a sampler returns."""
 
     def __init__(
         self,
@@ -55,17 +57,19 @@ class DevicePass:
         self._graphs: dict[tuple[Attention, int], _Graph] = {}
 
     def capture(self) -> None:
+        """Graphs share their memory, so each leaves its logits in one buffer outside it."""
+        attention = self._kernels.decode_attention
+        trial = self._logits(self._new_step(_NO_CHUNKS, Size(1, 1, True), attention), attention)
+        logits = trial.new_empty(self._sizes[-1], trial.shape[1])
         for attention, count in self._wanted_graphs():
-            step = new_step(
-                self._device, self._state, _NO_CHUNKS, Size(count, count, True), attention
-            )
-            replay = self._device.capture(partial(self._run, step, attention))
-            self._graphs[attention, count] = _Graph(step.memory, replay)
+            step = self._new_step(_NO_CHUNKS, Size(count, count, True), attention)
+            replay = self._device.capture(partial(self._fill, step, attention, logits[:count]))
+            self._graphs[attention, count] = _Graph(step, logits, replay)
 
-    def __call__(self, chunks: Chunks) -> Pending:
+    def __call__(self, chunks: Chunks) -> Sampler:
         self._state.check_not_abandoned()
         if not len(chunks):
-            return Result(np.zeros(0, SAMPLE))
+            return lambda masks=None: Result(np.zeros(0, SAMPLE))
         num_tokens, num_logits = chunks[:, 2:].sum(0).tolist()
         # xformers compiles for each number of tokens, so it gets none that no graph has.
         is_short = chunks[:, 2].max() <= MAX_SHORT_TOKENS and num_tokens <= self._sizes[-1]
@@ -76,14 +80,26 @@ class DevicePass:
         self._state.send_changes()
         if graph := self._graphs.get((attention, count)):
             tables = tables_of(self._state, chunks, Size(count, count, True), attention)
-            graph.tables.copy_(stage(self._device, tables), non_blocking=True)
-            graph.replay()
+            step, logits, replay = graph
+            step.memory.copy_(stage(self._device, tables), non_blocking=True)
+            replay()
         else:
-            size = Size(num_tokens, max(1, num_logits))
-            self._run(new_step(self._device, self._state, chunks, size, attention), attention)
-        samples = self._device.staging(num_logits, _SAMPLE_WORDS, dtype=torch.int32)
-        samples.copy_(self._samples[:num_logits], non_blocking=True)
-        return _InFlight(self._device, samples, started, self._device.mark())
+            step = self._new_step(chunks, Size(num_tokens, max(1, num_logits)), attention)
+            logits = self._logits(step, attention)
+        return partial(self._sample, started, step, logits[:num_logits])
+
+    def _sample(
+        self, started: object, step: Step, logits: Tensor, masks: Masks | None = None
+    ) -> Pending:
+        count = len(logits)
+        samples = self._samples[:count]
+        if count:
+            self._kernels.sample(samples, logits, step, send_masks(self._device, masks))
+            # This comes last: it replaces drafts that the penalties of later positions read.
+            self._state.words.index_copy_(0, step.logit_words[:count], samples[:, 0].clamp(min=0))
+        staged = self._device.staging(count, _SAMPLE_WORDS, dtype=torch.int32)
+        staged.copy_(samples, non_blocking=True)
+        return _InFlight(self._device, staged, started, self._device.mark())
 
     def _wanted_graphs(self) -> Iterator[tuple[Attention, int]]:
         """The largest first, so that the others fit into its memory."""
@@ -93,12 +109,15 @@ class DevicePass:
             if self._kernels.decode_attention.is_capturable:
                 yield self._kernels.decode_attention, count
 
-    def _run(self, step: Step, attention: Attention) -> None:
-        logits = self._forward(DeviceOps(self._kernels, step, attention.prepare(step)))
-        samples = self._samples[: len(logits)]
-        self._kernels.sample(samples, logits, step)
-        # This comes last, because it replaces drafts that the penalties of later positions read.
-        self._state.words.index_copy_(0, step.logit_words, samples[:, 0].clamp(min=0))
+    def _new_step(self, chunks: Chunks, size: Size, attention: Attention) -> Step:
+        return new_step(self._device, self._state, chunks, size, attention)
+
+    def _logits(self, step: Step, attention: Attention) -> Tensor:
+        logits: Tensor = self._forward(DeviceOps(self._kernels, step, attention.prepare(step)))
+        return logits
+
+    def _fill(self, step: Step, attention: Attention, out: Tensor) -> None:
+        out.copy_(self._logits(step, attention))
 
 
 class _InFlight(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenlift_kernels.cuda.state import rule_offset
 from tokenlift_kernels.cuda.step import Step
-from tokenlift_kernels.state import MAX_TOP_LOGPROBS, SAMPLING_ROW
+from tokenlift_kernels.state import MAX_TOP_LOGPROBS, NONE_ALLOWED, NOT_FINITE, SAMPLING_ROW
 
 _ROWS_AT_ONCE = 64  # bounds the memory
 _WORD = 0xFFFFFFFF
@@ -15,23 +15,29 @@ _WORD = 0xFFFFFFFF
 _Rules = dict[str, Tensor]
 
 
-def sample(out: Tensor, all_logits: Tensor, step: Step) -> None:
-    for first in range(0, len(all_logits), _ROWS_AT_ONCE):
-        own = slice(first, first + _ROWS_AT_ONCE)
-        logits, rows = all_logits[own].float(), step.logit_rows[own].clamp(min=0)
+def sample(out: Tensor, all_logits: Tensor, step: Step, masks: Tensor | None) -> None:
+    num_rows, size = all_logits.shape
+    for first in range(0, num_rows, _ROWS_AT_ONCE):
+        own = slice(first, min(first + _ROWS_AT_ONCE, num_rows))
+        logits, rows = all_logits[own].float(), step.logit_rows[own]
         lengths = step.logit_lengths[own].unsqueeze(1)
         rules = _fields(step.state.device_rules.index_select(0, rows))
         tokens = step.state.device_tokens.index_select(0, rows).long()
-        chosen = _choose(_adjust(logits, rules, tokens, lengths), rules, lengths)
+        scores = _adjust(logits, rules, tokens, lengths)
+        if masks is not None:
+            bits = masks[own, :, None] >> torch.arange(32, device=masks.device) & 1
+            scores = scores.masked_fill(bits.flatten(1)[:, :size] == 0, -math.inf)
+        chosen = _choose(scores, rules, lengths)
         chosen = torch.where(lengths < rules["prompt_length"], tokens.gather(1, lengths), chosen)
-        chosen = chosen.where(logits.isfinite().all(1, keepdim=True), -1)
+        chosen = chosen.where(logits.isfinite().all(1, keepdim=True), NOT_FINITE)
 
-        logprobs, num_top = logits.log_softmax(1), min(MAX_TOP_LOGPROBS, logits.shape[1])
-        top = logits.argsort(dim=1, descending=True, stable=True)[:, :num_top]
+        log_mass, num_top = logits.logsumexp(1, keepdim=True), min(MAX_TOP_LOGPROBS, size)
+        listed = scores.where(rules["lists_scores"] != 0, logits)
+        top = listed.argsort(dim=1, descending=True, stable=True)[:, :num_top]
         numbers = out[own].view(torch.float32)
-        out[own, :1], numbers[:, 1:2] = chosen, logprobs.gather(1, chosen.clamp(min=0))
+        out[own, :1], numbers[:, 1:2] = chosen, logits.gather(1, chosen.clamp(min=0)) - log_mass
         out[own, 2 : 2 + num_top] = top
-        numbers[:, 2 + MAX_TOP_LOGPROBS :][:, :num_top] = logprobs.gather(1, top)
+        numbers[:, 2 + MAX_TOP_LOGPROBS :][:, :num_top] = listed.gather(1, top) - log_mass
 
 
 def _fields(words: Tensor) -> _Rules:
@@ -74,7 +80,7 @@ def _choose(logits: Tensor, rules: _Rules, positions: Tensor) -> Tensor:
     floor = floor.maximum(rules["min_p"].log())
     noisy = (scores + _noise(rules["key"], positions, size)).masked_fill(scores < floor, -math.inf)
     chosen = torch.where(rules["temperature"] == 0, greedy, noisy.argmax(1, keepdim=True))
-    return chosen.where(peak.isfinite(), -1)
+    return chosen.where(peak.isfinite(), NOT_FINITE).masked_fill(peak == -math.inf, NONE_ALLOWED)
 
 
 def _noise(keys: Tensor, positions: Tensor, size: int) -> Tensor:

@@ -17,6 +17,7 @@ _INFINITY = tl.constexpr(float("inf"))
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 _MAX_BIASES, _MAX_STOPS = tl.constexpr(state.MAX_BIASES), tl.constexpr(state.MAX_STOP_TOKENS)
 _MAX_TOP = tl.constexpr(state.MAX_TOP_LOGPROBS)
+_NOT_FINITE, _NONE_ALLOWED = tl.constexpr(state.NOT_FINITE), tl.constexpr(state.NONE_ALLOWED)
 _RULE_WORDS, _SAMPLE_WORDS = tl.constexpr(RULE_WORDS), tl.constexpr(state.SAMPLE.itemsize // 4)
 
 
@@ -30,19 +31,23 @@ _REPETITION, _PRESENCE = _at("repetition_penalty"), _at("presence_penalty")
 _FREQUENCY, _NUM_LOGPROBS = _at("frequency_penalty"), _at("num_logprobs")
 _MIN_LENGTH, _NUM_STOPS, _STOPS = _at("min_length"), _at("num_stop_tokens"), _at("stop_tokens")
 _NUM_BIASES, _BIAS_TOKENS, _BIASES = _at("num_biases"), _at("bias_tokens"), _at("biases")
+_LISTS_SCORES = _at("lists_scores")
 
 
-def sample(out: Tensor, logits: Tensor, step: Step) -> None:
-    """Writes a SAMPLE, as int32 words, for each row that isn't padding."""
+def sample(out: Tensor, logits: Tensor, step: Step, masks: Tensor | None) -> None:
+    """Writes a SAMPLE for each row, as int32 words."""
     scores = logits.new_empty(logits.shape, dtype=torch.float32)
     tokens, rules = step.state.device_tokens, step.state.device_rules
     _sample[(len(logits),)](
         out, logits, scores, step.logit_rows, step.logit_lengths, tokens, rules,
+        out if masks is None else masks, 0 if masks is None else masks.shape[1],
         logits.shape[1], tokens.stride(0), num_warps=_NUM_WARPS, maxnreg=128,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens_stride"], do_not_specialize_on_alignment=["all_rules"])
+@triton.jit(
+    do_not_specialize=["mask_words", "tokens_stride"], do_not_specialize_on_alignment=["all_rules"]
+)
 def _sample(
     all_out: tl.tensor,
     all_logits: tl.tensor,
@@ -51,17 +56,19 @@ def _sample(
     lengths: tl.tensor,
     all_tokens: tl.tensor,
     all_rules: tl.tensor,
+    masks: tl.tensor,
+    mask_words: tl.tensor,
     size: tl.tensor,
     tokens_stride: tl.tensor,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, length = tl.load(rows + index), tl.load(lengths + index).to(tl.int32)
-    if row < 0:
-        return
     logits, scores = all_logits + index * size, all_scores + index * size
     tokens, rules = all_tokens + row * tokens_stride, all_rules + row * _RULE_WORDS
-    token = tl.full([], -1, tl.int32)
+    token = tl.full([], _NOT_FINITE, tl.int32)
     if _adjust(scores, logits, size, rules, tokens, length):
+        if mask_words > 0:
+            _mask(scores, size, masks + index * mask_words)
         if length < tl.load(rules + _PROMPT_LENGTH):
             token = tl.load(tokens + length)
         else:
@@ -69,7 +76,23 @@ def _sample(
     out, num_top = all_out + index * _SAMPLE_WORDS, tl.load(rules + _NUM_LOGPROBS)
     tl.store(out, token)
     if (token >= 0) & (num_top >= 0):
-        _report(out, logits, size, token, tl.minimum(num_top, size))
+        peak, _ = _best_after(logits, size, _INFINITY, -1)
+        log_mass = peak + tl.log(_mass(logits, size, peak, 1.0, -_INFINITY, -_INFINITY))
+        chosen = tl.load(logits + token).to(tl.float32) - log_mass
+        tl.store(out + 1, chosen.to(tl.int32, bitcast=True))
+        if tl.load(rules + _LISTS_SCORES) != 0:
+            _list_top(out, scores, size, log_mass, tl.minimum(num_top, size))
+        else:
+            _list_top(out, logits, size, log_mass, tl.minimum(num_top, size))
+
+
+@triton.jit
+def _mask(scores: tl.tensor, size: tl.tensor, words: tl.tensor) -> None:
+    for first in range(0, size, _BLOCK):
+        ids = first + tl.arange(0, _BLOCK)
+        bits = (tl.load(words + ids // 32, ids < size, other=-1) >> (ids % 32)) & 1
+        tl.store(scores + ids, -_INFINITY, bits == 0)
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -153,7 +176,7 @@ def _choose(scores: tl.tensor, size: tl.tensor, rules: tl.tensor, position: tl.t
     peak, token = _best_after(scores, size, _INFINITY, -1)
     temperature = _number(rules + _TEMPERATURE)
     if tl.abs(peak) == _INFINITY:
-        token = tl.full([], -1, tl.int32)
+        token = tl.where(peak < 0, _NONE_ALLOWED, _NOT_FINITE)
     elif temperature != 0:
         token = _draw(scores, size, rules, position, peak, temperature)
     return token
@@ -285,18 +308,14 @@ def _mass(
 
 
 @triton.jit
-def _report(
-    out: tl.tensor, logits: tl.tensor, size: tl.tensor, token: tl.tensor, num_top: tl.tensor
+def _list_top(
+    out: tl.tensor, values: tl.tensor, size: tl.tensor, log_mass: tl.tensor, count: tl.tensor
 ) -> None:
-    peak, top = _best_after(logits, size, _INFINITY, -1)
-    log_mass, value = tl.log(_mass(logits, size, peak, 1.0, -_INFINITY, -_INFINITY)), peak
-    chosen = tl.load(logits + token).to(tl.float32) - peak - log_mass
-    tl.store(out + 1, chosen.to(tl.int32, bitcast=True))
-    for rank in range(num_top):
-        if rank > 0:
-            value, top = _best_after(logits, size, value, top)
-        tl.store(out + 2 + rank, top)
-        tl.store(out + 2 + _MAX_TOP + rank, (value - peak - log_mass).to(tl.int32, bitcast=True))
+    value, token = tl.full([], _INFINITY, tl.float32), tl.full([], -1, tl.int32)
+    for rank in range(count):
+        value, token = _best_after(values, size, value, token)
+        tl.store(out + 2 + rank, token)
+        tl.store(out + 2 + _MAX_TOP + rank, (value - log_mass).to(tl.int32, bitcast=True))
 
 
 @triton.jit

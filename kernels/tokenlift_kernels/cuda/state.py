@@ -29,7 +29,9 @@ class DeviceState(State):
         self._device = device
         self._pages_at = self.tokens.size
         self._rules_at = self._pages_at + self.page_table.size
-        self.spare_word = self._rules_at + num_rows * RULE_WORDS  # padding writes here
+        self.spare_word = (
+            self._rules_at + num_rows * RULE_WORDS
+        )  # takes the tokens that are only scored
         self._host_words = np.zeros(self.spare_word + 1, np.int32)
         self.words = torch.zeros(self.spare_word + 1, dtype=torch.int32, device=device.torch_device)
         self.tokens, self.page_table, rules = self._tables(self._host_words, num_rows)

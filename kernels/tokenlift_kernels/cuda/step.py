@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.state import DeviceState
-from tokenlift_kernels.state import GPU_PAGE_SIZE, Chunks
+from tokenlift_kernels.state import GPU_PAGE_SIZE, Chunks, Masks
 
 PAGE_SIZE = GPU_PAGE_SIZE
 # A chunk of up to this many tokens is short: a decoded token, with its drafts.
@@ -41,7 +41,7 @@ class Step:
     rows: Tensor
     positions: Tensor
     slots: Tensor
-    # For each row of logits. Padding has the row -1, and the spare word.
+    # For each row of logits. Padding is not sampled.
     logit_tokens: Tensor
     logit_rows: Tensor
     logit_lengths: Tensor
@@ -88,6 +88,14 @@ def stage(device: Device, tables: list[Table]) -> Tensor:
     return staged
 
 
+def send_masks(device: Device, masks: Masks | None) -> Tensor | None:
+    if masks is None:
+        return None
+    staged = device.staging(*masks.shape, dtype=torch.int32)
+    staged.numpy()[:] = masks.view(np.int32)
+    return staged.to(device.torch_device, non_blocking=True)
+
+
 def new_step(
     device: Device, state: DeviceState, chunks: Chunks, size: Size, attention: Attention
 ) -> Step:
@@ -121,7 +129,7 @@ def _token_tables(state: DeviceState, chunks: Chunks, size: Size) -> list[Table]
     return [
         *(padded(one, size.num_tokens) for one in (words, rows, positions, slots)),
         padded(wanted, size.num_logits),
-        padded(rows[wanted], size.num_logits, -1),
+        padded(rows[wanted], size.num_logits),
         padded(lengths, size.num_logits),
-        padded(targets, size.num_logits, state.spare_word),
+        padded(targets, size.num_logits),
     ]

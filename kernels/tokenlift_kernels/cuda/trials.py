@@ -8,7 +8,7 @@ import torch
 from tokenlift_kernels.cuda.bench import LENGTH, Bench, Mismatch
 from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.state import DeviceState
-from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, Size, Step, new_step
+from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, Size, Step, new_step, send_masks
 from tokenlift_kernels.reference import ReferenceOps, gate, rotate
 from tokenlift_kernels.state import MAX_TOP_LOGPROBS, SAMPLE, Chunks, State
 
@@ -27,6 +27,8 @@ _SAMPLING_RULES: list[dict[str, object]] = [
     {"biases": {0: 90.0, 1: 50.0}, "repetition_penalty": 4.0},
     {"biases": {0: 50.0, 2: 80.0}, "presence_penalty": 20.0, "frequency_penalty": 15.0},
     {"prompt_length": 7},
+    {"biases": {3: 9.0}, "lists_scores": True},
+    {},
 ]
 
 
@@ -66,13 +68,15 @@ class Trials(Bench):
         chunks = np.array([(row, 5, 1, 1) for row in range(len(all_rules))], np.int32)
         logits = self._random(len(chunks), self._shape.vocab_size, scale=2)
         logits[-1, -1] = math.nan
+        size = len(chunks), -(-self._shape.vocab_size // 32)
+        masks = np.random.default_rng(0).integers(2**32, size=size, dtype=np.uint32)
+        masks[: len(_SAMPLING_RULES) - 2], masks[len(_SAMPLING_RULES) - 1] = 2**32 - 1, 0
         out = state.words.new_zeros(len(chunks), SAMPLE.itemsize // 4)
-        kernels.sample(
-            out, self._there(logits), self._step(state, chunks, Kernels().prompt_attention)
-        )
+        step = self._step(state, chunks, Kernels().prompt_attention)
+        kernels.sample(out, self._there(logits), step, send_masks(self._device, masks))
 
         found = out.cpu().numpy().reshape(-1).view(SAMPLE)
-        expected = ReferenceOps(state, chunks).sample(logits)
+        expected = ReferenceOps(state, chunks).sample(logits, masks)
         for row, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
             a, b = _numbers(ours, state, row), _numbers(theirs, state, row)
             if len(a) != len(b) or not np.allclose(a, b, rtol=0, atol=1e-3):
@@ -124,4 +128,4 @@ def _numbers(sample: np.void, state: State, row: int) -> list[float]:
     """The fields that the row's rules ask for."""
     count = state.sampling[row]["num_logprobs"]
     top = [*sample["top_tokens"][:count], *sample["top_logprobs"][:count]]
-    return [sample["token"], sample["logprob"], *top] if sample["token"] >= 0 else [-1]
+    return [sample["token"], sample["logprob"], *top] if sample["token"] >= 0 else [sample["token"]]

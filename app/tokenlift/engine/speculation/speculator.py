@@ -90,7 +90,8 @@ class Speculator:
         drafts: dict[Sequence, Draft] = {}
         for drafter, sequences in zip(drafters, jobs, strict=True):
             drafts |= drafter.draft(sequences, market)
-        return {
-            sequence: Draft(tokens[: market.limits[sequence]], chances[: market.limits[sequence]])
-            for sequence, (tokens, chances) in drafts.items()
-        }
+        for sequence, (tokens, chances) in drafts.items():
+            allowed = (constraint.num_allowed(tokens) for constraint in sequence.constraints)
+            count = min([market.limits[sequence], *allowed])
+            drafts[sequence] = Draft(tokens[:count], chances[:count])
+        return drafts

@@ -1,0 +1,74 @@
+"""Checks each new grammar before its request is queued, and remembers the outcome."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tokenlift.api.errors import ApiError
+from tokenlift.protocol import Refused
+
+MAX_GRAMMAR_LENGTH = 256 << 10
+_NUM_KEPT, _MAX_WAITING = 256, 64
+_PATIENCE_S = 30  # the program limits its own CPU time; this is for one that gets none
+_PROGRAM = [sys.executable, "-P", str(Path(__file__).with_name("grammar_check.py"))]
+
+Kind = Literal["lark", "grammar", "regex", "choice"]  # as llguidance names them
+
+
+class GrammarSource(NamedTuple):
+    kind: Kind
+    text: str
+    param: str  # the field that it came from
+
+
+class Grammars:
+    """Used on the event loop."""
+
+    def __init__(self) -> None:
+        self._lanes = ThreadPoolExecutor(2, "grammars")
+        self._verdicts: OrderedDict[GrammarSource, asyncio.Future[dict[str, str]]] = OrderedDict()
+
+    async def compile(self, source: GrammarSource) -> str:
+        if len(source.text) > MAX_GRAMMAR_LENGTH:
+            message = f"{source.param} is longer than {MAX_GRAMMAR_LENGTH} characters."
+            raise ApiError(message, source.param)
+        verdict = await asyncio.shield(self._verdict_on(source))
+        if "grammar" in verdict:
+            return verdict["grammar"]
+        if not verdict:  # it may have been the machine's fault
+            self._verdicts.pop(source, None)
+        reason = verdict.get("error", "it takes too much time or memory to compile")
+        raise ApiError(
+            f"{source.param} can't be enforced: {_without_listing(reason)}.", source.param
+        )
+
+    def _verdict_on(self, source: GrammarSource) -> asyncio.Future[dict[str, str]]:
+        if source not in self._verdicts:
+            if sum(not verdict.done() for verdict in self._verdicts.values()) >= _MAX_WAITING:
+                raise Refused("Too many new grammars are waiting to be compiled.")
+            loop = asyncio.get_running_loop()
+            self._verdicts[source] = loop.run_in_executor(self._lanes, _check, source)
+            if len(self._verdicts) > _NUM_KEPT:
+                self._verdicts.popitem(last=False)
+        self._verdicts.move_to_end(source)
+        return self._verdicts[source]
+
+
+def _check(source: GrammarSource) -> dict[str, str]:
+    try:
+        given = json.dumps(source[:2]).encode()
+        done = subprocess.run(_PROGRAM, input=given, capture_output=True, timeout=_PATIENCE_S)
+        return dict(json.loads(done.stdout))
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return {}
+
+
+def _without_listing(reason: str) -> str:
+    """llguidance quotes the lines around a fault, which for a schema are not the client's own."""
+    lines = [line.strip() for line in reason.splitlines() if not line.lstrip()[:1].isdigit()]
+    return " ".join(line for line in lines if line.strip("^| "))[:500].rstrip(".")

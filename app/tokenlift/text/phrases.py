@@ -1,0 +1,95 @@
+"""Banned phrases: their automata, and the end of a reply that may still turn into one."""
+
+import unicodedata
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from tokenlift.config import SafetySettings
+from tokenlift.errors import SetupError
+from tokenlift.protocol import Ban
+from tokenlift.text.vocabulary import Vocabulary
+from tokenlift_kernels._native import Alphabet, Cursor, Phrases
+
+WordBan = tuple[Phrases, Cursor]  # a ban of whole words, and where a prompt has left it
+
+_NUM_LISTED = 0x20000  # later characters have no case, and their letters are ideographs
+# These scripts put no spaces between words, so each of their characters stands alone.
+_UNSPACED = [
+    (0x0E00, 0x0F00),
+    (0x1000, 0x10A0),
+    (0x1780, 0x1800),
+    (0x3005, 0xA000),
+    (0xF900, 0xFB00),
+]
+
+
+@cache
+def _alphabet() -> Alphabet:
+    characters = [chr(code) for code in range(_NUM_LISTED)]
+    folds = np.array([" " if c.isspace() else c.casefold() for c in characters], "U3")
+    folds[[0x130, 0x131]] = "i"  # Turkish pairs the two i's the other way round
+    are_in_words = np.array([unicodedata.category(c)[0] in "LMN" for c in characters])
+    for start, end in _UNSPACED:
+        are_in_words[start:end] = False
+    return Alphabet(folds.view(np.uint32).reshape(-1, 3), are_in_words)
+
+
+@lru_cache(maxsize=32)
+def compile_ban(ban: Ban) -> Phrases:
+    return Phrases(_alphabet(), list(ban.phrases), ban.whole_words)
+
+
+def cursor_after(phrases: Phrases, prompt: Sequence[int], vocabulary: Vocabulary) -> Cursor:
+    """A phrase may begin in the prompt, though not before a control token."""
+    start = len(prompt)
+    while start and prompt[start - 1] not in vocabulary.control_tokens:
+        start -= 1
+    return Cursor(phrases, b"".join(vocabulary.bytes_of[token] for token in prompt[start:]))
+
+
+def operators_ban(settings: SafetySettings) -> Ban | None:
+    phrases = settings.banned_phrases
+    if isinstance(phrases, str):
+        try:
+            text = Path(phrases).read_text(encoding="utf-8-sig")
+            if "\0" in text:
+                raise ValueError("it is not UTF-8 text")
+        except (OSError, ValueError) as error:
+            raise SetupError(
+                f"safety.banned_phrases is no list, and no file that can be read: {error}"
+            ) from None
+        phrases = tuple(line for line in text.splitlines() if line.strip())
+    return Ban(phrases, settings.whole_words) if phrases else None
+
+
+class Holdback:
+    """For whole words, which no mask can stop: only what follows shows that the word has ended."""
+
+    def __init__(self, phrases: Phrases, cursor: Cursor) -> None:
+        self.has_dropped = False
+        self._phrases = phrases
+        self._cursor = cursor
+        self._held = b""
+
+    def push(self, text: str, is_last: bool) -> str:
+        """The text that is safe to send. Once a match has been dropped, the reply must end."""
+        data = text.encode()
+        count = self._cursor.num_settled(data)
+        safe, self._held = (self._held + data[:count], b"") if count else (b"", self._held)
+        self._held += data[count:]
+        cursor = self._cursor.after(data)
+        if cursor is None or (is_last and cursor.after(b" ") is None):
+            self.has_dropped = True
+            return safe.decode() + (self._before_the_match() if cursor else "")
+        self._cursor = cursor
+        return (safe + self._held if is_last else safe).decode()
+
+    def _before_the_match(self) -> str:
+        held, fresh = self._held.decode(), Cursor(self._phrases, b"")
+        for start in range(len(held) - 1, 0, -1):
+            if not held[start - 1].isalnum() and not fresh.after(f"{held[start:]} ".encode()):
+                return held[:start]
+        return ""

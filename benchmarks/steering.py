@@ -1,0 +1,43 @@
+"""What bans and a schema cost the engine: python benchmarks/steering.py MODEL
+
+Prints the speed with each over the speed without. Speculation is off, so that both sides do the
+same work.
+"""
+
+import random
+import sys
+
+from turns import compare, make_engine
+from workloads import one_token_words
+
+from tokenlift.api.grammar_check import check
+from tokenlift.protocol import Sampling
+from tokenlift.text.tools import json_grammar
+
+_FIELDS = {
+    "name": {"type": "string", "maxLength": 20},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["admin", "editor", "viewer"]},
+    "tags": {"type": "array", "items": {"type": "string", "maxLength": 12}, "maxItems": 3},
+    "note": {"type": "string"},
+}
+_PERSON = {"properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
+_PEOPLE = {"type": "array", "items": {"type": "object", **_PERSON}, "minItems": 20}
+
+
+def main(model: str) -> None:
+    words = [word for word in one_token_words(model) if len(word) > 5]
+    phrases = ["".join(random.choices(words, k=1 + index % 3)) for index in range(10_000)]
+    sampling, plain = Sampling(150, temperature=0.8, top_p=0.95), make_engine(model, method="none")
+    for name, safety, grammar in [
+        ("10,000 phrases", {"banned_phrases": phrases}, ""),
+        ("10,000 whole words", {"banned_phrases": phrases, "whole_words": True}, ""),
+        ("a schema", None, check("lark", json_grammar(_PEOPLE))),
+    ]:
+        sides = [(plain, sampling), (make_engine(model, safety, method="none"), sampling)]
+        for num_users, runs in [(1, 5), (40, 3)]:
+            print(f"{name},", compare(sides, num_users, runs, grammar), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

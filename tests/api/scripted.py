@@ -1,0 +1,44 @@
+"""A model that writes what it is told to, as long as the engine's constraints allow it."""
+
+import contextlib
+from unittest import mock
+
+from tokenlift.protocol import Progress
+
+STOP = 2
+
+
+@contextlib.contextmanager
+def writing(server, text, finish="stop"):
+    """The list that it yields gets the first token that was masked, if any."""
+    tokens = server.call("/tokenize", {"prompt": text, "add_special_tokens": False}).json["tokens"]
+    tokens += [STOP] * (finish == "stop")
+    masked = []
+
+    async def run(request, admitted, take):
+        server.decoders.requests.append(request := admitted(False))
+        constraints = server.decoders.engine.prepare(request)
+        for count, token in enumerate(tokens, 1):
+            # Where there is no choice of text, a mask allows just one of its spellings.
+            is_stop = token == STOP
+            if not all(
+                _allows(c, token) if is_stop else c.num_allowed([token]) or _allows(c, token)
+                for c in constraints
+            ):
+                masked.append(token)
+                take(Progress(request.id, (), "content_filter"))
+                return
+            for constraint in () if is_stop else constraints:
+                constraint.advance(token)
+            ending = finish if count == len(tokens) else None
+            if any(constraint.is_complete for constraint in constraints):
+                ending = "complete"
+            if take(Progress(request.id, [token], ending)):
+                return
+
+    with mock.patch.object(server.decoders, "run", run):
+        yield masked
+
+
+def _allows(constraint, token):
+    return next(constraint.masks([]))[token // 8] >> token % 8 & 1

@@ -1,0 +1,172 @@
+"""Replies of a given form, from a model that has no idea of it."""
+
+import json
+import re
+
+import jsonschema
+import openai
+import pytest
+
+from tests import tiny
+from tests.api.conftest import serving
+from tests.client import joined, whole
+from tests.schemas import SCHEMAS, Person
+from tokenlift.api import grammars
+
+FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
+
+
+@pytest.fixture(scope="module")
+def closers(server):
+    """A bias that makes a random model end its strings and numbers."""
+    tokens = server.call("/tokenize", {"prompt": '"}]'}).json["tokens"]
+    return {**{str(token): 3.5 for token in tokens}, "2": 5}
+
+
+def of_schema(schema):
+    return {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: json.dumps(schema)[:50])
+def test_every_reply_that_stops_follows_its_schema(server, closers, schema):
+    options = {"n": 12, "max_tokens": 300, "seed": 1, "temperature": 1.2, "logit_bias": closers}
+    choices = whole(server.chat(response_format=of_schema(schema), **options).json)
+    assert {finish for _, finish in choices} <= {"stop", "length"}
+    texts = [text for text, finish in choices if finish == "stop"]
+    assert texts
+    for text in texts:
+        jsonschema.validate(json.loads(text), schema, format_checker=FORMATS)
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"properties": {"a": {"not": {}}}, "x-guidance": {"lenient": True}}, "not"),
+        ({"if": {}, "then": {}}, "if"),
+        ({"contains": {}}, "contains"),
+        ({"propertyNames": {"maxLength": 2}}, "propertyNames"),
+        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
+        ({"unevaluatedProperties": False}, "unevaluatedProperties"),
+        ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf"),
+        ({"format": "color"}, "format"),
+        ({"pattern": "(?=a)"}, "look-around"),
+        ({"$ref": "#/$defs/gone"}, "gone"),
+        ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
+        ({"type": "text"}, "type"),
+    ],
+    ids=str,
+)
+def test_a_schema_that_can_not_be_enforced_is_refused_by_name(server, schema, named):
+    answer = server.chat(response_format=of_schema(schema), stream=True)
+    error = answer.json["error"]
+    assert (answer.status, error["param"]) == (400, "response_format")
+    assert named in error["message"] and "x-guidance" not in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("wish", "pattern"),
+    [
+        ({"regex": r" [a-c]{3}/\d\d é"}, r" [a-c]{3}/\d\d é"),
+        ({"choice": ["yes", "yes, 🙂", 'n"o\n']}, 'yes|yes, 🙂|n"o\n'),
+        ({"grammar": 'root ::= "(" [0-9]{2} ")"'}, r"\(\d\d\)"),
+        ({"grammar": 'start: "a" N "b"\nN: /[0-9]{1,3}/'}, r"a\d{1,3}b"),
+        ({"json": '{"enum": [1, 2]}'}, "1|2"),
+        ({"json": {"const": "a b"}}, '"a b"'),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
+def test_regexes_choices_and_grammars(server, pieces_server, wish, pattern, kind):
+    server = server if kind == "byte-level" else pieces_server
+    options = {"structured_outputs": wish, "n": 6, "seed": 1, "max_tokens": 40}
+    for ask in (server.chat, server.complete):
+        choices = whole(ask(**options).json)
+        assert all(re.fullmatch(pattern, text) and finish == "stop" for text, finish in choices)
+        assert joined(ask(**options, stream=True).chunks) == choices
+
+
+@pytest.fixture(scope="module")
+def pieces_server(tmp_path_factory):
+    folder = tiny.save_model(tmp_path_factory.mktemp("pieces"), tiny.sentencepiece_tokenizer())
+    with serving(folder) as local:
+        yield local
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"structured_outputs": {"regex": "("}},
+        {"structured_outputs": {"grammar": "start: missing"}},
+        {"structured_outputs": {"grammar": "start: <|im_end|>"}},
+        {"structured_outputs": {"grammar": "start: <[5]>"}},
+        {"structured_outputs": {"grammar": 'start: a "b"\na[max_tokens=3]: /.*/'}},
+        {"structured_outputs": {"grammar": "root ::= " + "(" * 50_000}},
+        {"structured_outputs": {"regex": "a" * 300_000}},
+        {"structured_outputs": {"choice": []}},
+        {"structured_outputs": {"json": "{"}},
+        {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+        {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema"}},
+        {"response_format": {"type": "xml"}},
+    ],
+    ids=lambda body: str(body)[:60],
+)
+def test_a_bad_grammar_is_a_400(server, body):
+    answer = server.chat(**body)
+    assert answer.status == 400 and answer.json["error"]["param"].startswith(tuple(body))
+
+
+def test_a_grammar_that_compiles_for_ever_is_stopped(server, monkeypatch):
+    spin = "llguidance.grammar_from = lambda *_: sum(itertools.count())"
+    program = f"runpy.run_path({grammars._PROGRAM[-1]!r}, run_name='__main__')"
+    code = f"import itertools, llguidance, runpy; {spin}; {program}"
+    monkeypatch.setattr(grammars, "_PROGRAM", [grammars._PROGRAM[0], "-c", code])
+    monkeypatch.setattr(grammars, "_PATIENCE_S", None)
+    answer = server.chat(structured_outputs={"regex": "never"})
+    assert answer.status == 400 and "too much time" in answer.text
+
+
+def test_a_grammar_is_compiled_once(server, monkeypatch):
+    check, checked = grammars._check, []
+    monkeypatch.setattr(grammars, "_check", lambda source: checked.append(1) or check(source))
+    connections = [
+        server.send("/v1/completions", {"prompt": "a", "structured_outputs": {"regex": "once"}})
+        for _ in range(5)
+    ]
+    assert [whole(server.read(one).json) for one in connections] == [[("once", "stop")]] * 5
+    assert checked == [1]
+
+
+def test_whitespace_can_not_repeat(server, closers):
+    spaces = server.call("/tokenize", {"prompt": " \n\t"}).json["tokens"]
+    bias = {**closers, **{str(token): 100 for token in spaces}}
+    form = of_schema({"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2})
+    assert whole(server.chat(response_format=form, logit_bias=bias, max_tokens=30).json) == [
+        ("[null, null]", "stop")
+    ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stop": ["a"]}, {"ignore_eos": True}, {"min_tokens": 30}, {"logit_bias": {"2": 99}}],
+)
+def test_nothing_but_the_length_cuts_a_structured_reply_short(server, options):
+    answer = server.chat(response_format=of_schema({"const": "a cat"}), max_tokens=40, **options)
+    assert whole(answer.json) == [('"a cat"', "stop")]
+
+
+def test_json_object_gives_an_object(server, closers):
+    options = {"response_format": {"type": "json_object"}, "logit_bias": closers, "seed": 1}
+    choices = whole(server.chat(**options, n=8, max_tokens=200).json)
+    assert {type(json.loads(text)) for text, finish in choices if finish == "stop"} == {dict}
+
+
+def test_the_sdks_helpers_parse_a_structured_reply(server, closers):
+    completions = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions
+    options = {"model": "tiny", "messages": [{"role": "user", "content": "Who?"}], "seed": 1}
+    options |= {"response_format": Person, "logit_bias": closers}
+    parsed = completions.parse(**options).choices[0].message.parsed
+    with completions.stream(**options) as stream:
+        streamed = stream.get_final_completion().choices[0].message.parsed
+    assert isinstance(parsed, Person) and streamed == parsed
