@@ -71,10 +71,14 @@ def _arguments(tool: ToolSpec) -> Schema:
             f"The parameters of {tool.function.name} must have the type object.", "tools"
         )
     # A function takes no argument that it doesn't list, though JSON Schema would allow any.
+    return {**(_NO_PARAMETERS if _lists_all(schema) else {}), **schema, **_ANY_OBJECT}
+
+
+def _lists_all(schema: Schema) -> bool:
     listed, required = schema.get("properties"), schema.get("required", [])
-    is_plain = isinstance(listed, dict) and isinstance(required, list) and not _MIXING & set(schema)
-    lists_all = is_plain and all(name in list(listed or ()) for name in required)
-    return {**(_NO_PARAMETERS if lists_all else {}), **schema, **_ANY_OBJECT}
+    if not (isinstance(listed, dict) and isinstance(required, list)) or _MIXING & set(schema):
+        return False
+    return all(isinstance(name, str) and name in listed for name in required)
 
 
 def _wish(body: Generation) -> tuple[str, Schema | GrammarSource | None]:
