@@ -24,8 +24,9 @@ def wishes() -> dict[str, dict[str, Any]]:
         "2,000 optional properties": {"json": {"type": "object", "properties": fields}},
         "an enum of 15,000": {"json": {"type": "array", "items": {"enum": names}, "minItems": 50}},
         "60 patterns at once": {"json": {"anyOf": branches}},
+        "180 kB of forced text": {"regex": f"(ab ){{60000}}{names[0]}"},
         "an exponential regex": {"regex": f"(.*[aeiou].{{40}}){{20}}{names[0]}"},
-        "an ambiguous grammar": {"grammar": f'start: e "{names[0]}"\ne: e e | /[a-z ]/'},
+        "an ambiguous grammar": {"grammar": f'start: e "{names[0]}"\ne: e e | e e e | /[a-z ]/'},
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 
 import jsonschema
 import openai
@@ -9,7 +10,8 @@ import pytest
 
 from tests import tiny
 from tests.api.conftest import serving
-from tests.client import joined, whole
+from tests.api.scripted import writing
+from tests.client import eventually, joined, whole
 from tests.schemas import SCHEMAS, Person
 from tokenlift.api import grammars
 
@@ -54,6 +56,12 @@ def test_every_reply_that_stops_follows_its_schema(server, closers, schema):
         ({"$ref": "#/$defs/gone"}, "gone"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
         ({"type": "text"}, "type"),
+        ({"items": {"enum": [{"id": 2**53 + 1}]}}, "enum"),
+        ({"properties": {"default": {"const": -(2**60)}}}, "const"),
+        ({"minimum": 2**53 + 1}, "minimum"),
+        ({"enum": ["a\x01"]}, "enum"),
+        ({"pattern": r"^a\x7F$"}, "pattern"),
+        ({"minProperties": 2}, "minProperties"),
     ],
     ids=str,
 )
@@ -138,6 +146,44 @@ def test_a_grammar_is_compiled_once(server, monkeypatch):
     assert checked == [1]
 
 
+def test_one_tenants_grammars_keep_no_other_waiting(make_server, monkeypatch):
+    for name in "AB":
+        monkeypatch.setenv(name, name)
+    server = make_server(tenants=[{"name": name, "api_key_env": name} for name in "AB"])
+    check, gate, started = grammars._check, threading.Event(), []
+
+    def held_up(source):
+        if source.text != "other":
+            started.append(source)
+            gate.wait()
+        return check(source)
+
+    def send(key, regex):
+        body = {"prompt": "a", "structured_outputs": {"regex": regex}}
+        return server.send("/v1/completions", body, headers={"x-api-key": key})
+
+    monkeypatch.setattr(grammars, "_check", held_up)
+    flood = [send("A", str(number)) for number in range(20)]
+    try:
+        eventually(lambda: len(started) == 2)
+        for connection in flood:
+            connection.close()
+        assert whole(server.read(send("B", "other")).json) == [("other", "stop")]
+        eventually(lambda: server.closing._num_inside == 0)
+    finally:
+        gate.set()
+    assert server.read(send("A", "last")).status == 200 and len(started) == 3
+
+
+@pytest.mark.parametrize("again", ['"a/b"', r'"\u0061/b"', r'"a\/b"'])
+def test_a_key_can_not_come_again_under_another_spelling(server, again):
+    form = of_schema({"type": "object", "properties": {"a/b": {"type": "integer"}}})
+    for key, is_masked in [(again, True), ('"c"', False)]:
+        with writing(server, f'{{"a/b": 1, {key}: "x"}}') as masked:
+            server.chat(response_format=form)
+        assert bool(masked) == is_masked
+
+
 def test_whitespace_can_not_repeat(server, closers):
     spaces = server.call("/tokenize", {"prompt": " \n\t"}).json["tokens"]
     bias = {**closers, **{str(token): 100 for token in spaces}}
@@ -149,7 +195,13 @@ def test_whitespace_can_not_repeat(server, closers):
 
 @pytest.mark.parametrize(
     "options",
-    [{"stop": ["a"]}, {"ignore_eos": True}, {"min_tokens": 30}, {"logit_bias": {"2": 99}}],
+    [
+        {"stop": ["a"]},
+        {"stop_token_ids": list(range(3, 131))},
+        {"ignore_eos": True},
+        {"min_tokens": 30},
+        {"logit_bias": {"2": 99}},
+    ],
 )
 def test_nothing_but_the_length_cuts_a_structured_reply_short(server, options):
     answer = server.chat(response_format=of_schema({"const": "a cat"}), max_tokens=40, **options)

@@ -208,6 +208,13 @@ def test_tools_calls_and_results_reach_the_model_as_text(servers, family):
     assert not server.last_request.grammar
 
 
+def test_a_template_may_count_on_fields_that_a_tool_leaves_out(make_server):
+    fields = "{{ ' - ' + t.function.description }}{{ t.function.parameters.properties | length }}"
+    source = "{% for t in tools or [] %}<tool_call>" + fields + "{% endfor %}" + tiny.CHATML
+    server = make_server(model={"chat_template": source})
+    assert server.chat(tools=[{"function": {"name": "nap"}}]).status == 200
+
+
 def test_a_template_that_refuses_system_messages_still_gets_the_tools(make_server):
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
     server = make_server(model={"chat_template": refusal + tiny.CHATML})
@@ -238,6 +245,7 @@ def test_the_sdks_helpers_parse_calls(servers, family):
     options = {"model": "tiny", "messages": [{"role": "user", "content": "A cat"}], "seed": 1}
     options |= {"tools": [openai.pydantic_function_tool(Cat)]}
     options |= {"tool_choice": {"type": "function", "function": {"name": "Cat"}}}
+    options |= {"extra_body": {"chat_template_kwargs": {"opening": "</think>"}}}
     (parsed,) = client.chat.completions.parse(**options).choices[0].message.tool_calls
     with client.chat.completions.stream(**options) as stream:
         (streamed,) = stream.get_final_completion().choices[0].message.tool_calls

@@ -61,7 +61,9 @@ def test_every_rule(backend, size):
 def test_masks(backend):
     rules = [*RULES, {"lists_scores": True, "biases": {1: 9.0}}][::-1]
     masks = some_masks(len(rules), 9001)
-    assert assert_as_on_the_cpu(backend, some_logits(9001), rules, masks=masks)[-1] == NONE_ALLOWED
+    tokens = assert_as_on_the_cpu(backend, some_logits(9001), rules, masks=masks)
+    assert len(tokens) == len(rules) - 1  # the last mask is empty
+    assert all(masks[row, token // 32] >> token % 32 & 1 for row, token in enumerate(tokens))
 
 
 def test_ties_are_kept_together_and_the_lowest_id_wins(backend):

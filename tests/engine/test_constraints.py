@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from tests.banned import has_phrase
 from tests.client import eventually
 from tests.engine.test_speculation import near_copy, steady_costs  # noqa: F401
-from tests.generate import generate, request
+from tests.generate import collect, generate, request
 from tokenlift.api.grammar_check import check
+from tokenlift.engine.constraints import grammar
 from tokenlift.engine.constraints.grammar import Grammar
 from tokenlift.engine.loop import EngineLoop
 from tokenlift.protocol import Ban
@@ -118,12 +119,37 @@ def test_a_reply_with_no_token_left_ends_there(engines, tokenizer, kind):
 
 def test_a_grammar_that_fails_in_mid_reply_ends_only_its_request(engines, monkeypatch):
     bystander, mask = request(0, [7, 8], 20), Grammar._mask
-    calls = iter(range(5))
+    calls = iter(range(6))
     monkeypatch.setattr(Grammar, "_mask", lambda *args: (next(calls), mask(*args))[1])
     doomed = replace(request(1, [5], 20), grammar=GRAMMAR)
     failed, unharmed = generate(engines("cramped"), [doomed, bystander])
     assert failed.finish == "error" and len(failed.tokens) == 5
     assert [unharmed] == generate(engines("plain"), [bystander])
+
+
+@pytest.mark.parametrize("kind", ["draft", "cramped"])
+def test_a_request_sits_out_while_its_slow_masks_are_built(engines, tokenizer, monkeypatch, kind):
+    requests = tempted(tokenizer, ["the"])[:2]  # the second has a grammar
+    expected, results, gate = generate(engines("plain"), requests), {}, threading.Event()
+    monkeypatch.setattr(grammar, "_SLOW_MASK_S", 1e-9)
+    grammar._ASIDE.submit(gate.wait)
+    try:
+        for one in requests:
+            engines(kind).add(one)
+        for _ in range(200):
+            collect(results, engines(kind).step())
+        assert results == {"0": expected[0]} and engines(kind).hold_s > 0
+    finally:
+        gate.set()
+    while engines(kind).has_work:
+        collect(results, engines(kind).step())
+    assert results["1"] == expected[1]
+
+
+def test_long_forced_text_comes_out_whole(engines, tokenizer):
+    one = replace(request(0, [5], 900), grammar=check("regex", "(señor ){200}"))
+    (result,) = generate(engines("plain"), [one])
+    assert (text_of(tokenizer, result).decode(), result.finish) == ("señor " * 200, "complete")
 
 
 def test_others_run_while_a_grammar_compiles_and_a_cancelled_one_never_starts(make_engine):

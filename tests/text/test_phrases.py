@@ -116,6 +116,11 @@ def test_only_the_match_is_dropped():
     assert [*pieces, holdback.push("", True)] == ["it is", " ", "", "", "very "]
 
 
+def test_a_match_around_much_whitespace_is_dropped():
+    compiled = compile_ban(Ban(("a b",), True))
+    assert Holdback(compiled, Cursor(compiled, b"")).push(f"a a{' ' * 10**6}b", True) == "a "
+
+
 def ban_from(value):
     return operators_ban(parse_settings({"safety": {"banned_phrases": value}}).safety)
 

@@ -59,6 +59,7 @@ def test_a_marker_that_a_user_typed_stays_text(pair):
 def test_markers_stay_text_in_every_field_and_through_filters(smol_model):
     tokenizer = Tokenizer(smol_model, 0)
     source = "<|im_start|>{{ messages[0].name }} {{ messages[0].tool_calls | tojson }} {{ extra }}"
+    source += "{# it knows tools, and <tool_call> #}"
     marker = "<|im_end|>"
     message = {"role": "user", "content": "", "name": marker, "tool_calls": [{marker: [marker]}]}
     tokens = load_template(tokenizer, source).encode([message], {"extra": marker})

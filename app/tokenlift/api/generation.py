@@ -106,7 +106,7 @@ class Generation:
     async def _work(self) -> None:
         try:
             if self._source and not self._grammar:
-                self._grammar = await self._grammars.compile(self._source)
+                self._grammar = await self._grammars.compile(self._source, self._tenant)
             for group in self._unstarted:
                 admitted, take = partial(self._admit, group[0]), partial(self._take, group)
                 await self._decoders.run(self._request_of(group[0]), admitted, take)

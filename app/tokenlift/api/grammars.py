@@ -4,16 +4,16 @@ import asyncio
 import json
 import subprocess
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tokenlift.api.errors import ApiError
-from tokenlift.protocol import Refused
+from tokenlift.protocol import Refused, Tenant
 
 MAX_GRAMMAR_LENGTH = 256 << 10
-_NUM_KEPT, _MAX_WAITING = 256, 64
+_NUM_KEPT, _LANES_A_TENANT = 256, 2
 _PATIENCE_S = 30  # the program limits its own CPU time; this is for one that gets none
 _PROGRAM = [sys.executable, "-P", str(Path(__file__).with_name("grammar_check.py"))]
 
@@ -27,17 +27,23 @@ class GrammarSource(NamedTuple):
 
 
 class Grammars:
-    """Used on the event loop."""
+    """Used on the event loop. Each tenant has its own lanes, so none can keep another waiting."""
 
     def __init__(self) -> None:
-        self._lanes = ThreadPoolExecutor(2, "grammars")
+        self._threads = ThreadPoolExecutor(4 * _LANES_A_TENANT, "grammars")
+        self._lanes = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_LANES_A_TENANT)
+        )
         self._verdicts: OrderedDict[GrammarSource, asyncio.Future[dict[str, str]]] = OrderedDict()
 
-    async def compile(self, source: GrammarSource) -> str:
+    async def compile(self, source: GrammarSource, tenant: Tenant) -> str:
         if len(source.text) > MAX_GRAMMAR_LENGTH:
             message = f"{source.param} is longer than {MAX_GRAMMAR_LENGTH} characters."
             raise ApiError(message, source.param)
-        verdict = await asyncio.shield(self._verdict_on(source))
+        if source not in self._verdicts:
+            await self._start(source, tenant)
+        self._verdicts.move_to_end(source)
+        verdict = await asyncio.shield(self._verdicts[source])
         if "grammar" in verdict:
             return verdict["grammar"]
         if not verdict:  # it may have been the machine's fault
@@ -47,16 +53,19 @@ class Grammars:
             f"{source.param} can't be enforced: {_without_listing(reason)}.", source.param
         )
 
-    def _verdict_on(self, source: GrammarSource) -> asyncio.Future[dict[str, str]]:
+    async def _start(self, source: GrammarSource, tenant: Tenant) -> None:
+        lanes = self._lanes[tenant.name]
+        try:
+            async with asyncio.timeout(tenant.max_wait_s):
+                await lanes.acquire()
+        except TimeoutError:
+            raise Refused("Too many new grammars are waiting to be compiled.") from None
         if source not in self._verdicts:
-            if sum(not verdict.done() for verdict in self._verdicts.values()) >= _MAX_WAITING:
-                raise Refused("Too many new grammars are waiting to be compiled.")
             loop = asyncio.get_running_loop()
-            self._verdicts[source] = loop.run_in_executor(self._lanes, _check, source)
+            self._verdicts[source] = loop.run_in_executor(self._threads, _check, source)
             if len(self._verdicts) > _NUM_KEPT:
                 self._verdicts.popitem(last=False)
-        self._verdicts.move_to_end(source)
-        return self._verdicts[source]
+        self._verdicts[source].add_done_callback(lambda _: lanes.release())
 
 
 def _check(source: GrammarSource) -> dict[str, str]:

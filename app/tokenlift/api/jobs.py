@@ -109,6 +109,10 @@ def _common(
 ) -> Request:
     """What all of a job's requests have in common."""
     ban = Ban(tuple(body.bad_words), body.bad_words_whole) if body.bad_words else None
+    if not steering.is_text_free:  # as with stop strings, text must not cut it short
+        bytes_of = model.vocabulary.bytes_of
+        ends = [t for t in sampling.stop_tokens if t in model.eos_tokens or not bytes_of[t]]
+        sampling = replace(sampling, stop_tokens=tuple(ends))
     if not body.use_beam_search:
         return Request("", (), sampling, ban=ban)
     width, most = body.best_of or body.n, model.plan.settings.limits.max_beam_width

@@ -74,7 +74,7 @@ class ServedModel:
         plain = [_plain_message(message, index) for index, message in enumerate(messages)]
         try:
             limit = self.plan.max_context if must_fit else None
-            specs = [tool.model_dump(exclude_none=True) for tool in tools]
+            specs = [_plain_tool(tool) for tool in tools]
             tokens = self.template.encode(plain, variables, limit, specs)
         except TooLong:
             raise self._too_long("messages") from None
@@ -119,6 +119,18 @@ def _plain_message(message: Message, index: int) -> dict[str, Any]:
     if message.tool_calls:
         plain["tool_calls"] = [_plain_call(call, index) for call in message.tool_calls]
     return plain
+
+
+def _plain_tool(tool: ToolSpec) -> dict[str, Any]:
+    """Some templates need the fields that a client may leave out."""
+    name, description, given = (
+        tool.function.name,
+        tool.function.description,
+        tool.function.parameters,
+    )
+    parameters = {"type": "object", "properties": {}, **(given or {})}
+    function = {"name": name, "description": description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def _plain_call(call: ToolCall, index: int) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tokenlift.api.errors import ApiError
 from tokenlift.api.grammars import GrammarSource, Kind
+from tokenlift.api.schema_gaps import without_gaps
 from tokenlift.api.schemas import ChatBody, Generation, ToolSpec
 from tokenlift.text.calls import CallLayout
 from tokenlift.text.tools import CallFormat, Schema, Tool, calls_grammar, json_grammar
@@ -65,7 +66,7 @@ def call_steering(body: ChatBody, offered: list[ToolSpec], form: CallFormat) -> 
 
 
 def _arguments(tool: ToolSpec) -> Schema:
-    schema = tool.function.parameters or _NO_PARAMETERS
+    schema = without_gaps(tool.function.parameters or _NO_PARAMETERS, "tools")
     if schema.get("type", "object") != "object":
         raise ApiError(
             f"The parameters of {tool.function.name} must have the type object.", "tools"
@@ -90,7 +91,7 @@ def _wish(body: Generation) -> tuple[str, Schema | GrammarSource | None]:
         if form.json_schema is None:
             name = "response_format.json_schema"
             raise ApiError(f"{name} is required.", name, code="missing_required_parameter")
-        wishes["response_format"] = form.json_schema.schema_
+        wishes["response_format"] = without_gaps(form.json_schema.schema_, "response_format")
     given, prefix = body.structured_outputs, "structured_outputs."
     if given.json_ is not None:
         wishes[f"{prefix}json"] = _parsed(given.json_, f"{prefix}json")
@@ -117,4 +118,4 @@ def _parsed(schema: Any, param: str) -> Schema:
         schema = None
     if not isinstance(schema, dict):
         raise ApiError(f"{param} must be a JSON schema: an object, or its text.", param)
-    return schema
+    return without_gaps(schema, param)

@@ -215,7 +215,7 @@ class Batcher:
         batch = []
         # Preemption shortens the list from its end, and so spares those already planned.
         for sequence in self._running:
-            if sequence.gap == 1 and self._has_room_to_grow(sequence):
+            if sequence.gap == 1 and sequence.is_ready and self._has_room_to_grow(sequence):
                 batch.append(sequence.launch(1))
         return batch
 
@@ -291,7 +291,7 @@ class Batcher:
 
     def _plan_prompts(self, candidates: list[Sequence], decodes: Batch) -> Batch:
         """The oldest prompt is sure of half the budget; the rest goes to the shortest first."""
-        if not candidates:
+        if not (candidates := [sequence for sequence in candidates if sequence.is_ready]):
             return []
         self._step_s, budget = self._pace.step_s(decodes), self._pace.prompt_budget(decodes)
         claims: dict[bytes, Sequence] = {}

@@ -24,6 +24,8 @@ from tokenlift_kernels.state import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROB
 
 log = logging.getLogger(__name__)
 
+_MASK_POLL_S = 0.001
+
 
 class Maker(Protocol):
     def is_needed(self, request: Request) -> bool: ...
@@ -58,7 +60,7 @@ class Engine:
         self._step_ended_at = 0.0
         self._launched: deque[Launched] = deque()
         self.work_s = 0.0  # spent on tokens so far, beyond reading the weights
-        self._has_warned = False
+        self._has_warned = self._was_idle = False
         log.info("On %s, one row takes %.1f ms a step", backend.name, 1000 * cost.one_row_s)
         self._warn_if_slow()
 
@@ -72,8 +74,8 @@ class Engine:
 
     @property
     def hold_s(self) -> float:
-        """How long the batching policy keeps the next step waiting for more requests."""
-        return self._batcher.hold_s(time.monotonic())
+        """How long the next step waits: for more requests, or for masks that are built aside."""
+        return self._batcher.hold_s(time.monotonic()) or _MASK_POLL_S * self._was_idle
 
     def load(self) -> Load:
         return self._batcher.load()
@@ -115,7 +117,8 @@ class Engine:
             except Abandoned:
                 self._batcher.withdraw()
                 break
-        if not self._launched:
+        self._was_idle = not self._launched
+        if self._was_idle:
             return []
         launched = self._launched.popleft()
         outcomes, elapsed_s = launched.wait()

@@ -25,6 +25,14 @@ class Constraint(Protocol):
     def is_complete(self) -> bool:
         """Nothing may follow it."""
 
+    @property
+    def is_ready(self) -> bool:
+        """Its next mask would hold up no step."""
+
+    @property
+    def may_overlap(self) -> bool:
+        """Nor would the one after the token that is being chosen."""
+
     def masks(self, drafts: list[int]) -> Iterator[bytes]:
         """A bit for each token that may come next, then the same after each of the drafts."""
 
@@ -76,6 +84,12 @@ class Sequence:
     @property
     def is_in_flight(self) -> bool:
         return self.num_launched > self.num_computed
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.constraints or all(
+            one.may_overlap if self.num_awaited else one.is_ready for one in self.constraints
+        )
 
     @property
     def is_paused(self) -> bool:

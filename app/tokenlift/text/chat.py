@@ -47,8 +47,7 @@ class ChatTemplate:
             ]
         if tools and form is not GENERIC:
             variables = {**variables, "tools": list(tools)}
-        if tools or form is not GENERIC or "tool_calls" not in source:
-            messages = adapt_history(messages, tools, form, self._takes_system)
+        messages = adapt_history(messages, tools, form, self._takes_system)
         try:
             text = self.render(messages, variables, source)
         except Exception as error:  # a template is a program, and may raise anything

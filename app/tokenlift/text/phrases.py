@@ -1,5 +1,7 @@
 """Banned phrases: their automata, and the end of a reply that may still turn into one."""
 
+import bisect
+import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -15,6 +17,7 @@ from tokenlift_kernels._native import Alphabet, Cursor, Phrases
 
 WordBan = tuple[Phrases, Cursor]  # a ban of whole words, and where a prompt has left it
 
+_WORD_OR_SIGN = re.compile(r"[^\W_]+|\S")
 _NUM_LISTED = 0x20000  # later characters have no case, and their letters are ideographs
 # These scripts put no spaces between words, so each of their characters stands alone.
 _UNSPACED = [
@@ -89,7 +92,9 @@ class Holdback:
 
     def _before_the_match(self) -> str:
         held, fresh = self._held.decode(), Cursor(self._phrases, b"")
-        for start in range(len(held) - 1, 0, -1):
-            if not held[start - 1].isalnum() and not fresh.after(f"{held[start:]} ".encode()):
-                return held[:start]
-        return ""
+        starts = [match.start() for match in _WORD_OR_SIGN.finditer(held)]
+        # From each start up to the match's own, the rest of the text has the match.
+        count = bisect.bisect(
+            starts, False, key=lambda at: bool(fresh.after(f"{held[at:]} ".encode()))
+        )
+        return held[: starts[count - 1]] if count else ""

@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 
 Schema = Mapping[str, Any]
 
-# One layout, with no room for whitespace to repeat. It also overrides a client's own options,
-# with which llguidance would skip the keywords that it doesn't know.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# These also replace a client's own, with which llguidance would skip keywords that it doesn't know.
+_JSON_OPTIONS = {
+    "whitespace_flexible": False,  # no room for whitespace to repeat
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "json_allowed_escapes": 'bfnrt"\\',  # with a second spelling, a key could escape its schema
+}
 _ANY_TEXT = "/(?s:.*)/"
 
 

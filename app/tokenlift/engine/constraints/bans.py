@@ -12,6 +12,7 @@ class Bans:
     bytes_of: Sequence[bytes]
     cursor: Cursor
     is_satisfied = is_complete = False  # a ban never ends a reply in good order
+    is_ready = may_overlap = True
 
     def masks(self, drafts: list[int]) -> Iterator[bytes]:
         return map(self.masker.mask, self._cursors(drafts))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -10,31 +11,49 @@ from tokenlift.protocol import Thinking
 from tokenlift.text.thinking import follow
 from tokenlift.text.tokenizer import Tokenizer
 
-_SLOW_MASK_S = 0.001  # after one, the request isn't drafted: each draft needs a mask too
+# After a slower mask the next ones are built aside, while the request sits out steps. That lasts
+# for this many tokens, times the square of how much slower it was.
+_SLOW_MASK_S, _NUM_ASIDE = 0.003, 32
+_ASIDE = ThreadPoolExecutor(1, "masks")
+_MAX_FORCED_BYTES = 1024  # only the first token of forced text is used
 
 
 class Grammar:
     """It holds for the answer. Thinking is free, but can't end the reply."""
 
     def __init__(
-        self, matcher: LLMatcher, stop_tokens: Sequence[int], thinking: Thinking | None
+        self,
+        matcher: LLMatcher,
+        stop_tokens: Sequence[int],
+        thinking: Thinking | None,
+        output: Sequence[int],
     ) -> None:
         self._matcher = matcher
         self._stop_tokens = stop_tokens
         self._thinking = thinking
-        self._mask_s = 0.0
+        self._num_aside = 0
+        self._next_mask: Future[bytes] | None = None  # until it is done, it owns the matcher
+        for token in output:
+            self._follow(token)
+        self.is_complete = False
+        self._mask(self._thinking)  # to see if it is slow
+        self._look_ahead()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._next_mask is None or self._next_mask.done()
+
+    @property
+    def may_overlap(self) -> bool:
+        return self._num_aside == 0
 
     @property
     def is_satisfied(self) -> bool:
         return self._thinking is None and self._matcher.is_accepting()
 
-    @property
-    def is_complete(self) -> bool:
-        return self._thinking is None and self._matcher.is_stopped()
-
     def masks(self, drafts: list[int]) -> Iterator[bytes]:
         thinking, num_consumed = self._thinking, 0
-        masks = [self._mask(thinking)]
+        masks = [self._next_mask.result() if self._next_mask else self._mask(thinking)]
         for token in drafts:
             part, thinking = follow(thinking, token)
             if part == "answer":
@@ -46,8 +65,8 @@ class Grammar:
         return iter(masks)
 
     def num_allowed(self, drafts: list[int]) -> int:
-        """Drafts stop short of a change of part, and of the end."""
-        if self._mask_s > _SLOW_MASK_S:
+        """Drafts stop short of a change of part, and of the end. Each would need a mask too."""
+        if self._next_mask:
             return 0
         if self._thinking is None:
             return self._matcher.validate_tokens(drafts)
@@ -55,6 +74,16 @@ class Grammar:
         return next((i for i, part in enumerate(parts) if part != "thought"), len(parts))
 
     def advance(self, token: int) -> None:
+        self._follow(token)
+        self.is_complete = self._thinking is None and self._matcher.is_stopped()
+        self._num_aside = max(0, self._num_aside - 1)
+        self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        is_slow = self._num_aside and not self.is_complete
+        self._next_mask = _ASIDE.submit(self._mask, self._thinking) if is_slow else None
+
+    def _follow(self, token: int) -> None:
         part, self._thinking = follow(self._thinking, token)
         if part == "answer":
             self._consume(token)
@@ -66,7 +95,8 @@ class Grammar:
     def _mask(self, thinking: Thinking | None) -> bytes:
         started = time.thread_time()
         mask = bytearray(self._matcher.compute_bitmask())
-        self._mask_s = time.thread_time() - started
+        if (slowness := (time.thread_time() - started) / _SLOW_MASK_S) > 1:
+            self._num_aside = max(self._num_aside, round(_NUM_ASIDE * slowness**2))
         _check(self._matcher)
         is_free = thinking and thinking.phase == "open"
         if is_free:
@@ -109,7 +139,7 @@ class _Spelling:
 
     def __call__(self, text: bytes) -> list[int]:
         """Where the grammar leaves no choice of text, the mask allows only these tokens."""
-        return self._tokenizer.encode_exactly(text)
+        return self._tokenizer.encode_exactly(text[:_MAX_FORCED_BYTES])
 
 
 def _check(matcher: LLMatcher) -> None:

@@ -32,12 +32,12 @@ class ConstraintMaker:
             Bans(masker, vocabulary.bytes_of, cursor_after(phrases, request.prompt, vocabulary))
             for phrases, masker in maskers
         ]
-        if request.grammar:
-            matcher = self._matchers.new(request.grammar)
-            constraints.append(Grammar(matcher, request.sampling.stop_tokens, request.thinking))
         for constraint in constraints:
             for token in request.output:
                 constraint.advance(token)
+        if request.grammar:
+            matcher, stop_tokens = self._matchers.new(request.grammar), request.sampling.stop_tokens
+            constraints.append(Grammar(matcher, stop_tokens, request.thinking, request.output))
         return constraints
 
     def _new_masker(self, ban: Ban) -> tuple[Phrases, Masker]:
