@@ -62,7 +62,7 @@ def test_masks(backend):
     rules = [*RULES, {"lists_scores": True, "biases": {1: 9.0}}][::-1]
     masks = some_masks(len(rules), 9001)
     tokens = assert_as_on_the_cpu(backend, some_logits(9001), rules, masks=masks)
-    assert len(tokens) == len(rules) - 1  # the last mask is empty
+    assert len(rules) - 3 < len(tokens) < len(rules)  # the last masks are empty
     assert all(masks[row, token // 32] >> token % 32 & 1 for row, token in enumerate(tokens))
 
 

@@ -69,6 +69,16 @@ class Phrases {
     return is_match;
   }
 
+  bool is_a_fork(int32_t node) const { return node == 0 || nodes_[node].num_children > 1; }
+
+  // A node for a shorter end of the same text.
+  int32_t simpler_than(int32_t node) const {
+    constexpr int kMaxChain = 6;  // a phrase like "aaaa" makes a long one, and each link is a walk
+    int32_t end = node;
+    for (int i = 0; i < kMaxChain; ++i) end = nodes_[end].fallback;
+    return end == 0 ? nodes_[node].fallback : 0;
+  }
+
  private:
   // For whole words, both the phrases and the text get these around each word.
   static constexpr char32_t kWordStart = 0x110000, kWordEnd = 0x110020, kInvalid = 0xFFFD;

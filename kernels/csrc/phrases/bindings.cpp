@@ -67,7 +67,7 @@ void make_tree(TokenTree* self, const std::vector<nb::bytes>& bytes_of) {
   new (self) TokenTree(texts);
 }
 
-nb::bytes mask_of(const Masker& masker, const HeldCursor& held) {
+nb::bytes mask_of(Masker& masker, const HeldCursor& held) {
   if (!masker.is_for(held.cursor)) throw std::invalid_argument("the cursor has other phrases");
   const Masker::Mask mask = masker.mask(held.cursor);
   return nb::bytes(mask.data(), mask.size() * sizeof(uint32_t));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numeric>
+#include <unordered_map>
 
 #include "automaton.h"
 
@@ -45,8 +46,8 @@ struct TokenTree {
   }
 };
 
-// What comes before a token soon stops mattering: the reading falls into step with one that began
-// at the token. From there down the tree, the answer is the one that was worked out for no context.
+// What comes before a token soon stops mattering: a reading falls into step with one that has less
+// context. From there down the tree, the answer is the one that was worked out for that reading.
 class Masker {
  public:
   using Mask = std::vector<uint32_t>;
@@ -61,29 +62,60 @@ class Masker {
 
   bool is_for(const Cursor& cursor) const { return cursor.phrases == &phrases_; }
 
-  Mask mask(const Cursor& cursor) const {
-    Mask all(without_context_[0].size(), ~0u), own;
+  Mask mask(const Cursor& cursor) {
+    Mask all(without_context_[0].size(), ~0u);
+    forget_beyond(kKeptBytes / (all.size() * sizeof(uint32_t)));
     for (const Reading& reading : cursor.readings) {
-      const Reading fresh{reading.decodes_escapes};
-      own = without_context_[reading.decodes_escapes];
-      if (reading != fresh) walk(own, 0, reading, &fresh);
+      const Mask own = mask_of(reading);
       for (size_t i = 0; i < all.size(); ++i) all[i] &= own[i];
     }
     return all;
   }
 
  private:
-  // `fresh` is the reading without context, unless that has matched or isn't known yet.
-  void walk(Mask& mask, int32_t parent, const Reading& reading, const Reading* fresh) const {
+  static constexpr size_t kKeptBytes = 32 << 20;
+
+  // Forks stay longest: where many phrases go on, the walk is long, and many replies pass by.
+  void forget_beyond(size_t count) {
+    if (known_.size() <= count) return;
+    std::erase_if(known_, [&](const auto& entry) {
+      return !phrases_.is_a_fork(static_cast<int32_t>(entry.first / 4));
+    });
+    if (known_.size() > count * 3 / 4) known_.clear();
+  }
+
+  Mask mask_of(const Reading& reading) {
+    const Reading fresh{reading.decodes_escapes};
+    if (reading == fresh) return without_context_[reading.decodes_escapes];
+    Reading plain = fresh;
+    plain.is_in_word = reading.is_in_word;
+    plain.node = reading.node;
+    const bool is_kept = reading == plain;
+    const int64_t key = 4 * int64_t{plain.node} + 2 * plain.is_in_word + plain.decodes_escapes;
+    if (const auto found = known_.find(key); is_kept && found != known_.end()) return found->second;
+
+    Reading simpler = reading.is_at_prompt_end ? plain : fresh;
+    if (is_kept && reading.node != 0) {
+      simpler = plain;
+      simpler.node = phrases_.simpler_than(reading.node);
+    }
+    Mask mask = mask_of(simpler);
+    walk(mask, 0, reading, &simpler);
+    if (is_kept) known_[key] = mask;
+    return mask;
+  }
+
+  // `mask` comes with the answers for `simpler`, which is null where that has matched.
+  void walk(Mask& mask, int32_t parent, const Reading& reading, const Reading* simpler) const {
     const auto& nodes = tree_.nodes;
     for (int32_t child = parent + 1; child < nodes[parent].end; child = nodes[child].end) {
-      Reading ours = reading, theirs = fresh ? *fresh : Reading{};
-      const bool has_fresh = fresh && !phrases_.read(theirs, nodes[child].byte);
+      Reading ours = reading, theirs = simpler ? *simpler : Reading{};
+      const bool has_theirs = simpler && !phrases_.read(theirs, nodes[child].byte);
       if (phrases_.read(ours, nodes[child].byte)) {
         set(mask, child, nodes[child].end, false);
-      } else if (!has_fresh || ours != theirs) {
-        set(mask, child, child + 1, true);
-        walk(mask, child, ours, has_fresh ? &theirs : nullptr);
+      } else if (!has_theirs || ours != theirs) {
+        if (!has_theirs) set(mask, child, child + 1, true);
+        walk(mask, child, ours, has_theirs ? &theirs : nullptr);
       }
     }
   }
@@ -98,6 +130,7 @@ class Masker {
   const Phrases& phrases_;
   const TokenTree& tree_;
   std::array<Mask, 2> without_context_;
+  std::unordered_map<int64_t, Mask> known_;
 };
 
 }  // namespace tokenlift

@@ -15,6 +15,8 @@ from tokenlift.text.tokenizer import Tokenizer
 # for this many tokens, times the square of how much slower it was.
 _SLOW_MASK_S, _NUM_ASIDE = 0.003, 32
 _ASIDE = ThreadPoolExecutor(1, "masks")
+# Sets of tokens that llguidance allows in one go. The short ones serve strings near their maxLength.
+_SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (4, 6, 8, 10, 12, 16, 30, "")]
 _MAX_FORCED_BYTES = 1024  # only the first token of forced text is used
 
 
@@ -113,7 +115,8 @@ class Matchers:
     """Compiles grammars against the bytes that the Ingress prints, and keeps the latest."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._tokenizer = LLTokenizer(TokenizerWrapper(_Spelling(tokenizer, vocab_size)))
+        spelling = TokenizerWrapper(_Spelling(tokenizer, vocab_size))
+        self._tokenizer = LLTokenizer(spelling, slices=_SLICES)
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
     def new(self, grammar: str) -> LLMatcher:

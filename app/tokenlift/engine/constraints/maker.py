@@ -18,7 +18,7 @@ class ConstraintMaker:
         self._vocabulary = tokenizer.vocabulary
         self._tree = TokenTree(self._vocabulary.bytes_of[:vocab_size])
         self._matchers = Matchers(tokenizer, vocab_size)
-        self._masker_of = lru_cache(maxsize=32)(self._new_masker)
+        self._masker_of = lru_cache(maxsize=8)(self._new_masker)
         self._for_all = [self._new_masker(operators_ban)] if operators_ban else []
         compile_ban(Ban(()))  # the first fills Unicode's tables, which would hold up the steps
 
