@@ -146,6 +146,22 @@ def test_a_request_sits_out_while_its_slow_masks_are_built(engines, tokenizer, m
     assert results["1"] == expected[1]
 
 
+def test_masks_may_turn_slow_in_a_step_with_drafts(engines, tokenizer, monkeypatch):
+    (one,), masks, submit = tempted(tokenizer, ["the"])[3:4], Grammar.masks, grammar._ASIDE.submit
+    expected, events = generate(engines("plain"), [one]), []
+
+    def slow_with_drafts(self, drafts):
+        self._num_aside += 3 * bool(drafts)
+        events.append("used")
+        return masks(self, drafts)
+
+    monkeypatch.setattr(Grammar, "masks", slow_with_drafts)
+    monkeypatch.setattr(grammar._ASIDE, "submit", lambda *a: events.append("begun") or submit(*a))
+    results = generate(engines("draft"), [one])
+    assert results == expected and results[0].num_accepted > 3
+    assert "begun" in events and "begun begun" not in " ".join(events)
+
+
 def test_long_forced_text_comes_out_whole(engines, tokenizer):
     one = replace(request(0, [5], 900), grammar=check("regex", "(señor ){200}"))
     (result,) = generate(engines("plain"), [one])

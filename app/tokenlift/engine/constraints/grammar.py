@@ -15,7 +15,7 @@ from tokenlift.text.tokenizer import Tokenizer
 # for this many tokens, times the square of how much slower it was.
 _SLOW_MASK_S, _NUM_ASIDE = 0.003, 32
 _ASIDE = ThreadPoolExecutor(1, "masks")
-# Sets of tokens that llguidance allows in one go. The short ones serve strings near their maxLength.
+# Sets of tokens that llguidance allows in one go. The short ones serve strings near a maxLength.
 _SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (4, 6, 8, 10, 12, 16, 30, "")]
 _MAX_FORCED_BYTES = 1024  # only the first token of forced text is used
 
@@ -39,10 +39,12 @@ class Grammar:
             self._follow(token)
         self.is_complete = False
         self._mask(self._thinking)  # to see if it is slow
-        self._look_ahead()
 
     @property
     def is_ready(self) -> bool:
+        """Asking starts a slow mask. Any sooner, and accepted drafts could meet it at work."""
+        if self._num_aside and not self._next_mask:
+            self._next_mask = _ASIDE.submit(self._mask, self._thinking)
         return self._next_mask is None or self._next_mask.done()
 
     @property
@@ -68,7 +70,7 @@ class Grammar:
 
     def num_allowed(self, drafts: list[int]) -> int:
         """Drafts stop short of a change of part, and of the end. Each would need a mask too."""
-        if self._next_mask:
+        if self._num_aside:
             return 0
         if self._thinking is None:
             return self._matcher.validate_tokens(drafts)
@@ -78,12 +80,7 @@ class Grammar:
     def advance(self, token: int) -> None:
         self._follow(token)
         self.is_complete = self._thinking is None and self._matcher.is_stopped()
-        self._num_aside = max(0, self._num_aside - 1)
-        self._look_ahead()
-
-    def _look_ahead(self) -> None:
-        is_slow = self._num_aside and not self.is_complete
-        self._next_mask = _ASIDE.submit(self._mask, self._thinking) if is_slow else None
+        self._num_aside, self._next_mask = max(0, self._num_aside - 1), None
 
     def _follow(self, token: int) -> None:
         part, self._thinking = follow(self._thinking, token)
