@@ -79,6 +79,20 @@ def test_drafts_stop_while_they_miss_and_come_back_by_themselves():
     assert sum(counts[-20:]) > 3 * 20
 
 
+def test_a_draft_model_that_missed_in_other_requests_is_tried_less_and_recovers():
+    rig = Rig(**WITH_A_MODEL, hit_rate=0.0, next_token=unpredictable)
+
+    def num_drafted(name):
+        rig.add(request(name, [1, name], 100))
+        rig.finish()
+        return rig.results[str(name)].num_rejected + rig.results[str(name)].num_accepted
+
+    counts = [num_drafted(name) for name in range(8)]
+    assert counts[-1] <= counts[0] / 2
+    rig.hit_rate = 0.9
+    assert [num_drafted(name) for name in range(8, 11)][-1] > 70
+
+
 def test_a_draft_model_that_was_measured_as_too_slow_is_tried_again():
     misjudged = SMALL._make(8 * seconds for seconds in SMALL)
     rig = Rig(cost=LARGE, draft_cost=misjudged, next_token=unpredictable)

@@ -18,6 +18,9 @@ from tokenlift.engine.speculation.market import Draft, Market
 from tokenlift.engine.speculation.odds import Odds
 
 _FIRST_HIT_RATE = 0.65
+# A request starts from how guesses have fared in others, which returns slowly to the rate above.
+_SHARED_A_GUESS, _RESTORED_A_STEP = 0.05, 0.001
+_LENIENCE = 1.25  # only a poor record counts: an ordinary one's ups and downs are noise
 _KEPT_A_GUESS, _KEPT_A_STEP = 0.95, 0.995  # old results fade, so a drafter that missed tries again
 # Its cost is measured only when it runs, so an estimate that keeps it from running must fade too.
 _DOUBT = 0.999
@@ -51,7 +54,16 @@ def _evidence(logprob: float) -> float:
 
 
 @dataclass
+class _Prior:
+    hit_rate: float = _FIRST_HIT_RATE
+
+    def move(self, target: float, share: float) -> None:
+        self.hit_rate = self.hit_rate + share * (target - self.hit_rate)
+
+
+@dataclass
 class _Record:
+    prior: _Prior
     odds: Odds = field(default_factory=Odds)
     num_hits: float = 0.0
     num_guesses: float = 0.0
@@ -60,7 +72,8 @@ class _Record:
 
     @property
     def hit_rate(self) -> float:
-        return (self.num_hits + 2 * _FIRST_HIT_RATE) / (self.num_guesses + 2)
+        first = min(_LENIENCE * self.prior.hit_rate, _FIRST_HIT_RATE)
+        return (self.num_hits + 2 * first) / (self.num_guesses + 2)
 
     def judge(self, sequence: Sequence) -> None:
         """Learn from the last guesses, and roll back what was computed after a wrong one."""
@@ -70,6 +83,7 @@ class _Record:
         end = self.position
         for guess, token in zip(self.guesses, sequence.tokens[end:], strict=False):
             self.odds.learn(_evidence(guess.logprob), guess.token == token)
+            self.prior.move(guess.token == token, _SHARED_A_GUESS)
             self._fade(_KEPT_A_GUESS)
             self.num_guesses += 1
             if guess.token != token:
@@ -94,12 +108,15 @@ class ModelDrafter:
         self._page_size = page_size
         self._max_step_tokens = max_step_tokens
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
+        self._prior = _Prior()
         self._names: dict[int, bytes] = {}  # of the pages that the draft model has filled
 
     def promises(self, market: Market) -> dict[Sequence, float]:
         pass_s, profits = self._pass_s(list(market.limits)) / len(market.limits), {}
+        self._prior.move(_FIRST_HIT_RATE, _RESTORED_A_STEP)
         for sequence, limit in market.limits.items():
-            record = self._records.get(sequence) or self._records.setdefault(sequence, _Record())
+            if not (record := self._records.get(sequence)):
+                record = self._records[sequence] = _Record(self._prior)
             record.judge(sequence)
             chances = [record.hit_rate**count for count in range(1, limit + 1)]
             if not (profit := market.profit(chances, pass_s)):
