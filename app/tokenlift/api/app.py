@@ -23,9 +23,9 @@ from tokenlift.api.jobs import Job, chat_job, completion_job
 from tokenlift.api.metrics import metrics_response
 from tokenlift.api.openapi import describe_routes
 from tokenlift.api.reply import Reply
-from tokenlift.api.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from tokenlift.api.schemas import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody
 from tokenlift.api.served import ServedModel
-from tokenlift.protocol import Tenant, Unavailable
+from tokenlift.protocol import Refused, Tenant, Unavailable
 
 _LARGE_BODY_BYTES = 64 << 10
 _Body = TypeVar("_Body", bound=BaseModel)
@@ -38,7 +38,9 @@ def create_app(model: ServedModel, decoders: Decoders, closing: Closing) -> Star
         options: dict[str, Any] = {"allow_origins": origins, **everything}
         middleware.append(Middleware(CORSMiddleware, **options))
     middleware.append(Middleware(Door, model.plan.settings, closing))
-    handlers = dict.fromkeys([ApiError, HTTPException, Unavailable, Exception], _error_response)
+    handlers = dict.fromkeys(
+        [ApiError, HTTPException, Refused, Unavailable, Exception], _error_response
+    )
     return Starlette(
         routes=_Routes(model, decoders, closing).routes,
         middleware=middleware,
@@ -80,6 +82,8 @@ class _Routes:
             body = await read_body(
                 request, settings.limits.max_body_bytes, settings.ingress.client_timeout_s
             )
+            if issubclass(schema, Generation):
+                self._model.refusals.check(request.scope["tenant"].name, time.monotonic())
             lane = self._large_lane if len(body) > _LARGE_BODY_BYTES else self._small_lane
             response: Awaitable[Response] = asyncio.get_running_loop().run_in_executor(
                 lane, lambda: handle(parse_body(body, schema), request.scope["tenant"])

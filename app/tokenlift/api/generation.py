@@ -1,6 +1,7 @@
 """Runs a job's choices side by side, and collects their pieces for one reader."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Protocol
 from tokenlift.api.choice import Choice, Delta
 from tokenlift.api.jobs import Job
 from tokenlift.api.served import ServedModel
-from tokenlift.protocol import Census, Progress, Request, Tenant
+from tokenlift.protocol import Census, Progress, Refused, Request, Tenant
 
 
 class Decoders(Protocol):
@@ -42,6 +43,7 @@ class Generation:
         self.degradation: str | None = None
         self._tenant = tenant
         self._decoders = decoders
+        self._refusals = model.refusals
         self._breaker = model.plan.settings.breaker
         self._may_degrade = (
             job.requests[0].sampling.temperature > self._breaker.degraded_temperature
@@ -109,9 +111,22 @@ class Generation:
                 self._grammar = await self._grammars.compile(self._source, self._tenant)
             for group in self._unstarted:
                 admitted, take = partial(self._admit, group[0]), partial(self._take, group)
-                await self._decoders.run(self._request_of(group[0]), admitted, take)
+                await self._run(self._request_of(group[0]), admitted, take)
         except Exception as error:
             self.fail(error)
+
+    async def _run(
+        self,
+        request: Request,
+        admitted: Callable[[bool], Request],
+        take: Callable[[Progress], bool],
+    ) -> None:
+        try:
+            await self._decoders.run(request, admitted, take)
+        except Refused as refusal:
+            if not request.search:  # that may be refused where others are not
+                self._refusals.note(self._tenant.name, refusal, time.monotonic())
+            raise
 
     def _request_of(self, choice: Choice) -> Request:
         sampling = choice.request.sampling

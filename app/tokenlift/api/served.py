@@ -10,6 +10,7 @@ from typing import Any
 from tokenlift.api.body import check_json
 from tokenlift.api.errors import ApiError
 from tokenlift.api.grammars import Grammars
+from tokenlift.api.refusals import Refusals
 from tokenlift.api.schemas import Message, Prompt, ToolCall, ToolSpec
 from tokenlift.protocol import Request
 from tokenlift.sizing import Plan
@@ -27,6 +28,7 @@ class ServedModel:
         self.tokenizer = Tokenizer(plan.model.files.folder(), plan.model.vocab_size)
         self.vocabulary = self.tokenizer.vocabulary
         self.template = load_template(self.tokenizer, plan.chat_template)
+        self.refusals = Refusals()
         self.grammars = Grammars()
         self._word_bans = [compile_ban(plan.ban)] if plan.ban and plan.ban.whole_words else []
         self.fingerprint = _fingerprint(plan)
