@@ -30,7 +30,7 @@ def doomed(pid: int, victim: str) -> list[psutil.Process]:
 
 async def under_way(client: Client, all_times: list[list[float]]) -> Awaitable[object]:
     streams = asyncio.gather(
-        *(client.stream(client.prompt(_PROMPT), _OUTPUT, times=times) for times in all_times)
+        *(client.stream(client.prompt(_PROMPT), _OUTPUT, 1.0, times) for times in all_times)
     )
     while min(map(len, all_times)) <= _BEFORE and not streams.done():  # noqa: ASYNC110
         await asyncio.sleep(0.005)
