@@ -188,9 +188,15 @@ def test_whitespace_can_not_repeat(server, closers):
     spaces = server.call("/tokenize", {"prompt": " \n\t"}).json["tokens"]
     bias = {**closers, **{str(token): 100 for token in spaces}}
     form = of_schema({"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2})
-    assert whole(server.chat(response_format=form, logit_bias=bias, max_tokens=30).json) == [
-        ("[null, null]", "stop")
-    ]
+    choices = whole(server.chat(response_format=form, logit_bias=bias, max_tokens=200, n=16).json)
+    for text, finish in choices:
+        assert (json.loads(text), finish) == ([None, None], "stop")
+        assert all(re.fullmatch(r" |\n[ \t]{0,32}", run) for run in re.findall(r"\s+", text))
+
+
+def test_a_model_may_indent_as_it_is_used_to(server):
+    with writing(server, text := json.dumps({"a": [1, {"b": 2}]}, indent=2)):
+        assert whole(server.chat(response_format={"type": "json_object"}).json) == [(text, "stop")]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,8 @@ Schema = Mapping[str, Any]
 
 # These also replace a client's own, with which llguidance would skip keywords that it doesn't know.
 _JSON_OPTIONS = {
-    "whitespace_flexible": False,  # no room for whitespace to repeat
-    "item_separator": ", ?",
-    "key_separator": ": ?",
+    # It can't repeat. With none at all, a model that ends a number with a newline never ends it.
+    "whitespace_pattern": r" |\n[ \t]{0,32}",
     "json_allowed_escapes": 'bfnrt"\\',  # with a second spelling, a key could escape its schema
 }
 _ANY_TEXT = "/(?s:.*)/"
