@@ -79,5 +79,6 @@ def _check(source: GrammarSource) -> dict[str, str]:
 
 def _without_listing(reason: str) -> str:
     """llguidance quotes the lines around a fault, which for a schema are not the client's own."""
+    reason = reason.split("failed to compile JSON schema: ", 1)[-1]
     lines = [line.strip() for line in reason.splitlines() if not line.lstrip()[:1].isdigit()]
     return " ".join(line for line in lines if line.strip("^| "))[:500].rstrip(".")
