@@ -225,9 +225,10 @@ class Census(NamedTuple):
 class Refused(Exception):
     """The Scheduler has no place for a request. The message is meant for the client."""
 
-    def __init__(self, message: str, retry_after_s: int = 1) -> None:
+    def __init__(self, message: str, retry_after_s: int = 1, is_for_backlog: bool = False) -> None:
         super().__init__(message)
         self.retry_after_s = retry_after_s
+        self.is_for_backlog = is_for_backlog  # so the tenant's next request would fare no better
 
 
 class Unavailable(Exception):

@@ -89,9 +89,10 @@ def test_closing_admits_nobody_and_lets_replies_finish_or_ends_them_aloud(make_s
 
 def test_a_refusal_is_repeated_for_a_moment_to_that_tenant_alone():
     recent = refusals.Refusals()
-    recent.note("a", Refused("Full.", 5), now=0)
-    recent.note("b", Refused("Full.", 1), now=0)
-    recent.note("c", Refused("Full.", 600), now=0)
+    recent.note("a", Refused("Full.", 5, True), now=0)
+    recent.note("d", Refused("Full.", 5), now=0)
+    recent.note("b", Refused("Full.", 1, True), now=0)
+    recent.note("c", Refused("Full.", 600, True), now=0)
     with pytest.raises(Refused, match="Full"):
         recent.check("a", 0.4)
     for tenant, now in [("a", 0.5), ("b", 0), ("c", 1), ("d", 0)]:
@@ -100,13 +101,19 @@ def test_a_refusal_is_repeated_for_a_moment_to_that_tenant_alone():
 
 def test_a_repeated_refusal_does_not_reach_the_queue(make_server, monkeypatch):
     monkeypatch.setattr(refusals, "_LONGEST_S", 600)
-    server, asked = make_server(limits={"max_beam_width": 2}), []
+    server, asked = make_server(), []
 
     async def refuse():
         asked.append(1)
-        raise Refused("Full.", 6000)
+        raise Refused("Full.", 6000, is_for_backlog=len(asked) > 2)
 
+    server.decoders.before_admission = lambda: asked.append(1) or asyncio.Event().wait()
+    waiting = server.send("/v1/completions", {"prompt": "a"})
+    eventually(lambda: asked)
     server.decoders.before_admission = refuse
-    answers = [server.chat(use_beam_search=True), server.chat(), server.complete(), server.chat()]
+    answers = [server.chat(), server.chat(), server.complete(), server.chat()]
     assert {(one.status, one.headers["Retry-After"]) for one in answers} == {(429, "6000")}
-    assert len(asked) == 2 and server.call("/tokenize", {"prompt": "a"}).status == 200
+    assert len(asked) == 3 and server.call("/tokenize", {"prompt": "a"}).status == 200
+    server.decoders.before_admission = lambda: asyncio.sleep(0)
+    waiting.close()
+    eventually(lambda: server.chat().status == 200)

@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import replace
 
 from tokenlift.config import parse_settings
@@ -55,6 +56,13 @@ def test_a_beam_search_is_refused_while_every_breaker_is_open():
     assert isinstance(queue.add(replace(search, request_id="1"), 0)["1"], Refused)
     exempt = replace(search, request_id="2", tenant=Tenant("b", is_breaker_exempt=True))
     assert queue.add(exempt, 0) == queue.add(Ticket("3", 10), 0) == {}
+
+
+def test_only_a_refusal_for_too_long_a_wait_may_be_repeated():
+    queue = make_queue([10] * 20)
+    assert not queue.add(Ticket("full", 10), 0)["full"].is_for_backlog
+    refusal = queue.add(Ticket("slow", 10, tenant=Tenant(max_wait_s=0.01)), 0)["slow"]
+    assert pickle.loads(pickle.dumps(refusal)).is_for_backlog
 
 
 def test_a_decoder_is_roomy_only_if_no_queued_request_would_take_its_room():

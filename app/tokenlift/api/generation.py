@@ -123,9 +123,11 @@ class Generation:
     ) -> None:
         try:
             await self._decoders.run(request, admitted, take)
+        except asyncio.CancelledError:
+            self._refusals.forget()
+            raise
         except Refused as refusal:
-            if not request.search:  # that may be refused where others are not
-                self._refusals.note(self._tenant.name, refusal, time.monotonic())
+            self._refusals.note(self._tenant.name, refusal, time.monotonic())
             raise
 
     def _request_of(self, choice: Choice) -> Request:

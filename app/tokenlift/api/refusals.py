@@ -11,9 +11,13 @@ class Refusals:
         self._latest: dict[str, tuple[float, str, int]] = {}
 
     def note(self, tenant: str, refusal: Refused, now: float) -> None:
-        if refusal.retry_after_s > 1:  # which is the least, however short the backlog
+        if refusal.is_for_backlog and refusal.retry_after_s > 1:  # 1 is also for a short one
             until = now + min(_SHARE_OF_RETRY * refusal.retry_after_s, _LONGEST_S)
             self._latest[tenant] = until, str(refusal), refusal.retry_after_s
+
+    def forget(self) -> None:
+        """A client has left, and the backlog may have gone with it."""
+        self._latest.clear()
 
     def check(self, tenant: str, now: float) -> None:
         if (latest := self._latest.get(tenant)) and now < latest[0]:

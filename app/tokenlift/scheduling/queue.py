@@ -145,9 +145,9 @@ class Queue:
             return {ticket.request_id: self._refusal(line, reason)}
         if (wait_s := self._predicted_wait_s(line)) > line.tenant.max_wait_s:
             reason = f"The wait would be {wait_s:.0f} s, which is more than max_queue_wait_s"
-            return {
-                ticket.request_id: self._refusal(line, f"{reason} ({line.tenant.max_wait_s:g}).")
-            }
+            refusal = self._refusal(line, f"{reason} ({line.tenant.max_wait_s:g}).")
+            refusal.is_for_backlog = True
+            return {ticket.request_id: refusal}
         max_queued = self._settings.scheduling.max_queued
         lines = self._lines.waiting()
         if sum(one.size for one in lines) < max_queued:
