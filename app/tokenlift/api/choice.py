@@ -43,10 +43,10 @@ class Delta:
         self.scored += later.scored
         self.finish = later.finish
         for piece in later.calls:
-            *earlier, last = (
-                self.calls if piece.name is None else [*self.calls, piece._replace(arguments="")]
-            )
-            self.calls = [*earlier, last._replace(arguments=last.arguments + piece.arguments)]
+            if piece.name is None:  # it goes on with the last call
+                *self.calls, last = self.calls
+                piece = last._replace(arguments=last.arguments + piece.arguments)
+            self.calls = [*self.calls, piece]
 
 
 class Choice:
