@@ -20,7 +20,7 @@ import psutil
 import yaml
 
 from tokenlift.cli.config_file import read_config
-from tokenlift.cli.ports import free_ports, private_haproxy
+from tokenlift.cli.ports import free_port, private_serve
 from tokenlift.config import parse_settings
 from tokenlift.deployments.schema import tokenlift_args
 from tokenlift.errors import SetupError
@@ -60,7 +60,7 @@ def cluster_config(address: str, num_workers: int, num_cpus: int, idle_s: float)
     }
 
 
-def serve_config(file: Path, num_workers: int, num_cpus: int, folder: Path) -> dict[str, Any]:
+def serve_config(file: Path, num_workers: int, num_cpus: int) -> dict[str, Any]:
     """The file, with numbers for the sizes that `auto` would take from a node that isn't there."""
     config = read_config(file)
     config["proxy_location"] = "HeadOnly"  # the nodes share one set of ports
@@ -75,7 +75,6 @@ def serve_config(file: Path, num_workers: int, num_cpus: int, folder: Path) -> d
         if getattr(getattr(settings, section), key) == "auto":
             args[section] = {**(args.get(section) or {}), key: value}
     tokenlift_args({**config, "applications": [{**application, "import_path": "tokenlift:build"}]})
-    os.environ.update(private_haproxy(folder))
     return config
 
 
@@ -125,9 +124,10 @@ def main(file: Path, workers: int, cpus: int, idle: float) -> None:
         # Ray's sockets need a short path, and a later `serve run` must not find this address.
         folder = tempfile.TemporaryDirectory(prefix="tl", dir="/tmp", ignore_cleanup_errors=True)
         os.environ["RAY_TMPDIR"] = name = stack.enter_context(folder)
+        os.environ.update(stack.enter_context(private_serve(Path(name))))
         nodes, application = Path(name, "cluster.yaml"), Path(name, "serve_config.yaml")
-        address = f"127.0.0.1:{(port := next(free_ports()))}"
-        application.write_text(yaml.safe_dump(serve_config(file, workers, cpus, Path(name))))
+        address = f"127.0.0.1:{(port := free_port())}"
+        application.write_text(yaml.safe_dump(serve_config(file, workers, cpus)))
         nodes.write_text(yaml.safe_dump(cluster_config(address, workers, cpus, idle)))
         stack.callback(end_tree, head := start_head(port, nodes))
         wait_for_head(head, port)

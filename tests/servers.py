@@ -15,7 +15,7 @@ from huggingface_hub import constants
 
 from tests.client import Client, eventually
 from tokenlift.cli.config_file import default_text
-from tokenlift.cli.ports import free_ports, private_haproxy
+from tokenlift.cli.ports import free_port, private_serve
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -83,8 +83,9 @@ class Server(Client):
 def launch(make_command, **variables):
     """`make_command(home, port)` gives the command line."""
     # Ray's sockets go here, and their paths must stay short.
-    with tempfile.TemporaryDirectory(prefix="tl", dir="/tmp", ignore_cleanup_errors=True) as name:
-        home, port = Path(name), next(free_ports())
+    folder = tempfile.TemporaryDirectory(prefix="tl", dir="/tmp", ignore_cleanup_errors=True)
+    with folder as name, private_serve(Path(name)) as private:
+        home, port = Path(name), free_port()
         # Without this file, Ray asks the cloud metadata addresses which cloud it is on.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         environment = {
@@ -98,6 +99,7 @@ def launch(make_command, **variables):
             "RAY_DEDUP_LOGS": "0",
             "PYTHONPATH": str(ROOT),
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            **private,
             **variables,
         }
         with (home / "log").open("w") as log:
@@ -127,7 +129,6 @@ def write_config(home, port, fast_path=True, import_path="tokenlift:build", **ar
     application["import_path"] = import_path
     application["args"].update(args)
     variables = application["runtime_env"]["env_vars"]  # the controller's too
-    variables.update(private_haproxy(home))
     if not fast_path:
         del variables["RAY_SERVE_THROUGHPUT_OPTIMIZED"], variables["RAY_SERVE_ENABLE_HA_PROXY"]
     (home / "serve_config.yaml").write_text(yaml.safe_dump(config))

@@ -1,6 +1,8 @@
 """Two small Decoders, behind HAProxy and behind Serve's own proxy."""
 
+import contextlib
 import json
+import re
 import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,8 @@ import pytest
 from tests import tiny
 from tests.client import Stream, eventually, joined, whole
 from tests.servers import serve_run
+from tokenlift.cli.ports import private_serve
+from tokenlift.errors import SetupError
 
 CONTEXT = 200_000
 # It would run for far longer than any test waits, so a place that it leaks is missed.
@@ -112,6 +116,18 @@ def test_a_full_queue_answers_429(server):
     # Each Decoder holds two beyond its places, and thirty wait.
     eventually(lambda: statuses().count(b"429") >= 40 - 4 - 30)
     close(connections, *running)
+
+
+def test_haproxy_forwards_to_no_port_that_another_server_could_take(server, tmp_path):
+    if not (file := server.home / "haproxy.cfg").exists():
+        pytest.skip("Serve's own proxy reaches a replica by its name")
+    used = {int(port) for port in re.findall(r"^ +server \S+ \S+:(\d+)", file.read_text(), re.M)}
+    taken = {8500, *range(30_000, 31_000)}  # by a plain `serve run`
+    with contextlib.ExitStack() as stack, contextlib.suppress(SetupError):
+        while other := stack.enter_context(private_serve(tmp_path)):
+            ends = "FALLBACK_PROXY_HTTP_PORT", "DIRECT_INGRESS_MAX_HTTP_PORT"
+            taken.update(range(*(int(other[f"RAY_SERVE_{name}"]) for name in ends)))
+    assert len(used) == 2 and len(taken) > 2000 and not used & taken
 
 
 def test_a_lost_ingress_gives_its_places_back(server):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from tokenlift.cli.config_file import default_text, read_config, serve_mode
-from tokenlift.cli.ports import private_haproxy
+from tokenlift.cli.ports import private_serve
 from tokenlift.config import parse_settings
 from tokenlift.errors import SetupError
 from tokenlift.machine import this_machine
@@ -25,9 +25,12 @@ def serve(
 ) -> None:
     if not 0 <= grace < math.inf:
         raise SetupError(f"--grace must be a number of seconds, not {grace}.")
-    with tempfile.TemporaryDirectory(prefix="tokenlift-") as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="tokenlift-") as folder,
+        private_serve(Path(folder)) as private,
+    ):
         file = read_config(config) if config else yaml.safe_load(default_text())
-        variables = {**serve_mode(file), **private_haproxy(Path(folder))}
+        variables = {**serve_mode(file), **private}
         os.environ.update(variables)  # Serve reads them when it is imported
         from tokenlift.deployments.local import serve_until_interrupted
         from tokenlift.deployments.schema import tokenlift_args
