@@ -1,6 +1,7 @@
 """How far requests are drafted, on a simulated clock."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -184,17 +185,18 @@ def test_drafting_does_not_slow_the_reading_of_a_prompt(seed):
             rig.step()
         return rig.elapsed_s - started_s
 
-    assert first_token_s(**WITH_A_MODEL) < 1.02 * first_token_s()
+    assert first_token_s(**WITH_A_MODEL) < 1.001 * first_token_s()  # the stream is a little ahead
 
 
-def test_drafts_that_are_nearly_free_are_checked_beside_a_prompt():
+@pytest.mark.parametrize(("output", "num_checked"), [((), 0), ((7,), 8)], ids=["new", "resumed"])
+def test_nearly_free_drafts_join_a_prefill_unless_a_first_token_waits(output, num_checked):
     rig = Rig(cost=LARGE._replace(token=0.0002, logit_row=1e-5), lookup=True, next_token=copying)
     rig.add(request("stream", random_tokens(60, 0, 40_000), 900))
     for _ in range(10):
         rig.step()
-    rig.add(request("new", random_tokens(100, 1)))
+    rig.add(replace(request("new", random_tokens(100, 1)), output=output))
     batch = rig.step()
-    assert num_drafts(batch) == 8 and batch[-1].count == 100
+    assert num_drafts(batch) == num_checked and batch[-1].count == 100 + len(output)
 
 
 def test_the_draft_model_reads_a_shared_prefix_once():

@@ -220,6 +220,11 @@ class Chunk:
         return is_last and is_decoding and not sequence.is_beam
 
     @property
+    def is_before_first_token(self) -> bool:
+        sequence = self.sequence
+        return self.start < len(sequence.request.prompt) == len(sequence.tokens)
+
+    @property
     def needs_masks(self) -> bool:
         return self.chooses and bool(self.sequence.constraints) and not self.sequence.has_ended
 

@@ -7,14 +7,14 @@ from tokenlift.engine.sequence import Batch, Sequence
 from tokenlift.engine.speculation.market import Draft, Drafter, Market
 
 _HOPELESS = 0.95  # where a row needs a token this likely, the batch is compute-bound
-_SLACK_BESIDE_PROMPTS = 0.02  # of the step: a first token waits for it
+_SLACK_BESIDE_PREFILL = 0.02  # of the step: a resumed stream stands still until it is read
 _KEPT_A_STEP = 0.85
 # Steps that overlap can't have drafts. After some without gain, they overlap until the next look.
 _LOOK_STEPS, _LOOK_PERIOD = 4, 20
 
 
 class Speculator:
-    """The first drafter takes no time to speak of, and is the only one asked beside a prompt."""
+    """The first drafter takes no time to speak of, and is the only one asked beside prefill."""
 
     def __init__(
         self,
@@ -37,12 +37,12 @@ class Speculator:
         return bool(self._drafters) and self._num_dry_steps % _LOOK_PERIOD < _LOOK_STEPS
 
     def extend(self, batch: Batch, stall_s: float = 0.0) -> float:
-        """Returns the time that the drafts add to the step, unless a prompt is waiting for it."""
+        """Returns the time that the drafts add to the step, unless prefill is part of it."""
         self._num_dry_steps += 1
         if all(chunk.start < len(chunk.sequence.request.prompt) for chunk in batch):
             self._num_dry_steps = 0  # what missed in earlier replies says nothing of these
         chunks = {chunk.sequence: chunk for chunk in batch if chunk.may_draft}
-        if not (self._drafters and chunks):
+        if not (self._drafters and chunks) or any(chunk.is_before_first_token for chunk in batch):
             return 0.0
         is_all_decoding = len(chunks) == len(batch)
         market = self._market(batch, list(chunks), is_all_decoding)
@@ -71,7 +71,7 @@ class Speculator:
         if is_all_decoding:  # drafts may lengthen a step as far as a prompt may
             market.slack_s = self._pace.step_s(batch) - market.step_s
         else:
-            market.slack_s = _SLACK_BESIDE_PROMPTS * market.step_s
+            market.slack_s = _SLACK_BESIDE_PREFILL * market.step_s
         return market
 
     def _draft(self, market: Market, drafters: list[Drafter]) -> dict[Sequence, Draft]:
