@@ -52,13 +52,14 @@ class Server(Client):
 
         eventually(lambda: known() == count == len(self.processes("tokenlift:Decoder")), 120)
 
-    def dashboard(self, path, **options):
-        port = re.search(r"dashboard at \S*//127\.0\.0\.1:(\d+)", self.log)[1]
+    def dashboard(self, path, is_json=True, port=None, **options):
+        """Or another of Ray's own ports."""
+        port = port or re.search(r"dashboard at \S*//127\.0\.0\.1:(\d+)", self.log)[1]
         token = (self.home / ".ray/auth_token").read_text().strip()
         headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         answer = Client(int(port)).call(path, headers=headers, **options)
         assert answer.status == 200, answer.text
-        return answer.text and answer.json
+        return answer.json if is_json and answer.text else answer.text
 
     def stop(self, how=signal.SIGINT):
         """Returns the processes that outlived the server, which are then killed."""

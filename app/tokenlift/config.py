@@ -176,6 +176,10 @@ class SloSettings(_Section):
     ttft_ms: _Amount = 400
     tpot_ms: _Amount = 50
 
+    @property
+    def seconds(self) -> tuple[float, float]:
+        return self.ttft_ms / 1000, self.tpot_ms / 1000
+
 
 class BreakerSettings(_Section):
     enabled: bool = True
@@ -217,6 +221,12 @@ class MetricsSettings(_Section):
     require_key: bool = True
 
 
+class RequestLogSettings(_Section):
+    folder: _Path | None = None
+    max_bytes: Annotated[_Count, Field(ge=1024)] = 64 << 20
+    num_backups: Annotated[_Count, Field(le=1000)] = 10
+
+
 class TenantSettings(_Section):
     name: _Text
     api_key_env: _Text | None = None
@@ -227,6 +237,7 @@ class TenantSettings(_Section):
     tokens_per_minute: _Count | None = None
     max_queue_wait_s: _Amount | None = None
     breaker_exempt: bool = False
+    operator: bool = False
 
     @model_validator(mode="after")
     def _has_keys(self) -> Self:
@@ -250,6 +261,7 @@ class Settings(_Section):
     autoscaling: AutoscalingSettings = AutoscalingSettings()
     failover: FailoverSettings = FailoverSettings()
     metrics: MetricsSettings = MetricsSettings()
+    request_log: RequestLogSettings = RequestLogSettings()
     tenants: Annotated[tuple[TenantSettings, ...], BeforeValidator(_as_list)] = ()
 
     @model_validator(mode="after")

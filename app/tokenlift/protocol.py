@@ -37,6 +37,7 @@ class Tenant(NamedTuple):
     max_concurrent: int | None = None
     tokens_per_minute: int | None = None
     is_breaker_exempt: bool = False
+    is_operator: bool = False  # it may see the other tenants' figures
 
 
 class Ban(NamedTuple):
@@ -83,6 +84,8 @@ class Request:
     grammar: str = ""  # in llguidance's form
     thinking: Thinking | None = None  # as the prompt leaves it
     search: Search | None = None  # a beam search has no output until it ends
+    wants_notices: bool = False  # of how far it has come, until its first token
+    waited_s: float = 0.0  # for its grant
 
 
 class Logprobs(NamedTuple):
@@ -112,9 +115,38 @@ class Progress(NamedTuple):
     num_accepted: int = 0  # of its drafts: they are its first tokens
     num_rejected: int = 0
     beams: Sequence["Progress"] = ()  # the whole replies that a search has found, the best first
+    prefill_s: float = 0.0  # sent with the first token
+    notice: str = ""  # for a request that wants them, and then in place of all else
 
 
 HEARTBEAT_S = 0.5
+LANES_S = 30.0  # how far back the console looks
+
+Cell = tuple[str, tuple[str, ...], float]  # a series, its labels' values, and a bucket's edge
+
+
+class Page(NamedTuple):
+    """All that one process has counted since `begun_at`."""
+
+    source: str
+    model: str
+    begun_at: float
+    version: int
+    cells: Mapping[Cell, float]
+    archived: tuple[str, ...] = ()  # the sources whose pages this one replaces
+
+
+class Lane(NamedTuple):
+    """A request's stay in a Decoder. Times are in seconds ago, and None if yet to come."""
+
+    tenant: str
+    num_prompt_tokens: int
+    num_output_tokens: int
+    sent_s: float
+    place: int | None = None
+    started_s: float | None = None
+    first_token_s: float | None = None
+    ended_s: float | None = None
 
 
 class Mail(NamedTuple):
@@ -122,6 +154,7 @@ class Mail(NamedTuple):
 
     progress: list[Progress]
     open_requests: list[str] | None = None  # with a heartbeat: all that it holds of that Ingress's
+    page: Page | None = None  # with a heartbeat, if it has changed
 
 
 class Build(NamedTuple):
@@ -197,10 +230,16 @@ class Load:
     prompt_token_s: float
     step_s: float  # the time that a step with prompt tokens aims at
     is_exclusive: bool = False  # it holds a request that must run alone
+    num_waiting: int = 0  # of its requests, those without a place
 
     @property
     def num_requests(self) -> int:
         return sum(group.num_requests for group in self.groups)
+
+
+class Memory(NamedTuple):
+    used: int = 0
+    size: int = 0
 
 
 @dataclass(frozen=True)
@@ -213,6 +252,17 @@ class Report:
     build: Build = field(default_factory=Build)
     held: tuple[str, ...] = ()  # requests that it has, and that no load counts until a step ends
     fallbacks: tuple[str, ...] = ()  # its kernels that failed the check at start-up
+    hardware: str = ""
+    memory: Memory = field(default_factory=Memory)
+
+
+class Waiting(NamedTuple):
+    """One tenant's part of the queue."""
+
+    tenant: str
+    size: int
+    num_capped: int  # held by the tenant's own limits
+    waits_s: tuple[float, ...]  # of the first few
 
 
 class Census(NamedTuple):
@@ -220,6 +270,11 @@ class Census(NamedTuple):
 
     num_waiting: int
     reports: tuple[Report, ...]
+    lines: tuple[Waiting, ...] = ()
+    tripped: tuple[str, ...] = ()  # Decoders, by their breakers
+    num_ingresses: int = 0
+    pages: Sequence[Page] = ()  # that the one who asks lacks
+    versions: Mapping[str, int] = {}  # of the Scheduler's pages
 
 
 class Refused(Exception):

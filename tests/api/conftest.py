@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import threading
+import time
 
 import pytest
 import uvicorn
@@ -17,6 +18,8 @@ from tokenlift.engine.loop import EngineLoop
 from tokenlift.engine.start import start_engine
 from tokenlift.protocol import Census, Report
 from tokenlift.sizing import make_plan
+from tokenlift.telemetry.counts import Scribe
+from tokenlift.telemetry.monitor import Monitor
 from tokenlift_kernels.cpu import CpuBackend
 
 
@@ -26,7 +29,7 @@ class LocalDecoders:
         self.requests = []
         self.is_saturated = False
         self.before_admission = self.before_start = lambda: asyncio.sleep(0)
-        self._inboxes = {}
+        self._inboxes, self._scribe = {}, Scribe(self.engine.meter.counts, plan.served_name)
         self.loop = EngineLoop(self.engine, self._publish, pytest.fail)
 
     def _publish(self, update):
@@ -37,8 +40,12 @@ class LocalDecoders:
     async def check_ready(self):
         await self.before_admission()
 
-    async def census(self):
-        return Census(0, (Report("local", self.engine.load()),))
+    async def census(self, pages, versions):
+        page = self._scribe.page(time.monotonic())
+        return Census(0, (Report("local", self.engine.load()),), pages=[page])
+
+    async def lanes(self):
+        return {"local": self.engine.lanes()}
 
     async def run(self, request, admitted, take):
         await self.before_admission()
@@ -60,7 +67,10 @@ class LocalServer(Client):
     def __init__(self, port, plan):
         super().__init__(port)
         self.plan, self.decoders = plan, LocalDecoders(plan)
-        self.closing = Closing()
+        self.closing, self.receipts = Closing(), []
+        self.monitor = Monitor(
+            plan.settings, plan.served_name, [lambda r, _: self.receipts.append(r)]
+        )
 
     @property
     def last_request(self):
@@ -78,7 +88,9 @@ def serving(folder, model=None, **settings):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)  # a stalled reader shows
         local = LocalServer(listener.getsockname()[1], plan)
-        app = local.app = create_app(ServedModel(plan), local.decoders, local.closing)
+        app = local.app = create_app(
+            ServedModel(plan), local.decoders, local.closing, local.monitor
+        )
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
         local.loop = asyncio.new_event_loop()
         work = server.serve([listener])

@@ -1,4 +1,5 @@
 import logging
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,10 @@ from tokenlift.errors import SetupError
 from tokenlift.protocol import Tenant
 
 ASK = {"prompt": "the quick brown fox " * 20, "max_tokens": 1}
+CONSOLE = Path(__file__).parents[2] / "app/tokenlift/console"
+OPEN_PATHS = {"/health", "/ready", "/"} | {
+    f"/console/{file.name}" for file in CONSOLE.iterdir() if file.suffix != ".html"
+}
 
 
 @pytest.fixture
@@ -44,11 +49,11 @@ def test_a_key_in_either_header_decides_the_tenant_and_its_terms(make_server, te
         assert (answer.status, answer.json["error"]["code"]) == (401, "invalid_api_key")
 
 
-def test_every_route_but_health_needs_a_key_even_one_added_later(make_server, tenants):
+def test_every_route_but_health_and_files_needs_a_key_even_one_added_later(make_server, tenants):
     server = make_server(tenants=tenants, ingress={"cors_origins": "*"})
     server.app.add_route("/new", lambda request: pytest.fail("it was reached"))
     paths = [route.path_format for route in server.app.routes] + ["/health/", "/nowhere"]
-    assert {path for path in paths if server.call(path).status != 401} == {"/health", "/ready"}
+    assert {path for path in paths if server.call(path).status != 401} == OPEN_PATHS
     assert all(server.call(path, {}).status in (401, 405) for path in paths)
     preflight = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
     assert server.call("/v1/completions", method="OPTIONS", headers=preflight).status == 200
@@ -58,7 +63,7 @@ def test_a_setting_opens_the_metrics_and_nothing_else(make_server, tenants):
     server = make_server(tenants=tenants, metrics={"require_key": False})
     paths = [route.path_format for route in server.app.routes]
     opened = {path: answer.status for path in paths if (answer := server.call(path)).status != 401}
-    assert opened == {"/health": 200, "/ready": 200, "/metrics": 200}
+    assert opened == dict.fromkeys([*OPEN_PATHS, "/metrics"], 200)
 
 
 def test_one_tenant_cannot_see_anothers_prompt_in_the_cache(make_server, tenants):

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from tokenlift.engine.hardware import Hardware
 from tokenlift.engine.utilization import Share, Utilization
 
 
@@ -26,6 +27,14 @@ class Nvml:
         if self.percent[device.uuid] is None:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         return pynvml.c_nvmlUtilization_t(gpu=self.percent[device.uuid], memory=1)
+
+    def nvmlDeviceGetName(self, device):
+        return f"card {device.uuid}"
+
+    def nvmlDeviceGetMemoryInfo(self, device):
+        if self.percent[device.uuid] is None:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return pynvml.c_nvmlMemory_t(total=100, used=self.percent[device.uuid])
 
 
 def readings(uuid):
@@ -51,3 +60,13 @@ def test_without_an_answer_from_nvml_it_is_the_busy_share(monkeypatch, caplog, l
     monkeypatch.setitem(sys.modules, "pynvml", library)
     assert readings(uuid) == [0.25, 0.75]
     assert len(caplog.records) == (uuid is not None)
+
+
+@pytest.mark.parametrize(
+    ("uuid", "name", "memory"),
+    [("bb", "card GPU-bb", (97, 100)), ("MIG-cc", "card MIG-cc", (0, 0)), ("dd", "GPU", (0, 0))],
+)
+def test_a_gpus_name_and_memory_are_nvmls_and_never_the_hosts(monkeypatch, uuid, name, memory):
+    monkeypatch.setitem(sys.modules, "pynvml", Nvml())
+    hardware = Hardware(uuid)
+    assert (hardware.name, hardware.memory()) == (name, memory)

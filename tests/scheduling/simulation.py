@@ -31,9 +31,10 @@ class Call:
 
 
 class Simulation:
-    def __init__(self, num_decoders=1, places=8, **args):
+    def __init__(self, num_decoders=1, places=8, num_pages=4096, cost=COST, **args):
+        self._num_pages = num_pages
         self.settings = parse_settings({"engine": {"max_batch_size": places}, **args})
-        self.queue, self.cost, self.now = Queue(self.settings), StepCost(COST), 0.0
+        self.queue, self.cost, self.now = Queue(self.settings), StepCost(cost), 0.0
         self.calls, self.served = {}, Counter()
         self.batchers, self._free_at, self._arrived = {}, {}, {}
         self._numbers, self._ticked_at = itertools.count(), 0.0
@@ -42,8 +43,8 @@ class Simulation:
 
     def add_decoder(self):
         name = f"decoder {next(self._numbers)}"
-        pace = Pace(self.cost, ttft_s=0.4, tpot_s=0.05, max_step_tokens=512)
-        self.batchers[name] = Batcher(pace, Policy.of(self.settings), 4096, 16, True)
+        pace = Pace(self.cost, *self.settings.slo.seconds, max_step_tokens=512)
+        self.batchers[name] = Batcher(pace, Policy.of(self.settings), self._num_pages, 16, True)
         self._free_at[name], self._arrived[name] = self.now, []
         self._report(name, is_busy=False)
 
@@ -71,8 +72,7 @@ class Simulation:
         batcher = self.batchers[name]
         batch = batcher.plan(self.now)
         self._free_at[name] = self.now + (self.cost.step_s(batch) if batch else 0.02)
-        outcomes = [[Sample(5)] * chunk.num_logits for chunk in batch]
-        for progress in batcher.commit(outcomes) if batch else ():
+        for progress in self._commit(name, batch) if batch else ():
             call = self.calls[progress.request_id]
             if progress.finish == "evicted":
                 call.num_evictions += 1
@@ -86,9 +86,16 @@ class Simulation:
             call.ended_at = self.now if progress.finish else None
         self._report(name, is_busy=bool(batch))
 
+    def _commit(self, name, batch):
+        return self.batchers[name].commit([[Sample(5)] * chunk.num_logits for chunk in batch])
+
+    def _shares(self, name, is_busy):
+        return {"utilization": float(is_busy)}
+
     def _report(self, name, is_busy):
         arrived, self._arrived[name] = tuple(self._arrived[name]), []
-        self.queue.update(Report(name, self.batchers[name].load(), arrived, float(is_busy)))
+        load = self.batchers[name].load()
+        self.queue.update(Report(name, load, arrived, **self._shares(name, is_busy)))
         self._grant()
 
     def _enqueue(self, call, **flags):

@@ -1,8 +1,9 @@
 """The HTTP routes."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -20,18 +21,30 @@ from tokenlift.api.door import Closing, Door
 from tokenlift.api.errors import ApiError, as_api_error
 from tokenlift.api.generation import Decoders
 from tokenlift.api.jobs import Job, chat_job, completion_job
-from tokenlift.api.metrics import metrics_response
 from tokenlift.api.openapi import describe_routes
+from tokenlift.api.operations import Operations
 from tokenlift.api.reply import Reply
 from tokenlift.api.schemas import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody
 from tokenlift.api.served import ServedModel
-from tokenlift.protocol import Refused, Tenant, Unavailable
+from tokenlift.protocol import Refused, Unavailable
+from tokenlift.telemetry.monitor import Monitor
 
 _LARGE_BODY_BYTES = 64 << 10
 _Body = TypeVar("_Body", bound=BaseModel)
+_Generation = TypeVar("_Generation", bound=Generation)
+_Result = TypeVar("_Result")
 
 
-def create_app(model: ServedModel, decoders: Decoders, closing: Closing) -> Starlette:
+def create_app(
+    model: ServedModel, decoders: Decoders, closing: Closing, monitor: Monitor
+) -> Starlette:
+    @contextlib.asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        following = asyncio.create_task(monitor.follow(decoders))
+        yield
+        following.cancel()
+        await monitor.refresh(decoders)  # hands over the last counts
+
     middleware = []
     if origins := model.plan.settings.ingress.cors_origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
@@ -42,15 +55,19 @@ def create_app(model: ServedModel, decoders: Decoders, closing: Closing) -> Star
         [ApiError, HTTPException, Refused, Unavailable, Exception], _error_response
     )
     return Starlette(
-        routes=_Routes(model, decoders, closing).routes,
+        routes=_Routes(model, decoders, closing, monitor).routes,
+        lifespan=lifespan,
         middleware=middleware,
         exception_handlers=handlers,
     )
 
 
 class _Routes:
-    def __init__(self, model: ServedModel, decoders: Decoders, closing: Closing) -> None:
+    def __init__(
+        self, model: ServedModel, decoders: Decoders, closing: Closing, monitor: Monitor
+    ) -> None:
         self._closing = closing
+        self._monitor = monitor
         self._model = model
         self._decoders = decoders
         self._started_at = int(time.time())
@@ -60,8 +77,8 @@ class _Routes:
         self._large_lane = ThreadPoolExecutor(1, "large-bodies")
         self._schemas: dict[str, type[BaseModel]] = {}
         self.routes = [
-            self._post("/v1/chat/completions", ChatBody, self.chat),
-            self._post("/v1/completions", CompletionBody, self.complete),
+            self._generating("/v1/chat/completions", ChatBody, self.chat),
+            self._generating("/v1/completions", CompletionBody, self.complete),
             self._post("/tokenize", TokenizeBody, self.tokenize),
             self._post("/detokenize", DetokenizeBody, self.detokenize),
             Route("/v1/models", self.list_models),
@@ -69,40 +86,62 @@ class _Routes:
             Route("/tokenizer_info", self.tokenizer_info),
             Route("/health", self.health),
             Route("/ready", self.ready),
-            Route("/metrics", self.metrics),
+            *Operations(model.plan, monitor, decoders).routes,
             Route("/openapi.json", self.openapi),
         ]
 
-    def _post(
-        self, path: str, schema: type[_Body], handle: Callable[[_Body, Tenant], Response]
-    ) -> Route:
-        settings = self._model.plan.settings
-
+    def _post(self, path: str, schema: type[_Body], handle: Callable[[_Body], Response]) -> Route:
         async def endpoint(request: Request) -> Response:
-            body = await read_body(
-                request, settings.limits.max_body_bytes, settings.ingress.client_timeout_s
-            )
-            if issubclass(schema, Generation):
-                self._model.refusals.check(request.scope["tenant"].name, time.monotonic())
-            lane = self._large_lane if len(body) > _LARGE_BODY_BYTES else self._small_lane
-            response: Awaitable[Response] = asyncio.get_running_loop().run_in_executor(
-                lane, lambda: handle(parse_body(body, schema), request.scope["tenant"])
-            )
-            return await response
+            body = await self._read(request)
+            return await self._in_lane(body, lambda: handle(parse_body(body, schema)))
 
-        endpoint.__doc__ = handle.__doc__
-        self._schemas[path] = schema
+        endpoint.__doc__, self._schemas[path] = handle.__doc__, schema
         return Route(path, endpoint, methods=["POST"])
 
-    def chat(self, body: ChatBody, tenant: Tenant) -> Response:
+    def _generating(
+        self, path: str, schema: type[_Generation], make_job: Callable[[_Generation], Job]
+    ) -> Route:
+        """Each request closes one receipt: here if it gets no reply, and otherwise in that."""
+        parts = self._model, self._decoders, self._closing, self._monitor
+
+        async def endpoint(request: Request) -> Response:
+            receipt, reply = self._monitor.open(request.scope["tenant"]), None
+            try:
+                body = await self._read(request)
+                receipt.arrived_at = time.monotonic()  # a slow upload is no wait of ours
+                self._model.refusals.check(receipt.tenant.name, receipt.arrived_at)
+                reply = await self._in_lane(
+                    body, lambda: Reply(make_job(parse_body(body, schema)), receipt, *parts)
+                )
+                return reply
+            except Exception as cause:
+                (error := as_api_error(cause)).enter_in(receipt)
+                return error.to_response()
+            finally:
+                if reply is None:
+                    self._monitor.close(receipt)
+
+        endpoint.__doc__, self._schemas[path] = make_job.__doc__, schema
+        return Route(path, endpoint, methods=["POST"])
+
+    async def _read(self, request: Request) -> bytes:
+        settings = self._model.plan.settings
+        max_bytes, timeout_s = settings.limits.max_body_bytes, settings.ingress.client_timeout_s
+        return await read_body(request, max_bytes, timeout_s)
+
+    def _in_lane(self, body: bytes, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
+        lane = self._large_lane if len(body) > _LARGE_BODY_BYTES else self._small_lane
+        return asyncio.get_running_loop().run_in_executor(lane, work)
+
+    def chat(self, body: ChatBody) -> Job:
         """Reply to a conversation, as OpenAI's Chat Completions does."""
-        return self._reply(chat_job(body, self._model), tenant)
+        return chat_job(body, self._model)
 
-    def complete(self, body: CompletionBody, tenant: Tenant) -> Response:
+    def complete(self, body: CompletionBody) -> Job:
         """Continue one or more prompts, as OpenAI's Completions does."""
-        return self._reply(completion_job(body, self._model), tenant)
+        return completion_job(body, self._model)
 
-    def tokenize(self, body: TokenizeBody, tenant: Tenant) -> Response:
+    def tokenize(self, body: TokenizeBody) -> Response:
         """The token ids of a prompt, or of a conversation."""
         model = self._model
         model.check_name(body.model)
@@ -117,7 +156,7 @@ class _Routes:
         limit = model.plan.max_context
         return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 
-    def detokenize(self, body: DetokenizeBody, tenant: Tenant) -> Response:
+    def detokenize(self, body: DetokenizeBody) -> Response:
         """The text of token ids, with control tokens written out."""
         self._model.check_name(body.model)
         self._model.check_tokens(body.tokens, "tokens")
@@ -152,16 +191,9 @@ class _Routes:
         await self._decoders.check_ready()
         return JSONResponse({"status": "ready"})
 
-    async def metrics(self, request: Request) -> Response:
-        """The whole server's gauges, in Prometheus's text format."""
-        return metrics_response(await self._decoders.census(), self._model.plan.served_name)
-
     async def openapi(self, request: Request) -> Response:
         """This description."""
         return JSONResponse(describe_routes(self.routes, self._schemas))
-
-    def _reply(self, job: Job, tenant: Tenant) -> Reply:
-        return Reply(job, tenant, self._model, self._decoders, self._closing)
 
     def _card(self, name: str) -> dict[str, object]:
         return {

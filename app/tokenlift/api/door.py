@@ -7,6 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenlift.api.errors import ApiError, as_api_error
 from tokenlift.api.keys import Keyring
+from tokenlift.api.operations import CONSOLE_FILES
 from tokenlift.config import Settings
 from tokenlift.protocol import Unavailable
 
@@ -51,7 +52,7 @@ class Door:
         self._keyring = Keyring(settings, is_strict=False)
         self._closing = closing
         # Any other path needs a key, so a new route is guarded until it is named here.
-        self._open_paths = {"/health", "/ready"}
+        self._open_paths = {"/health", "/ready", *CONSOLE_FILES}
         if not settings.metrics.require_key:
             self._open_paths.add("/metrics")
 

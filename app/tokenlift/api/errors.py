@@ -6,6 +6,7 @@ import logging
 from starlette.responses import Response
 
 from tokenlift.protocol import Refused, Unavailable
+from tokenlift.telemetry.receipt import Outcome, Receipt
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +18,11 @@ class ApiError(Exception):
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
         self.retry_after_s = 1
+
+    def enter_in(self, receipt: Receipt) -> None:
+        outcomes: dict[int, Outcome] = {408: "cancelled", 429: "refused"}
+        receipt.outcome = outcomes.get(self.status, "failed" if self.status >= 500 else "invalid")
+        receipt.error_code = self.code
 
     def to_json(self) -> str:
         kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"

@@ -23,8 +23,9 @@ class Format(ABC):
     def __init__(self, model: ServedModel, has_logprobs: bool, is_streamed: bool) -> None:
         self._vocabulary = model.vocabulary
         self._has_logprobs = has_logprobs
+        self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": self.id,
             "object": self.chunk_object if is_streamed else self.whole_object,
             "created": int(time.time()),
             "model": model.names[0],
@@ -35,8 +36,9 @@ class Format(ABC):
     def mark_degraded(self, action: str) -> None:
         self._head += f',"degraded":{to_json(action)}'
 
-    def envelope(self, choices: str, usage: Json | None = None) -> str:
+    def envelope(self, choices: str, usage: Json | None = None, timings: Json | None = None) -> str:
         tail = f',"usage":{to_json(usage)}' if usage else ""
+        tail += f',"timings":{to_json(timings)}' if timings else ""
         return f'{self._head},"choices":[{choices}]{tail}}}'
 
     @abstractmethod

@@ -10,10 +10,12 @@ from typing import Protocol
 from tokenlift.api.choice import Choice, Delta
 from tokenlift.api.jobs import Job
 from tokenlift.api.served import ServedModel
-from tokenlift.protocol import Census, Progress, Refused, Request, Tenant
+from tokenlift.protocol import Progress, Refused, Request
+from tokenlift.telemetry.monitor import Cluster
+from tokenlift.telemetry.receipt import Receipt
 
 
-class Decoders(Protocol):
+class Decoders(Cluster, Protocol):
     async def run(
         self,
         request: Request,
@@ -29,8 +31,6 @@ class Decoders(Protocol):
     async def check_ready(self) -> None:
         """Raises Unavailable unless a request would be served."""
 
-    async def census(self) -> Census: ...
-
 
 class Generation:
     """Use as a context manager: leaving it cancels whatever still runs.
@@ -39,9 +39,12 @@ class Generation:
     a reply is neither refused nor degraded in part.
     """
 
-    def __init__(self, job: Job, tenant: Tenant, model: ServedModel, decoders: Decoders) -> None:
+    def __init__(self, job: Job, receipt: Receipt, model: ServedModel, decoders: Decoders) -> None:
         self.degradation: str | None = None
-        self._tenant = tenant
+        self.notice = ""  # the latest word of how far it has come, for a stream that asks
+        self._wants_notices = job.body.stream and job.body.stream_options.include_progress
+        self._receipt = receipt
+        self._tenant = tenant = receipt.tenant
         self._decoders = decoders
         self._refusals = model.refusals
         self._breaker = model.plan.settings.breaker
@@ -58,7 +61,7 @@ class Generation:
         # One request yields one choice, or all of a beam search's.
         size = n if search else 1
         groups = [choices[first : first + size] for first in range(0, len(choices), size)]
-        self._unstarted = iter(groups)
+        self._first_group, self._unstarted = groups[0], iter(groups)
         self._num_unfinished = len(groups)
         # More at once would only take other clients' room in the queue.
         num_places = model.plan.settings.engine.num_places
@@ -88,13 +91,16 @@ class Generation:
         return self._num_unfinished == 0 and not self._deltas
 
     async def admission(self) -> None:
-        """Wait until a choice has a place; raises if the job is refused."""
-        while not self._is_admitted:
+        """Wait until a choice has a place, or there is a notice; raises if the job is refused."""
+        while not (self._is_admitted or self.notice):
             await self._change()
 
-    async def next_deltas(self) -> list[Delta]:
-        """All that came since the last call. A failure is raised after what came before it."""
-        while not self._deltas:
+    async def next_deltas(self, last_notice: str = "") -> list[Delta]:
+        """All that came since the last call, which may be only a new notice.
+
+        A failure is raised after what came before it.
+        """
+        while not self._deltas and self.notice == last_notice:
             await self._change()
         deltas, self._deltas = self._deltas, []
         return deltas
@@ -142,20 +148,29 @@ class Generation:
             may_degrade=self._may_degrade and not self._is_admitted,
             num_followers=0 if self._is_admitted else self._width - 1,
             is_admitted=self._is_admitted,
+            wants_notices=self._wants_notices,
         )
 
     def _admit(self, choice: Choice, is_degraded: bool) -> Request:
         if not self._is_admitted:
             self._is_admitted = True
             self.degradation = self._breaker.action if is_degraded else None
+            self._receipt.is_degraded = is_degraded
             self._workers += [asyncio.create_task(self._work()) for _ in range(self._width - 1)]
             self._changed.set()
         return self._request_of(choice)
 
     def _take(self, group: list[Choice], progress: Progress) -> bool:
-        for choice, own in zip(group, progress.beams or [progress], strict=False):
-            self._deltas += choice.advance(own)
         self._changed.set()
+        if progress.notice:
+            if self._receipt.first_token_at is None and group is self._first_group:
+                self.notice = progress.notice
+            return False
+        now = time.monotonic()
+        for choice, own in zip(group, progress.beams or [progress], strict=False):
+            self._deltas += (deltas := choice.advance(own))
+            count = len(deltas) if deltas[0].num_tokens else 0
+            self._receipt.note_tokens(deltas[0].index, count, progress.prefill_s, now)
         has_finished = self._deltas[-1].finish is not None
         self._num_unfinished -= has_finished
         return has_finished

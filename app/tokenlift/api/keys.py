@@ -30,7 +30,7 @@ class Keyring:
     def tenant_of(self, key: bytes) -> Tenant | None:
         """Without tenants, any key or none gives the one tenant that everybody is."""
         if not self._settings.tenants:
-            return Tenant(max_wait_s=self._settings.scheduling.max_queue_wait_s)
+            return Tenant(max_wait_s=self._settings.scheduling.max_queue_wait_s, is_operator=True)
         if time.monotonic() - self._read_at > _REREAD_PERIOD_S:
             self._reread()
         digest, found = hashlib.sha256(key).digest(), None
@@ -87,6 +87,7 @@ class Keyring:
             tenant.max_concurrent_requests,
             tenant.tokens_per_minute,
             tenant.breaker_exempt,
+            tenant.operator,
         )
 
     def _complain(self, tenant: TenantSettings, complaint: str) -> None:

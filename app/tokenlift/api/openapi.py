@@ -15,7 +15,7 @@ def describe_routes(routes: list[Route], schemas: Mapping[str, type[BaseModel]])
         ref_template="#/components/schemas/{model}",
     )
     paths = {}
-    for route in routes:
+    for route in (route for route in routes if route.include_in_schema):
         operation: dict[str, Any] = {
             "summary": route.endpoint.__doc__,
             "parameters": [

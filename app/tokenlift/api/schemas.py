@@ -125,6 +125,7 @@ class Addressed(_Object):
 class StreamOptions(_Object):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+    include_progress: bool = False
 
 
 class JsonSchema(_Object):

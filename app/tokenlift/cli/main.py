@@ -50,6 +50,10 @@ def _parser() -> argparse.ArgumentParser:
         add("serving", name, summary).add_argument(
             "file", nargs="?", type=Path, default=Path("serve_config.yaml"), help="(%(default)s)"
         )
+    diagnose = add("diagnose", "diagnose", "Say what slows a running server, and what to change.")
+    diagnose.add_argument("url", nargs="?", default="http://127.0.0.1:8000", help="(%(default)s)")
+    diagnose.add_argument("--window", type=int, default=60, help="seconds to look back (60)")
+    diagnose.epilog = "With tenants set, put an operator's key in TOKENLIFT_API_KEY."
     selftest = add(
         "selftest", "selftest", "Check the GPU's kernels, and time steps on random weights."
     )

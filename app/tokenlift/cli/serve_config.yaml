@@ -90,6 +90,10 @@ applications:
       step_timeout_s: 30      # and one whose step takes this long has hung
     metrics:
       require_key: true       # with tenants set; false opens /metrics to any scraper
+    request_log:              # one JSON line for each request, in a file for each Ingress
+      folder: null            # by default, with Ray's logs
+      max_bytes: 67108864     # a full file is renamed, and a new one begun
+      num_backups: 10         # older ones are deleted
     tenants: []               # none: no keys. For example:
     # tenants:
     # - name: web
@@ -101,3 +105,4 @@ applications:
     #   tokens_per_minute: null
     #   max_queue_wait_s: null          # in place of the one under scheduling
     #   breaker_exempt: false
+    #   operator: false                 # true: it sees every tenant's figures, and the diagnosis

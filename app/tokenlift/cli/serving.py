@@ -75,8 +75,10 @@ def _checked_plan(args: Mapping[str, Any]) -> "Plan":
     from tokenlift.api.keys import Keyring
     from tokenlift.api.served import ServedModel
     from tokenlift.sizing import make_plan
+    from tokenlift.telemetry.request_log import check_folder
 
     Keyring(settings)
+    check_folder(settings.request_log)
     plan = make_plan(settings)
     ServedModel(plan)  # loads the tokenizer and the chat template
     print(plan.summary(), flush=True)

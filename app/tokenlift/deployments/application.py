@@ -21,6 +21,7 @@ from tokenlift.errors import SetupError
 from tokenlift.logs import log_to_terminal
 from tokenlift.machine import Machine, this_machine
 from tokenlift.sizing import Plan, make_plan, wants_gpus
+from tokenlift.telemetry.request_log import check_folder
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +40,10 @@ def build_application(
     try:
         settings = parse_settings(args)
         plan = make_plan(settings, *_decoder_machines(settings))
-        # A bad tokenizer, template or key fails here, not in each Ingress.
+        # A bad tokenizer, template, key or folder fails here, not in each Ingress.
         ServedModel(plan)
         Keyring(settings)
+        check_folder(settings.request_log)
     except SetupError as error:
         log.error("%s\nThe server did not start. Stop it with Ctrl-C.", error)
         # Serve retries a build that fails in any other way, and buries the message.

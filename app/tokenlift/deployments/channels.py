@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from tokenlift.protocol import HEARTBEAT_S, Mail, Progress
+from tokenlift.protocol import HEARTBEAT_S, Mail, Page, Progress
 
 _MAX_IDLE_S = 8.0  # an Ingress hangs up before this, unless Serve loses that call
 
 
 class Channel:
-    def __init__(self) -> None:
+    def __init__(self, page: Page) -> None:
         # Set to true once a request's last progress has been sent, and to false to cancel it.
         self.runs: dict[str, asyncio.Future[bool]] = {}
         self._outbox: list[Progress] = []
@@ -17,13 +17,15 @@ class Channel:
         self._is_beat_due = False
         self._idle_s = 0.0
         self._is_open = True
-        self.beat()  # the first tells the Ingress that the link is up
+        self._sent_page: Page | None = None
+        self.beat(page)  # the first tells the Ingress that the link is up
 
     def post(self, progress: Progress) -> None:
         self._outbox.append(progress)
         self._has_mail.set()
 
-    def beat(self) -> None:
+    def beat(self, page: Page) -> None:
+        self._page = page
         self._idle_s = 0.0 if self.runs else self._idle_s + HEARTBEAT_S
         self._is_beat_due = True
         self._has_mail.set()
@@ -39,8 +41,9 @@ class Channel:
         while self._is_open and self._idle_s < _MAX_IDLE_S:
             await self._has_mail.wait()
             self._has_mail.clear()
-            mail = Mail(self._outbox, list(self.runs) if self._is_beat_due else None)
-            self._outbox, self._is_beat_due = [], False
+            page = None if self._page is self._sent_page else self._page
+            mail = Mail(self._outbox, list(self.runs) if self._is_beat_due else None, page)
+            self._outbox, self._is_beat_due, self._sent_page = [], False, self._page
             yield mail
             for progress in mail.progress:
                 self._idle_s = 0.0

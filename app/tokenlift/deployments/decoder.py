@@ -15,10 +15,12 @@ from ray import serve
 from tokenlift.deployments.autoscaling import WANTED
 from tokenlift.deployments.calls import WrongDecoder, death_of, detach
 from tokenlift.deployments.channels import Channel
+from tokenlift.deployments.ray_telemetry import log_as_replica
+from tokenlift.engine.hardware import Hardware
 from tokenlift.engine.utilization import Share, Utilization
-from tokenlift.logs import log_to_terminal
-from tokenlift.protocol import HEARTBEAT_S, Mail, Report, Request
+from tokenlift.protocol import HEARTBEAT_S, Lane, Mail, Report, Request
 from tokenlift.sizing import Plan
+from tokenlift.telemetry.counts import Scribe
 
 if TYPE_CHECKING:
     from tokenlift.engine.loop import Update
@@ -43,7 +45,7 @@ class Decoder:
         from tokenlift.engine.loop import EngineLoop
         from tokenlift.engine.start import start_engine
 
-        log_to_terminal()
+        log_as_replica()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._step_timeout_s = plan.settings.failover.step_timeout_s
         log.info("Loading %s", plan.settings.model.id)
@@ -57,8 +59,14 @@ class Decoder:
         self._channel_of: dict[str, Channel] = {}  # by request
         self._held: set[str] = set()
         self._watchers: set[_Watcher] = set()
+        self._hardware, self._lanes = Hardware(backend.gpu_uuid), engine.lanes
+        self._scribe = Scribe(engine.meter.counts, plan.served_name)
         self._report = Report(
-            self._id, engine.load(), build=plan.build, fallbacks=backend.fallbacks
+            self._id,
+            engine.load(),
+            build=plan.build,
+            fallbacks=backend.fallbacks,
+            hardware=self._hardware.name,
         )
         self._num_wanted, self._uncalled_s = 0, _FORGOTTEN_S
         # Serve may construct a replica outside the loop that runs its methods.
@@ -81,7 +89,7 @@ class Decoder:
     ) -> AsyncIterator[Mail]:
         """One message a step, for all requests of one Ingress. They end when it hangs up."""
         self._answer_to(decoder_id)
-        channel = self._channels[channel_id] = Channel()
+        channel = self._channels[channel_id] = Channel(self._scribe.page(time.monotonic()))
         vigil = detach(death_of(ingress))
         vigil.add_done_callback(lambda _: channel.close())
         try:
@@ -135,6 +143,9 @@ class Decoder:
         finally:
             self._watchers.remove(watcher)
 
+    async def lanes(self) -> tuple[str, list[Lane]]:
+        return self._id, self._lanes()
+
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {WANTED: self._num_wanted} if self._uncalled_s < _FORGOTTEN_S else {}
 
@@ -156,10 +167,17 @@ class Decoder:
                     f"A step has taken more than failover.step_timeout_s ({self._step_timeout_s:g})"
                 )
             self._uncalled_s += HEARTBEAT_S
-            utilization, work_share = self._utilization.read(now), self._work.read(now)
-            self._tell(replace(self._report, utilization=utilization, work_share=work_share), [])
+            report = replace(
+                self._report,
+                utilization=self._utilization.read(now),
+                work_share=self._work.read(now),
+                memory=self._hardware.memory(),
+            )
+            self._tell(report, [])
+            # The counts go by way of the Ingresses, which still hear from a Decoder that drains.
+            page = self._scribe.page(now)
             for channel in self._channels.values():
-                channel.beat()
+                channel.beat(page)
 
     def _publish(self, update: "Update") -> None:
         assert self._heart is not None  # the engine is idle until `run` has started it

@@ -12,7 +12,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from tokenlift.deployments.calls import WrongDecoder, call, detach, listen, own_actor_name
-from tokenlift.protocol import HEARTBEAT_S, Mail, Progress, Request
+from tokenlift.protocol import HEARTBEAT_S, Mail, Page, Progress, Request
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,15 @@ class _Reader:
 
 
 class Link:
-    def __init__(self, decoder: DeploymentHandle[Any], decoder_id: str, silence_s: float) -> None:
+    def __init__(
+        self,
+        decoder: DeploymentHandle[Any],
+        decoder_id: str,
+        silence_s: float,
+        take_page: Callable[[Page], None],
+    ) -> None:
         self.is_open = True
+        self._take_page = take_page
         self._decoder = decoder
         self._decoder_id = decoder_id
         self._channel_id = secrets.token_hex(8)
@@ -98,6 +105,8 @@ class Link:
                     reader.end(Ending.FINISHED if progress.finish else Ending.DROPPED)
             except Exception as error:  # that request's, not the stream's
                 reader.ending.set_exception(error)
+        if mail.page:
+            self._take_page(mail.page)
         if mail.open_requests is not None:
             self._is_up.set()
             self._reconcile(set(mail.open_requests))

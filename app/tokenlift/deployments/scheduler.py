@@ -4,22 +4,25 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
 from tokenlift.deployments.calls import ask_each, call, death_of, detach, listen
+from tokenlift.deployments.ray_telemetry import RayGauges, log_as_replica
 from tokenlift.deployments.status import announce, start_failure
-from tokenlift.logs import log_to_terminal
-from tokenlift.protocol import Build, Census, Grant, Refused, Ticket, Unavailable
+from tokenlift.protocol import Build, Census, Grant, Page, Refused, Ticket, Unavailable
 from tokenlift.scheduling.queue import Queue, Rejections
 from tokenlift.sizing import Plan
+from tokenlift.telemetry.book import Book
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
 _ROLL_CALL_S = 1.0
+_PUBLISH_S = 2.0
+_INGRESS_SILENCE_S = 3.0
 
 # Errors are returned: Serve logs a traceback for each that is raised, and refusals come in floods.
 _Answer = Grant | Refused | Unavailable
@@ -27,7 +30,7 @@ _Answer = Grant | Refused | Unavailable
 
 class Scheduler:
     async def __init__(self, plan: Plan, decoder: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
-        log_to_terminal()
+        log_as_replica()
         log.info("The Scheduler has started")
         self._settings = plan.settings
         self._decoder = decoder
@@ -36,10 +39,13 @@ class Scheduler:
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._deaths: dict[str, asyncio.Task[None]] = {}
         self._tripped: set[str] = set()
+        self._book, self._ray_gauges = Book(plan.served_name), RayGauges()
+        self._heard_at: dict[str, float] = {}  # by Ingress
         chores = (
             self._tick,
             self._call_the_roll,
             self._wake_a_decoder,
+            self._publish,
             self._learn_why_none_starts,
         )
         self._background = [detach(announce(plan)), *(detach(_repeat(chore)) for chore in chores)]
@@ -69,8 +75,23 @@ class Scheduler:
             return Unavailable("No Decoder is up yet.")
         return None
 
-    async def census(self) -> Census:
-        return Census(len(self._queue), tuple(c.report for c in self._queue.decoders.values()))
+    async def census(
+        self, ingress: str, pages: Sequence[Page], versions: Mapping[str, int]
+    ) -> Census:
+        now = self._heard_at[ingress] = time.monotonic()
+        self._book.merge(pages, now)
+        return self._census(now)._replace(
+            pages=self._book.newer_than(versions), versions=self._book.versions()
+        )
+
+    async def positions(self, request_ids: list[str]) -> dict[str, int]:
+        return self._queue.positions(set(request_ids))
+
+    def _census(self, now: float) -> Census:
+        self._heard_at = {
+            n: at for n, at in self._heard_at.items() if now - at < _INGRESS_SILENCE_S
+        }
+        return self._queue.census(now)._replace(num_ingresses=len(self._heard_at))
 
     def _death_of(self, ingress: str) -> asyncio.Task[None]:
         if ingress not in self._deaths:
@@ -96,6 +117,11 @@ class Scheduler:
         for name in tripped ^ self._tripped:
             log.info("The breaker of Decoder %s %s", name, "trips" if name in tripped else "resets")
         self._tripped = tripped
+
+    async def _publish(self) -> None:
+        self._ray_gauges.set(self._census(now := time.monotonic()))
+        self._book.archive(now)
+        await asyncio.sleep(_PUBLISH_S)
 
     async def _call_the_roll(self) -> None:
         news = self._queue.demand.num_wanted, self._queue.roomy_decoders()

@@ -50,9 +50,8 @@ def _greet(plan: Plan, host: str, port: int) -> None:
             "Add `tenants` to its settings.",
             host,
         )
-    log.info(
-        "Ready: %s at http://%s:%d/v1", plan.served_name, f"[{host}]" if ":" in host else host, port
-    )
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    log.info("Ready: %s at %s/v1, and the console at %s/", plan.served_name, url, url)
 
 
 async def _application() -> ApplicationStatusOverview | None:

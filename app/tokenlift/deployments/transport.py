@@ -4,17 +4,20 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-from tokenlift.deployments.calls import call, detach, own_actor_name
+from tokenlift.deployments.calls import ask_each, call, detach, own_actor_name
 from tokenlift.deployments.link import Ending, Link, Take
-from tokenlift.protocol import Census, Grant, Progress, Request, Ticket, Unavailable
+from tokenlift.deployments.positions import Positions
+from tokenlift.protocol import Census, Grant, Lane, Page, Progress, Request, Ticket, Unavailable
 from tokenlift.scheduling.prefixes import prefix_hashes
 from tokenlift.sizing import Plan
+from tokenlift.telemetry.monitor import Monitor
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +25,19 @@ _DEATHS_BEFORE_ALONE = 2
 _MAX_MISSES = 30  # in a row
 _RETRY_PAUSE_S = 0.25
 _ASK_TIMEOUT_S = 2.0
+_LANES_TIMEOUT_S = 0.5
 
 
 class Transport:
     def __init__(
-        self, plan: Plan, scheduler: DeploymentHandle[Any], decoder: DeploymentHandle[Any]
+        self,
+        plan: Plan,
+        scheduler: DeploymentHandle[Any],
+        decoder: DeploymentHandle[Any],
+        monitor: Monitor,
     ) -> None:
+        self._monitor = monitor
+        self._positions = Positions(partial(_ask, scheduler.positions))
         self._plan = plan
         self._name = own_actor_name()
         self._scheduler = scheduler
@@ -35,6 +45,26 @@ class Transport:
         self._links: dict[str, Link] = {}
 
     async def run(self, request: Request, admitted: Callable[[bool], Request], take: Take) -> None:
+        if not request.wants_notices:
+            return await self._carry(request, admitted, take)
+        first_id = f"{request.id}.0"
+
+        def take_from_decoder(progress: Progress) -> bool:
+            self._positions.drop(first_id)
+            return take(progress)
+
+        def tell(position: int) -> None:
+            take(Progress(first_id, (), notice=f"queued, position {position}"))
+
+        self._positions.follow(first_id, tell)
+        try:
+            await self._carry(request, admitted, take_from_decoder)
+        finally:
+            self._positions.drop(first_id)
+
+    async def _carry(
+        self, request: Request, admitted: Callable[[bool], Request], take: Take
+    ) -> None:
         """One path serves eviction, draining and failover: queue again, with the output so far."""
         name, output = request.id, list[int]()
 
@@ -46,16 +76,25 @@ class Transport:
         for attempt in itertools.count():
             # An id of its own, because a Decoder may still hold the last attempt.
             request = replace(request, id=f"{name}.{attempt}", output=tuple(output))
+            asked_at = time.monotonic()
             grant = await detach(self._acquire(self._ticket(request, attempt > 0, suspect)))
+            self._positions.note_grant(grant.request_id)
             request = admitted(grant.is_degraded) if attempt == 0 else request
-            request = replace(request, id=grant.request_id, priority=grant.priority)
+            request = replace(
+                request,
+                id=grant.request_id,
+                priority=grant.priority,
+                waited_s=time.monotonic() - asked_at,
+            )
             ending = await self._link_to(grant.decoder_id).run(request, keep)
             if ending in (Ending.FINISHED, Ending.DROPPED):
                 return
 
             suspect = None if ending is Ending.EVICTED else grant.decoder_id
             num_misses = num_misses + 1 if ending is Ending.MISSED else 0
-            num_deaths += ending is Ending.LOST
+            if ending is Ending.LOST:
+                num_deaths += 1
+                self._monitor.note_failover(request.tenant)
             if num_misses > _MAX_MISSES:
                 raise Unavailable("No Decoder could be reached. Send the request again.")
             if num_deaths > _DEATHS_BEFORE_ALONE:
@@ -68,9 +107,12 @@ class Transport:
         if error := await _ask(self._scheduler.check_ready, self._plan.build):
             raise error
 
-    async def census(self) -> Census:
-        census: Census = await _ask(self._scheduler.census)
+    async def census(self, pages: Sequence[Page], versions: Mapping[str, int]) -> Census:
+        census: Census = await _ask(self._scheduler.census, self._name, pages, versions)
         return census
+
+    async def lanes(self) -> dict[str, list[Lane]]:
+        return dict(await detach(ask_each(self._decoder, "lanes", timeout_s=_LANES_TIMEOUT_S)))
 
     def _ticket(self, request: Request, is_resumed: bool, suspect: str | None) -> Ticket:
         sampling, tokens = request.sampling, [*request.prompt, *request.output]
@@ -121,7 +163,8 @@ class Transport:
         if link is None or not link.is_open:
             self._links = {name: other for name, other in self._links.items() if other.is_open}
             silence_s = self._plan.settings.failover.silence_timeout_s
-            link = self._links[decoder_id] = Link(self._decoder, decoder_id, silence_s)
+            link = Link(self._decoder, decoder_id, silence_s, self._monitor.take_page)
+            self._links[decoder_id] = link
         return link
 
 

@@ -17,6 +17,7 @@ from tokenlift.protocol import Load, Progress, Request
 class Stats:
     num_computed_tokens: int = 0
     num_preemptions: int = 0
+    num_overtaken: int = 0  # of those, for a higher priority and not for want of pages
 
 
 def _rank(sequence: Sequence) -> int:
@@ -53,6 +54,10 @@ class Batcher:
     @property
     def has_work(self) -> bool:
         return bool(self._sequences or self._in_flight)
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return list(self._waiting)
 
     def add(
         self, request: Request, now: float = 0.0, constraints: Iterable[Constraint] = ()
@@ -161,6 +166,7 @@ class Batcher:
             prompt_token_s=cost.seconds.token,
             step_s=self._step_s,
             is_exclusive=any(s.request.is_alone for s in self._sequences.values()),
+            num_waiting=len(self._waiting),
         )
 
     def _num_places(self) -> int:
@@ -206,6 +212,7 @@ class Batcher:
                 return  # a step in flight is about to free a row, and its pages
             self._evicted.append(self._evict(self._running[-1]))
             self.stats.num_preemptions += 1
+            self.stats.num_overtaken += 1
 
     def _evict(self, sequence: Sequence) -> Progress:
         self._remove(sequence)

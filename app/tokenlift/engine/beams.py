@@ -32,6 +32,7 @@ class _Search:
         assert request.search
         self.request = request
         self.beams: list[_Beam] = []
+        self.started_at = math.inf
         self._width, self._length_penalty = request.search
         self._ended: list[tuple[float, Progress]] = []  # the best first
 
@@ -104,11 +105,12 @@ class Searches:
     ) -> Progress | None:
         if progress.finish in ("error", "evicted"):
             return progress._replace(request_id=search.request.id)
+        search.started_at = min(search.started_at, now - progress.prefill_s)
         beam.choices = progress.logprobs[0].top if progress.logprobs else []
         if any(other.choices is None for other in search.beams):
             return None
         if not (candidates := search.choose()):
-            return search.result()
+            return search.result()._replace(prefill_s=now - search.started_at)
         self._branch(search, candidates, now)
         return None
 

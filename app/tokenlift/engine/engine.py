@@ -12,13 +12,14 @@ from tokenlift.engine.budget import Pace
 from tokenlift.engine.cost import StepCost
 from tokenlift.engine.launched import Launched
 from tokenlift.engine.loading import load
+from tokenlift.engine.meter import Meter
 from tokenlift.engine.runner import Runner
 from tokenlift.engine.sequence import Constraint
 from tokenlift.engine.speculation.lookup import LookupDrafter
 from tokenlift.engine.speculation.market import Drafter
 from tokenlift.engine.speculation.model import ModelDrafter
 from tokenlift.engine.speculation.speculator import Speculator
-from tokenlift.protocol import Load, Progress, Request
+from tokenlift.protocol import Lane, Load, Progress, Request
 from tokenlift_kernels.ops import Backend
 from tokenlift_kernels.state import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Abandoned
 
@@ -57,6 +58,7 @@ class Engine:
             self._drafters(), self._pace, plan.max_drafts, self._batcher.make_room
         )
         self._searches = Searches(self._batcher, loaded.copy_page)
+        self.meter = Meter()
         self._step_ended_at = 0.0
         self._launched: deque[Launched] = deque()
         self.work_s = 0.0  # spent on tokens so far, beyond reading the weights
@@ -79,6 +81,10 @@ class Engine:
 
     def load(self) -> Load:
         return self._batcher.load()
+
+    def lanes(self) -> list[Lane]:
+        """From any thread."""
+        return self.meter.lanes(self._batcher.waiting, time.monotonic())
 
     def announce(self, request_id: str) -> None:
         """From any thread: the request is about to be added, and must not wait for drafts."""
@@ -127,10 +133,12 @@ class Engine:
         if not any(chunk.drafts for chunk in launched.batch):  # those fill time that is spare
             self.work_s += max(0.0, elapsed_s - self._pace.cost.seconds.step)
         self._warn_if_slow()
-        progress = self._batcher.commit(outcomes)
+        progress, now = self._batcher.commit(outcomes), time.monotonic()
         for following in self._launched:  # its masks may have waited for these tokens
             following.sample()
-        return self._searches.absorb(progress, time.monotonic())
+        self.meter.note(self.stats)
+        progress = self.meter.observe(launched.batch, progress, elapsed_s, now)
+        return self._searches.absorb(progress, now)
 
     def _may_launch(self) -> bool:
         return len(self._launched) < (1 if self._speculator.needs_the_last_tokens else self._depth)

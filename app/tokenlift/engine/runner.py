@@ -31,7 +31,7 @@ class Runner:
         for chunk in batch:
             try:
                 self._send_changes(chunk)
-                rows.append((chunk.sequence.row, chunk.start, chunk.count, chunk.num_logits))
+                rows.append((chunk.row, chunk.start, chunk.count, chunk.num_logits))
             except Exception as error:  # one request's state must not stop the others
                 failures[chunk.sequence] = error
         with self.doorbell.listening(drafts_s):

@@ -122,6 +122,7 @@ class Sequence:
     def launch(self, count: int) -> "Chunk":
         chunk = Chunk(
             sequence=self,
+            row=self.row,
             start=self.num_launched,
             count=count,
             num_logits=self.num_logits(count),
@@ -203,6 +204,7 @@ class Sequence:
 @dataclass(slots=True)
 class Chunk:
     sequence: Sequence
+    row: int
     start: int
     count: int
     num_logits: int

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +37,23 @@ class Utilization:
         return busy
 
 
+def nvml_device(uuid: str) -> tuple[Any, Any]:
+    """The library, and its handle of the device."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    # NVML's indices need not match CUDA's, and torch gives the UUID without NVML's prefix.
+    name = uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
+    return pynvml, pynvml.nvmlDeviceGetHandleByUUID(name)
+
+
 def _nvml_reader(uuid: str) -> Callable[[], float] | None:
     try:
-        import pynvml
-
-        pynvml.nvmlInit()
-        # NVML's indices need not match CUDA's, and torch gives the UUID without NVML's prefix.
-        name = uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
-        device = pynvml.nvmlDeviceGetHandleByUUID(name)
+        nvml, device = nvml_device(uuid)
     except Exception as error:
         _warn(error)
         return None
-    return lambda: float(pynvml.nvmlDeviceGetUtilizationRates(device).gpu) / 100
+    return lambda: float(nvml.nvmlDeviceGetUtilizationRates(device).gpu) / 100
 
 
 def _warn(error: Exception) -> None:

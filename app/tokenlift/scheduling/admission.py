@@ -11,6 +11,17 @@ def predicted_wait_s(line: Line, lines: list[Line], loads: list[Load], ageing_s:
     return max(_wait_for_room_s(line, lines, loads, ageing_s), _wait_for_caps_s(line, loads))
 
 
+def num_ahead(index: int, line: Line, lines: list[Line]) -> int:
+    """About how many requests start before the one at `index` of `line`."""
+    own, count = line.tenant, index
+    for other in lines:
+        if other.tenant.priority > own.priority:
+            count += other.depth
+        elif other.tenant.priority == own.priority and other is not line:
+            count += min(other.depth, int(index * other.tenant.weight / own.weight))
+    return count
+
+
 def retry_after_s(wait_s: float, max_wait_s: float) -> int:
     """When the backlog will have halved, and be within the limit."""
     return max(1, math.ceil(max(wait_s / 2, wait_s - max_wait_s)))

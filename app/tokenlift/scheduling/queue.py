@@ -1,14 +1,18 @@
 """The one queue of any length: admits requests, and grants each a place in a Decoder."""
 
 from collections import Counter
+from collections.abc import Collection
+from itertools import islice
 
 from tokenlift.config import Settings
-from tokenlift.protocol import Grant, Refused, Report, Ticket, Totals, Unavailable
-from tokenlift.scheduling.admission import predicted_wait_s, retry_after_s
+from tokenlift.protocol import Census, Grant, Refused, Report, Ticket, Totals, Unavailable, Waiting
+from tokenlift.scheduling.admission import num_ahead, predicted_wait_s, retry_after_s
 from tokenlift.scheduling.demand import Demand
 from tokenlift.scheduling.fairness import Lines
 from tokenlift.scheduling.line import Entry, Line
 from tokenlift.scheduling.placement import Capacity
+
+_NUM_SHOWN = 16  # of a tenant's waiting requests
 
 # Requests that leave the queue without a place, and why.
 Rejections = dict[str, Refused | Unavailable]
@@ -69,6 +73,30 @@ class Queue:
         if any(line.depth for line in self._lines.waiting()):
             return set()
         return {n for n, c in self.decoders.items() if c.fullness < 1 and not c.is_exclusive}
+
+    def census(self, now: float) -> Census:
+        def waiting(line: Line) -> Waiting:
+            size, first = len(line.entries), islice(line.entries.values(), _NUM_SHOWN)
+            waits_s = tuple(round(now - entry.arrived_at, 3) for entry in first)
+            return Waiting(line.tenant.name, size, size - line.depth, waits_s)
+
+        return Census(
+            len(self),
+            tuple(capacity.report for capacity in self.decoders.values()),
+            tuple(map(waiting, self._lines.waiting())),
+            tuple(name for name, one in self.decoders.items() if one.breaker.is_tripped),
+        )
+
+    def positions(self, request_ids: Collection[str]) -> dict[str, int]:
+        """From 1, behind those that wait in Decoders."""
+        lines = self._lines.waiting()
+        first = 1 + sum(capacity.report.load.num_waiting for capacity in self.decoders.values())
+        return {
+            request_id: first + num_ahead(index, line, lines)
+            for line in lines
+            for index, request_id in enumerate(line.entries)
+            if request_id in request_ids
+        }
 
     def grant(self, now: float) -> list[Grant]:
         """Give out every place that can be given, in turn, each where its request loses least."""

@@ -1,0 +1,133 @@
+"""The routes through which the server is watched: metrics, the console and the diagnosis."""
+
+import asyncio
+import math
+import mimetypes
+import time
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from typing import NamedTuple
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from tokenlift.api.errors import ApiError
+from tokenlift.protocol import Census, Lane, Unavailable
+from tokenlift.sizing import Plan
+from tokenlift.telemetry import series
+from tokenlift.telemetry.counts import Table
+from tokenlift.telemetry.diagnosis import diagnose
+from tokenlift.telemetry.exposition import counts_text, gauges_text
+from tokenlift.telemetry.history import LONGEST_WINDOW_S
+from tokenlift.telemetry.monitor import Cluster, Monitor
+from tokenlift.telemetry.overview import overview
+
+CONSOLE_FILES = {
+    "/" if file.name == "index.html" else f"/console/{file.name}": file
+    for file in (resources.files("tokenlift") / "console").iterdir()
+}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+_WRITING_SHARE = 0.05  # of the time, at most, goes to writing out counts for eager scrapers
+_SHARED_LOOK_S = 0.4  # consoles that ask within this time get the same look at the Decoders
+_RATES_S = 10
+
+_Look = tuple[Census | None, Mapping[str, Sequence[Lane]]]
+
+
+class _Text(NamedTuple):
+    body: asyncio.Future[bytes]
+    num_changes: int
+    begun_at: float
+
+
+class Operations:
+    def __init__(self, plan: Plan, monitor: Monitor, cluster: Cluster) -> None:
+        self._plan, self._monitor, self._cluster = plan, monitor, cluster
+        self._texts: dict[str | None, _Text] = {}
+        self._writing_s = 0.0
+        self._look: asyncio.Task[_Look] | None = None
+        self._looked_at = -math.inf
+        self.routes = [
+            Route("/metrics", self.metrics),
+            Route("/diagnosis", self.diagnosis),
+            Route("/console/state", self.console_state, include_in_schema=False),
+            *map(_file_route, CONSOLE_FILES),
+        ]
+
+    async def metrics(self, request: Request) -> Response:
+        """The whole server's metrics, in Prometheus's text format."""
+        census = await self._monitor.refresh(self._cluster)
+        if not self._monitor.has_caught_up:  # lower counts would be read as a restart
+            raise Unavailable("The Scheduler doesn't answer.")
+        gauges = gauges_text(census, self._monitor.history.last(_RATES_S), self._plan)
+        counts = await asyncio.shield(self._counts_text(_confined_to(request)))
+        return Response(gauges + counts, media_type=CONTENT_TYPE_LATEST)
+
+    async def diagnosis(self, request: Request) -> Response:
+        """What has been wrong in the last `window_s` seconds (60), and the setting to try."""
+        if _confined_to(request):
+            message = "The diagnosis needs the key of a tenant that has `operator: true`."
+            raise ApiError(message, status=403, code="not_an_operator")
+        window = self._monitor.history.window(_window_s(request))
+        return JSONResponse(diagnose(window, self._plan.settings).to_json())
+
+    async def console_state(self, request: Request) -> Response:
+        if (by := request.query_params.get("by", "prompt_length")) not in series.COHORT:
+            raise ApiError(f"by must be one of {', '.join(series.COHORT)}.", "by")
+        tenant = _confined_to(request)
+        window = self._monitor.history.window(_window_s(request), tenant)
+        is_stale = time.monotonic() - self._looked_at > _SHARED_LOOK_S
+        if self._look is None or (self._look.done() and is_stale):
+            self._look, self._looked_at = asyncio.create_task(self._take_a_look()), time.monotonic()
+        census, lanes = await asyncio.shield(self._look)
+        return JSONResponse(overview(self._plan, census, lanes, window, by, tenant))
+
+    async def _take_a_look(self) -> _Look:
+        census = await self._monitor.refresh(self._cluster)
+        # A call to a Decoder would wake one that has been scaled to zero.
+        return census, await self._cluster.lanes() if census and census.reports else {}
+
+    def _counts_text(self, tenant: str | None) -> asyncio.Future[bytes]:
+        book, text, now = self._monitor.book, self._texts.get(tenant), time.monotonic()
+        if text is None or (
+            text.num_changes != book.num_changes
+            and text.body.done()
+            and now - text.begun_at > self._writing_s / _WRITING_SHARE
+        ):
+            cells = dict(book.total.cells)
+
+            def write() -> bytes:
+                started = time.thread_time()
+                table = Table(cells, self._plan.settings.slo.seconds, tenant)
+                body = counts_text(table, self._plan.served_name)
+                self._writing_s = time.thread_time() - started
+                return body
+
+            body = asyncio.get_running_loop().run_in_executor(None, write)
+            text = self._texts[tenant] = _Text(body, book.num_changes, now)
+        return text.body
+
+
+def _confined_to(request: Request) -> str | None:
+    """The tenant whose figures alone may be shown. An open /metrics has none."""
+    tenant = request.scope.get("tenant")
+    return None if tenant is None or tenant.is_operator else str(tenant.name)
+
+
+def _window_s(request: Request) -> int:
+    text = request.query_params.get("window_s", "60")
+    if not (text.isdecimal() and len(text) < 9 and 5 <= int(text) <= LONGEST_WINDOW_S):
+        raise ApiError(f"window_s must be a whole number from 5 to {LONGEST_WINDOW_S}.", "window_s")
+    return int(text)
+
+
+def _file_route(path: str) -> Route:
+    file = CONSOLE_FILES[path]
+    answer = Response(file.read_bytes(), 200, _PAGE_HEADERS, mimetypes.guess_type(file.name)[0])
+    return Route(path, answer, methods=["GET"], include_in_schema=False)

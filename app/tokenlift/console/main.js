@@ -1,0 +1,88 @@
+// Polls the server while the page is in view, and hands the state to each panel.
+
+import "./chat.js";
+import { showCohorts } from "./cohorts.js";
+import { byId } from "./dom.js";
+import { showDecoders } from "./lanes.js";
+import { call, key } from "./server.js";
+import { showDiagnosis, showTiles } from "./summary.js";
+
+const PERIOD_MS = 1000;
+const main = document.querySelector("main");
+let timer;
+let numPolls = 0;
+
+async function poll() {
+  clearTimeout(timer);
+  if (document.hidden) return;
+  const number = ++numPolls;
+  const query = new URLSearchParams({ window_s: byId("window").value, by: byId("by").value });
+  const answer = await call(`console/state?${query}`, { signal: AbortSignal.timeout(10_000) })
+    .then((response) => response.json())
+    .catch((error) => error);
+  if (number !== numPolls) return;
+  if (answer.status === 401) return askForKey(key.get() ? "That key is not known." : "");
+  timer = setTimeout(poll, PERIOD_MS);
+  main.classList.toggle("stale", answer instanceof Error);
+  if (answer instanceof Error) showHealth("bad", answer.status ? answer.message : "Unreachable");
+  else show(answer);
+}
+
+function show(state) {
+  main.hidden = false;
+  byId("sign-in").hidden = true;
+  byId("sign-out").hidden = !key.get();
+  byId("model").textContent = state.model;
+  const { num_decoders: numDecoders } = state.now;
+  if (!state.num_ingresses) showHealth("bad", "The Scheduler doesn't answer");
+  else {
+    const decoders = `${numDecoders} Decoder${numDecoders === 1 ? "" : "s"}`;
+    const ingresses = `${state.num_ingresses} Ingress${state.num_ingresses === 1 ? "" : "es"}`;
+    showHealth(numDecoders ? "good" : "warn", `${decoders} · ${ingresses}`);
+  }
+  showDiagnosis(state);
+  showTiles(state);
+  showDecoders(state);
+  showCohorts(state, byId("by").value);
+}
+
+function showHealth(tone, text) {
+  Object.assign(byId("health"), { className: `pill ${tone}`, textContent: text });
+}
+
+function askForKey(complaint) {
+  clearTimeout(timer);
+  numPolls++;
+  key.forget();
+  main.hidden = byId("sign-out").hidden = true;
+  byId("sign-in").hidden = false;
+  byId("key-error").textContent = complaint;
+  showHealth("dim", "Locked");
+  byId("key").focus();
+}
+
+byId("sign-in").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const text = byId("key").value.trim();
+  byId("key").value = "";
+  if (!/^[!-~]+$/.test(text)) return askForKey("A key has only ASCII characters, and no spaces.");
+  key.set(text);
+  poll();
+});
+byId("sign-out").addEventListener("click", () => {
+  byId("clear").click();
+  askForKey("");
+});
+byId("window").addEventListener("change", poll);
+byId("by").addEventListener("change", poll);
+document.addEventListener("visibilitychange", poll);
+
+const root = document.documentElement.dataset;
+root.theme = localStorage.getItem("theme") ?? "";
+byId("theme").addEventListener("click", () => {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  root.theme = (root.theme || system) === "dark" ? "light" : "dark";
+  localStorage.setItem("theme", root.theme);
+});
+
+poll();

@@ -1,0 +1,77 @@
+"""Repeats the main series to Ray's own exporter, and the log to its dashboard."""
+
+import logging
+import math
+from logging.handlers import MemoryHandler
+from pathlib import Path
+
+from ray import serve
+from ray.serve import metrics
+from ray.serve._private.constants import SERVE_LOGGER_NAME
+from ray.serve._private.logging_utils import get_serve_logs_dir
+
+from tokenlift.config import Settings
+from tokenlift.logs import log_to_terminal
+from tokenlift.protocol import Census
+from tokenlift.telemetry import series
+from tokenlift.telemetry.exposition import census_gauges
+from tokenlift.telemetry.receipt import Receipt, tenant_label
+
+
+def log_as_replica() -> None:
+    log_to_terminal()
+    logging.getLogger("tokenlift").addHandler(_REPLICA_LOG)
+
+
+def request_log_file(settings: Settings) -> Path:
+    folder = settings.request_log.folder or get_serve_logs_dir()
+    name = serve.get_replica_context().replica_id.unique_id
+    return Path(folder, f"requests-{name}.jsonl").absolute()
+
+
+class _ReplicaLog(logging.Handler):
+    """In its throughput mode, Serve holds back a thousand records. These go past that buffer."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for handler in logging.getLogger(SERVE_LOGGER_NAME).handlers:
+            if isinstance(handler, MemoryHandler) and handler.target:
+                handler.target.handle(record)
+
+
+_REPLICA_LOG = _ReplicaLog()
+
+
+class RayCounters:
+    def __init__(self, settings: Settings) -> None:
+        def counter(one: series.Series, *labels: str) -> metrics.Counter:
+            name = f"tokenlift_{one.name.removesuffix('_total')}"
+            return metrics.Counter(name, one.meaning, ("tenant", *labels))  # type: ignore[arg-type]
+
+        self._requests = counter(series.REQUESTS, "outcome")
+        self._prompt_tokens = counter(series.PROMPT_TOKENS)
+        self._output_tokens = counter(series.OUTPUT_TOKENS)
+        edges = [edge for edge in series.TTFT.edges(settings.slo.seconds) if edge < math.inf]
+        name = f"tokenlift_{series.TTFT.name}"
+        self._ttft = metrics.Histogram(name, series.TTFT.meaning, edges, ("tenant",))
+
+    def count(self, receipt: Receipt, now: float) -> None:
+        tags = {"tenant": tenant_label(receipt.tenant.name)}
+        self._requests.inc(1, {**tags, "outcome": receipt.outcome})
+        if receipt.first_token_at is not None:
+            self._ttft.observe(receipt.ttft_s(now), tags)
+        if receipt.tokens.prompt:  # Ray refuses a zero
+            self._prompt_tokens.inc(receipt.tokens.prompt, tags)
+        if receipt.tokens.output:
+            self._output_tokens.inc(receipt.tokens.output, tags)
+
+
+class RayGauges:
+    def __init__(self) -> None:
+        self._gauges = {
+            name: metrics.Gauge(f"tokenlift_{name}", meaning)
+            for name, meaning, _ in census_gauges(Census(0, ()))
+        }
+
+    def set(self, census: Census) -> None:
+        for name, _, value in census_gauges(census):
+            self._gauges[name].set(value)

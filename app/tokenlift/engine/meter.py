@@ -1,0 +1,120 @@
+"""Counts an engine's steps, and remembers who has held each place. It has no clock of its own."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tokenlift.engine.batcher import Stats
+from tokenlift.engine.sequence import Batch, Chunk, Sequence
+from tokenlift.protocol import LANES_S, Lane, Progress
+from tokenlift.telemetry import series
+from tokenlift.telemetry.counts import Counts
+
+_MAX_STAYS = 1000
+_REQUEST_EDGES, _TOKEN_EDGES = series.STEP_REQUESTS.edges(), series.STEP_TOKENS.edges()
+
+
+@dataclass(slots=True)
+class _Stay:
+    """A request's time in one place."""
+
+    sequence: weakref.ref[Sequence]
+    tenant: str
+    place: int
+    num_prompt_tokens: int
+    sent_at: float
+    started_at: float
+    seen_at: float
+    first_token_at: float | None = None
+    num_output_tokens: int = 0
+
+
+class Meter:
+    """The engine's thread writes. Any thread may read."""
+
+    def __init__(self) -> None:
+        self.counts = Counts()
+        self._current: dict[int, _Stay] = {}  # by place
+        self._past: deque[_Stay] = deque(maxlen=_MAX_STAYS)
+
+    def observe(
+        self, batch: Batch, progress: list[Progress], elapsed_s: float, now: float
+    ) -> list[Progress]:
+        """Takes in a committed step. Returns its progress, with first tokens timed."""
+        notices, prefills_s = [], {}
+        num_tokens = num_read = num_readers = 0
+        for chunk in batch:
+            sequence = chunk.sequence
+            if chunk.is_first:
+                self._begin(chunk, now - elapsed_s)
+                if sequence.request.wants_notices:
+                    notices.append(Progress(sequence.request.id, (), notice="reading the prompt"))
+            stay = self._current[chunk.row]
+            stay.seen_at, stay.num_output_tokens = (
+                now,
+                len(sequence.tokens) - stay.num_prompt_tokens,
+            )
+            num_tokens += chunk.count
+            if stay.first_token_at is None:
+                if chunk.count > 1 or chunk.start < stay.num_prompt_tokens:  # a fork reads nothing
+                    num_read, num_readers = num_read + chunk.count, num_readers + 1
+                if chunk.chooses:
+                    stay.first_token_at = now
+                    prefills_s[sequence.request.id] = now - stay.started_at
+        kind = "prefill" if num_readers == len(batch) else "mixed" if num_readers else "decode"
+        labels, counts = (kind, series.BATCH_BANDS.of(len(batch))), self.counts
+        counts.add(series.STEPS, labels)
+        counts.add(series.STEP_TIME, labels, elapsed_s)
+        counts.observe(series.STEP_REQUESTS, (), _REQUEST_EDGES, len(batch))
+        counts.observe(series.STEP_TOKENS, (), _TOKEN_EDGES, num_tokens)
+        counts.add(series.COMPUTED, ("prefill",), num_read)
+        counts.add(series.COMPUTED, ("decode",), sum([len(one.tokens) for one in progress]))
+        if prefills_s:
+            progress = [p._replace(prefill_s=prefills_s.get(p.request_id, 0.0)) for p in progress]
+        return notices + progress
+
+    def note(self, stats: Stats) -> None:
+        self.counts.set(series.PREEMPTIONS, ("priority",), stats.num_overtaken)
+        self.counts.set(series.PREEMPTIONS, ("cache",), stats.num_preemptions - stats.num_overtaken)
+
+    def lanes(self, waiting: Iterable[Sequence], now: float) -> list[Lane]:
+        def age_s(at: float) -> float:
+            return round(now - at, 3)
+
+        def lane(stay: _Stay, is_over: bool) -> Lane:
+            return Lane(
+                stay.tenant,
+                stay.num_prompt_tokens,
+                stay.num_output_tokens,
+                age_s(stay.sent_at),
+                stay.place,
+                age_s(stay.started_at),
+                None if stay.first_token_at is None else age_s(stay.first_token_at),
+                age_s(stay.seen_at) if is_over else None,
+            )
+
+        lanes = [lane(stay, True) for stay in list(self._past) if now - stay.seen_at < LANES_S]
+        for stay in list(self._current.values()):
+            is_over = (sequence := stay.sequence()) is None or sequence.row != stay.place
+            if not is_over or now - stay.seen_at < LANES_S:
+                lanes.append(lane(stay, is_over))
+        for one in waiting:
+            request = one.request
+            length, sent_s = len(request.prompt), age_s(one.arrived_at - request.waited_s)
+            lanes.append(Lane(request.tenant.name, length, len(one.tokens) - length, sent_s))
+        return lanes
+
+    def _begin(self, chunk: Chunk, started_at: float) -> None:
+        sequence, request = chunk.sequence, chunk.sequence.request
+        if last := self._current.get(chunk.row):
+            self._past.append(last)
+        self._current[chunk.row] = _Stay(
+            weakref.ref(sequence),
+            request.tenant.name,
+            chunk.row,
+            len(request.prompt),
+            sent_at=sequence.arrived_at - request.waited_s,
+            started_at=started_at,
+            seen_at=started_at,
+        )

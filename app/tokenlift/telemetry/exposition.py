@@ -1,0 +1,114 @@
+"""Counts and gauges in Prometheus's text format."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
+
+from tokenlift.protocol import Census
+from tokenlift.sizing import Plan
+from tokenlift.telemetry import series
+from tokenlift.telemetry.counts import Table
+from tokenlift.telemetry.history import Moment, Reading, tokens_per_s
+
+_VERSION = metadata.version("tokenlift")
+# What Kubernetes' inference gateway reads.
+_ALIASES = {
+    "requests_waiting": "vllm:num_requests_waiting",
+    "requests_running": "vllm:num_requests_running",
+    "kv_cache_usage_ratio": "vllm:kv_cache_usage_perc",
+}
+
+
+def counts_text(table: Table, model: str) -> bytes:
+    return generate_latest(_Families([_family(one, table, model) for one in series.ALL]))
+
+
+def gauges_text(census: Census | None, recent: Sequence[Moment], plan: Plan) -> bytes:
+    return generate_latest(_Families(_gauges(census, recent, plan)))
+
+
+def census_gauges(census: Census) -> list[tuple[str, str, float]]:
+    """Each one's name, meaning and value."""
+    reports, reading = census.reports, Reading.of(census)
+    return [
+        ("decoders", "Decoders that take requests.", len(reports)),
+        ("ingresses", "Ingresses that the Scheduler hears from.", census.num_ingresses),
+        ("requests_waiting", "Choices in the Scheduler's queue.", census.num_waiting),
+        ("requests_running", "Choices in Decoders.", sum(r.load.num_requests for r in reports)),
+        ("batch_places", "Places that the Decoders offer now.", reading.num_places),
+        ("kv_cache_usage_ratio", "Cache held or awaited.", reading.cache_share),
+        ("kv_cache_tokens", "The caches' size.", sum(r.load.num_cache_tokens for r in reports)),
+        ("device_utilization_ratio", "The Decoders' mean.", reading.utilization),
+        ("device_memory_used_bytes", "The Decoders' sum.", sum(r.memory.used for r in reports)),
+        ("device_memory_size_bytes", "The Decoders' sum.", sum(r.memory.size for r in reports)),
+        ("breakers_tripped", "Decoders whose breaker has tripped.", len(census.tripped)),
+        ("kernel_fallbacks", "GPU kernels that failed.", sum(len(r.fallbacks) for r in reports)),
+    ]
+
+
+@dataclass(frozen=True)
+class _Families:
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def _family(one: series.Series, table: Table, model: str) -> Metric:
+    name, labels = f"tokenlift_{one.name}", ["model", *one.labels]
+    if not one.ladder:
+        counter = CounterMetricFamily(name, one.meaning, labels=labels)
+        for values, total in table.totals(one, *one.labels).items():
+            counter.add_metric([model, *values], total)
+        return counter
+    family = HistogramMetricFamily(name, one.meaning, labels=labels)
+    for values, histogram in table.histograms(one, *one.labels).items():
+        edges, counts = (
+            map(floatToGoString, histogram.edges),
+            itertools.accumulate(histogram.counts),
+        )
+        family.add_metric([model, *values], list(zip(edges, counts, strict=True)), histogram.sum)
+    return family
+
+
+def _gauges(census: Census | None, recent: Sequence[Moment], plan: Plan) -> Iterator[Metric]:
+    model, settings = plan.served_name, plan.settings
+    scheduling, (ttft_s, tpot_s) = settings.scheduling, settings.slo.seconds
+
+    def gauge(name: str, meaning: str, rows: Iterable[tuple[dict[str, str], float]]) -> Metric:
+        family = GaugeMetricFamily(f"tokenlift_{name}", meaning)
+        for labels, value in rows:
+            family.add_sample(family.name, {"model": model, **labels}, value)
+        return family
+
+    for name, meaning, value in [
+        *(census_gauges(census) if census else ()),
+        ("scheduler_up", "Whether the Scheduler answers.", census is not None),
+        ("max_batch_size", "The most places in one Decoder.", settings.engine.num_places),
+        ("max_queue_delay_seconds", "As set.", scheduling.max_queue_delay_ms / 1000),
+        ("slo_ttft_seconds", "As set.", ttft_s),
+        ("slo_tpot_seconds", "As set.", tpot_s),
+    ]:
+        yield gauge(name, meaning, [({}, value)])
+        if name in _ALIASES:
+            alias = GaugeMetricFamily(_ALIASES[name], meaning, labels=["model_name"])
+            alias.add_metric([model], value)
+            yield alias
+    sizes = sorted(set(scheduling.preferred_batch_sizes))
+    yield gauge("preferred_batch_size", "As set.", [({"size": str(n)}, n) for n in sizes])
+    rates = [({"phase": phase}, tokens_per_s(recent, phase)) for phase in ("prefill", "decode")]
+    yield gauge("throughput_tokens", "Tokens a second, over the last ten.", rates)
+    hardware = sorted({report.hardware for report in census.reports}) if census else []
+    facts = {
+        "version": _VERSION,
+        "dtype": plan.model.dtype,
+        "quantization": "none",
+        "device": settings.engine.device,
+        "hardware": ", ".join(hardware) or "unknown",
+    }
+    yield gauge("info", "Facts to join on the model.", [(facts, 1)])

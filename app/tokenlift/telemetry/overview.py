@@ -1,0 +1,109 @@
+"""What the console shows, as JSON. A tenant that is no operator sees only its own requests."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tokenlift.protocol import Census, Lane, Report
+from tokenlift.sizing import Plan
+from tokenlift.telemetry import series
+from tokenlift.telemetry.counts import Histogram, Table
+from tokenlift.telemetry.diagnosis import diagnose
+from tokenlift.telemetry.history import Reading, Window, tokens_per_s
+from tokenlift.telemetry.receipt import tenant_label
+
+Json = dict[str, Any]
+
+_BANDS = [*series.PROMPT_BANDS.names, *series.OUTPUT_BANDS.names]
+_ORDERS: dict[str, Callable[[str], Any]] = {"tenant": str, "priority": int}
+_SMOOTHED_MOMENTS = 3  # a Decoder's pages don't arrive in step with the moments
+
+
+def overview(
+    plan: Plan,
+    census: Census | None,
+    lanes: Mapping[str, Sequence[Lane]],
+    window: Window,
+    by: str,
+    tenant: str | None,
+) -> Json:
+    """`window` has been narrowed to `tenant` already."""
+
+    def is_shown(name: str) -> bool:
+        return tenant in (None, tenant_label(name))
+
+    table, census = window.table, census or Census(0, ())
+    return {
+        "model": plan.served_name,
+        "tenant": tenant,
+        "slo": dict(zip(("ttft", "gap"), plan.settings.slo.seconds, strict=True)),
+        "diagnosis": None if tenant else diagnose(window, plan.settings).to_json(),
+        "now": Reading.of(census)._asdict(),
+        "num_ingresses": census.num_ingresses,
+        "trends": _trends(window),
+        "outcomes": {key[0]: n for key, n in table.totals(series.REQUESTS, "outcome").items()},
+        "verdicts": {key[0]: n for key, n in table.totals(series.REQUESTS, "slo").items()},
+        "prompt_tokens": table.total(series.PROMPT_TOKENS),
+        "cached_tokens": table.total(series.CACHED_TOKENS),
+        "degraded": table.total(series.DEGRADED),
+        "cohorts": _cohorts(table, by),
+        "queue": [
+            {"tenant": tenant_label(line.tenant), "size": line.size, "waits_s": line.waits_s}
+            for line in census.lines
+            if is_shown(line.tenant)
+        ],
+        "lane_fields": Lane._fields,
+        "decoders": [
+            {
+                **_decoder(report),
+                "is_tripped": report.decoder_id in census.tripped,
+                "lanes": [one for one in lanes.get(report.decoder_id, ()) if is_shown(one.tenant)],
+            }
+            for report in sorted(census.reports, key=lambda report: report.decoder_id)
+        ],
+    }
+
+
+def _decoder(report: Report) -> Json:
+    reading = Reading.of(Census(0, (report,)))
+    return {
+        "id": report.decoder_id,
+        "hardware": report.hardware,
+        "memory_bytes": report.memory.used,
+        **reading._asdict(),
+    }
+
+
+def _trends(window: Window) -> dict[str, list[float]]:
+    moments, readings = window.moments, window.readings
+    runs = [moments[max(0, end - _SMOOTHED_MOMENTS) : end] for end in range(1, len(moments) + 1)]
+    return {
+        "decode": [round(tokens_per_s(run, "decode")) for run in runs],
+        "prefill": [round(tokens_per_s(run, "prefill")) for run in runs],
+        "running": [reading.num_running for reading in readings],
+        "waiting": [reading.num_waiting for reading in readings],
+        "cache": [round(reading.cache_share, 3) for reading in readings],
+    }
+
+
+def _cohorts(table: Table, by: str) -> list[Json]:
+    queue, prefill, ttft, gaps, total = (table.histograms(one, by) for one in series.LATENCIES)
+    order = _ORDERS.get(by, _BANDS.index)
+    return [
+        {
+            "name": key[0],
+            "count": ttft[key].count,
+            "ttft": _percentiles(ttft[key]),
+            "gap": _percentiles(gaps[key]),
+            "total": _percentiles(total[key]),
+            "means": {
+                "queued": queue[key].mean,
+                "prefill": prefill[key].mean,
+                "decode": gaps[key].sum / ttft[key].count,
+            },
+        }
+        for key in sorted(ttft, key=lambda key: order(key[0]))
+    ]
+
+
+def _percentiles(histogram: Histogram) -> list[float] | None:
+    return [histogram.quantile(share) for share in (0.5, 0.95, 0.99)] if histogram.count else None

@@ -1,0 +1,196 @@
+"""Each pattern is provoked in the real queue and batcher, on a simulated clock."""
+
+import random
+import re
+from collections import Counter, defaultdict
+
+import pytest
+
+from tests.rig import COST
+from tests.scheduling.simulation import Simulation
+from tokenlift.config import Settings
+from tokenlift.engine.cost import Terms
+from tokenlift.engine.meter import Meter
+from tokenlift.protocol import Tenant
+from tokenlift.telemetry import series
+from tokenlift.telemetry.book import Book
+from tokenlift.telemetry.counts import Counts, Scribe
+from tokenlift.telemetry.diagnosis import diagnose
+from tokenlift.telemetry.history import History
+from tokenlift.telemetry.receipt import Register
+
+ANYONE = Tenant("anyone", max_wait_s=30)
+
+
+class Watched(Simulation):
+    def __init__(self, **options):
+        self._meters, self._receipts = defaultdict(Meter), {}
+        self._busy_s, self._work_s, self._last_shares = Counter(), Counter(), {}
+        super().__init__(breaker={"enabled": False}, **options)
+        self.counts, self._book, self._scribes = Counts(), Book("model"), {}
+        self._register = Register(self.counts, self.settings.slo, [])
+        self.history = History(self.settings.slo.seconds, 0.0)
+
+    def offer(self, per_s, seconds=90, tenant=ANYONE, prompts=(20,), outputs=(30,), seed=0):
+        draw, start = random.Random(seed), self.now
+        due_at = start + draw.expovariate(per_s)
+
+        def arrive():
+            nonlocal due_at
+            while due_at <= self.now:
+                self.send(tenant, draw.choice(prompts), draw.choice(outputs))
+                due_at += draw.expovariate(per_s)
+
+        for second in range(1, seconds + 1):
+            self.run(start + second - self.now, arrive)
+            self._note_a_second()
+        return self
+
+    def diagnosis(self):
+        return diagnose(self.history.window(60), self.settings)
+
+    def _note_a_second(self):
+        for counts in (self.counts, *(meter.counts for meter in self._meters.values())):
+            scribe = self._scribes.setdefault(counts, Scribe(counts, "model"))
+            self._book.merge([scribe.page(self.now)], self.now)
+        self.history.note(self.queue.census(self.now), self._book.take_news(), self.now)
+        for name in self.batchers:
+            busy_s, work_s = self._busy_s.pop(name, 0), self._work_s.pop(name, 0)
+            self._last_shares[name] = {"utilization": min(1, busy_s), "work_share": min(1, work_s)}
+
+    def _shares(self, name, is_busy):
+        return self._last_shares.get(name, {})
+
+    def _enqueue(self, call, **flags):
+        one = call.request
+        receipt = self._receipts.setdefault(one.id, self._register.open(one.tenant, self.now))
+        receipt.longest_prompt = len(one.prompt)
+        super()._enqueue(call, **flags)
+
+    def _commit(self, name, batch):
+        step_s, meter = self._free_at[name] - self.now, self._meters[name]
+        self._busy_s[name] += step_s
+        self._work_s[name] += step_s - self.cost.seconds.step
+        progress = meter.observe(batch, super()._commit(name, batch), step_s, self.now + step_s)
+        meter.note(self.batchers[name].stats)
+        for one in (one for one in progress if one.tokens):
+            self._receipts[one.request_id].note_tokens(0, 1, one.prefill_s, self.now + step_s)
+            if one.finish:
+                self._close(one.request_id, "completed")
+        return progress
+
+    def _reject(self, rejections):
+        for name in rejections:
+            self._close(name, "refused")
+
+    def _close(self, name, outcome):
+        receipt = self._receipts.pop(name)
+        receipt.outcome = outcome
+        self._register.close(receipt, self.now)
+
+
+def with_bursts(seed):
+    watched = Watched(places=16)
+    for turn in range(3):
+        watched.send(ANYONE, count=30)
+        watched.offer(6, seconds=20, seed=10 * seed + turn)
+    return watched
+
+
+CAPPED = ANYONE._replace(max_concurrent=1)
+WEIGHT_BOUND = Terms(step=0.02, token=0.0002, logit_row=0.0001, key=1e-7, pair=1e-8)
+SLOW = COST._replace(step=0.12)
+CASES = {
+    "a tenant's cap": (
+        lambda seed: Watched().offer(5, tenant=CAPPED, seed=seed),
+        "idle_device",
+        "max_concurrent_requests",
+    ),
+    "a long delay": (
+        lambda seed: Watched(
+            scheduling={
+                "batching": "dynamic",
+                "max_queue_delay_ms": 3000,
+                "preferred_batch_sizes": [8],
+            }
+        ).offer(2, outputs=[5], seed=seed),
+        "idle_device",
+        "scheduling.max_queue_delay_ms",
+    ),
+    "static batches": (
+        lambda seed: Watched(scheduling={"batching": "static"}).offer(
+            3, outputs=[5, 5, 5, 200], seed=seed
+        ),
+        "idle_device",
+        "scheduling.batching",
+    ),
+    "too few places": (
+        lambda seed: Watched(places=2, cost=WEIGHT_BOUND).offer(6, seed=seed),
+        "idle_device",
+        "engine.max_batch_size",
+    ),
+    "long prompts": (
+        lambda seed: Watched().offer(0.5, prompts=[20, 20, 900], outputs=[8], seed=seed),
+        "long_prompts",
+        "slo.ttft_ms",
+    ),
+    "a crowded batch": (
+        lambda seed: Watched(places=128, slo={"tpot_ms": 20, "ttft_ms": 2000}).offer(
+            5.5, prompts=[4], outputs=[120], seed=seed
+        ),
+        "crowded_batch",
+        "engine.max_batch_size",
+    ),
+    "bursts": (with_bursts, "bad_tail", "autoscaling.min_replicas"),
+    "a small cache": (
+        lambda seed: Watched(places=32, num_pages=40).offer(2, outputs=[200], seed=seed),
+        "cache_pressure",
+        "engine.kv_cache_tokens",
+    ),
+    "too much": (
+        lambda seed: Watched(places=16).offer(40, seed=seed),
+        "saturation",
+        "autoscaling.max_replicas",
+    ),
+    "a slow model": (
+        lambda seed: Watched(cost=SLOW).offer(0.3, seed=seed),
+        "slow_model",
+        "speculation.draft_model",
+    ),
+}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("case", CASES)
+def test_each_trouble_gets_its_own_diagnosis_and_no_other(case, seed):
+    provoke, pattern, setting = CASES[case]
+    diagnosis = provoke(seed).diagnosis()
+    assert [finding.pattern for finding in diagnosis.findings] == [pattern], diagnosis
+    assert setting in diagnosis.findings[0].advice and "well" not in diagnosis.summary
+    for section, key in re.findall(r"\b([a-z]+)\.([a-z_]+)\b", str(diagnosis)):
+        assert hasattr(getattr(Settings(), section), key)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("per_s", "num_decoders"), [(0.001, 1), (0.5, 1), (8, 1), (16, 2)])
+def test_a_healthy_server_is_called_well_even_when_it_is_busy(per_s, num_decoders, seed):
+    watched = Watched(num_decoders=num_decoders, places=16)
+    diagnosis = watched.offer(per_s, prompts=[10, 40], outputs=[10, 50], seed=seed).diagnosis()
+    assert diagnosis.findings == [] and diagnosis.summary.startswith("All is well.")
+
+
+def test_taking_the_advice_ends_the_trouble_and_time_ends_its_diagnosis():
+    assert not Watched(places=32, cost=WEIGHT_BOUND).offer(6).diagnosis().findings
+    assert not Watched(places=32).offer(2, outputs=[200]).diagnosis().findings
+    overloaded = Watched(places=16).offer(40, seconds=20)
+    assert overloaded.diagnosis().findings
+    assert not overloaded.offer(1, seconds=100).diagnosis().findings
+
+
+def test_a_fault_is_named_even_while_requests_meet_the_slo():
+    watched = Watched().offer(1, seconds=10)
+    watched.counts.add(series.FAILOVERS, ("anyone",), 3)
+    (finding,) = watched.offer(1, seconds=2).diagnosis().findings
+    assert (finding.pattern, finding.figures) == ("faults", ["3 request(s) lost their Decoder."])
+    watched.history.note(None, {}, watched.now + 1)
+    assert "The Scheduler doesn't answer." in watched.diagnosis().findings[0].figures

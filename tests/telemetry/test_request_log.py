@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from tokenlift.config import parse_settings
+from tokenlift.errors import SetupError
+from tokenlift.protocol import Tenant
+from tokenlift.telemetry.counts import Counts
+from tokenlift.telemetry.receipt import Register
+from tokenlift.telemetry.request_log import RequestLog, check_folder
+
+SETTINGS = parse_settings({"request_log": {"max_bytes": 1024, "num_backups": 3}})
+
+
+def write(file, ids, tenant="web"):
+    log, register = RequestLog(SETTINGS, "model", file), Register(Counts(), SETTINGS.slo, [])
+    for name in ids:
+        receipt = register.open(Tenant(tenant), 0.0)
+        receipt.id = name
+        log.write(receipt, 1.0)
+
+
+def test_the_log_rotates_between_lines_and_keeps_the_latest(tmp_path):
+    write(tmp_path / "new/requests.jsonl", range(100))
+    files = sorted((tmp_path / "new").iterdir(), reverse=True)
+    assert len(files) == 4 and all(file.stat().st_size <= 1024 for file in files)
+    ids = [json.loads(line)["id"] for file in files for line in file.read_text().splitlines()]
+    assert len(ids) > 6 and ids == list(range(100))[-len(ids) :]
+
+
+def test_a_name_stays_text(tmp_path):
+    write(tmp_path / "log", ["a"], tenant := 'é"\n%s\u2028{}')
+    (line,) = (tmp_path / "log").read_text().splitlines()
+    assert json.loads(line)["tenant"] == tenant
+
+
+def test_a_line_that_cannot_be_written_goes_to_the_other_log(tmp_path, caplog):
+    (tmp_path / "log").mkdir()
+    write(tmp_path / "log", ["the-id"])
+    assert "the-id" in caplog.text
+
+
+def test_a_folder_that_cannot_be_made_is_reported_before_the_start(tmp_path):
+    (tmp_path / "file").touch()
+
+    def check(folder):
+        check_folder(parse_settings({"request_log": {"folder": str(folder)}}).request_log)
+
+    check(tmp_path / "not/yet")
+    with pytest.raises(SetupError, match=r"request_log\.folder: .*file is no folder"):
+        check(tmp_path / "file/logs")
