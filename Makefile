@@ -9,7 +9,7 @@ CONFIG := $(if $(filter Linux,$(shell uname -s)),serve_config.yaml,build/serve_c
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test setup lint test-cuda test-cluster test-clients test-sanitized test-emulated
+.PHONY: serve test setup lint test-cuda test-cluster test-dashboards test-clients test-sanitized test-emulated
 
 serve: $(INSTALLED) $(CONFIG)
 	$(BIN)/tokenlift check $(CONFIG)
@@ -25,6 +25,10 @@ test-cuda: $(INSTALLED)
 # Faults, autoscaling and a soak, on real Ray clusters.
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest tests/cluster
+
+# The console in a browser, and cluster/monitoring/ in Prometheus. Needs chromium and prometheus.
+test-dashboards: $(INSTALLED)
+	$(BIN)/pytest tests/dashboards
 
 # Other projects' clients against a real server. They get an environment of their own.
 test-clients: $(INSTALLED) build/clients/.installed

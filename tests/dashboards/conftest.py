@@ -1,0 +1,45 @@
+import contextlib
+
+import pytest
+
+from tests import tiny
+from tests.client import Stream
+from tests.cluster.conftest import PACED
+from tests.servers import serve_run
+
+NUM_PLACES = 4
+MARKUP = '<img src="x" id="injected">'
+TENANTS = {"ops": "ops-key", MARKUP: "guest-key"}
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    folder = tiny.save_model(tmp_path_factory.mktemp("long"), max_position_embeddings=4096)
+    with serve_run(
+        variables={f"KEY_{index}": key for index, key in enumerate(TENANTS.values())},
+        import_path=PACED,
+        model={"id": str(folder), "served_name": "tiny"},
+        engine={"threads": 1, "max_batch_size": NUM_PLACES},
+        autoscaling={"max_replicas": 1},
+        limits={"max_output_tokens": 150},
+        scheduling={"max_queue_wait_s": 600},
+        tenants=[
+            {"name": name, "api_key_env": f"KEY_{index}", "operator": name == "ops"}
+            for index, name in enumerate(TENANTS)
+        ],
+    ) as started:
+        started.wait_for_log("Ready: ")
+        yield started
+
+
+@contextlib.contextmanager
+def load(server, count, length, key="guest-key"):
+    """Streams that repeat themselves, so that drafts are made."""
+    body = {"prompt": "the quick " * 40, "max_tokens": length, "ignore_eos": True}
+    body |= {"logit_bias": {"20": 100, "21": 100}}
+    streams = [Stream(server, body, key) for _ in range(count)]
+    try:
+        yield streams
+    finally:
+        for stream in streams:
+            stream.leave()
