@@ -6,14 +6,11 @@ PID is that of the command that started the server, which needs two Decoders and
 import argparse
 import asyncio
 import contextlib
-import itertools
 import time
-from collections.abc import Awaitable
 
-import aiohttp
 import psutil
 from processes import processes
-from workloads import Client, one_token_words
+from streams import Server, Stream, connect
 
 _NUM_STREAMS, _PROMPT, _BEFORE, _OUTPUT = 16, 20, 30, 150
 
@@ -28,40 +25,34 @@ def doomed(pid: int, victim: str) -> list[psutil.Process]:
     return processes(node.pid)
 
 
-async def under_way(client: Client, all_times: list[list[float]]) -> Awaitable[object]:
-    streams = asyncio.gather(
-        *(client.stream(client.prompt(_PROMPT), _OUTPUT, 1.0, times) for times in all_times)
-    )
-    while min(map(len, all_times)) <= _BEFORE and not streams.done():  # noqa: ASYNC110
-        await asyncio.sleep(0.005)
+async def under_way(server: Server) -> list[Stream]:
+    streams = [server.start(_PROMPT, _OUTPUT) for _ in range(_NUM_STREAMS)]
+    for stream in streams:
+        await stream.reach(_BEFORE)
     return streams
 
 
-async def recompute_s(client: Client) -> float:
+async def recompute_s(server: Server) -> float:
     """With no fault: the time to read half the streams' tokens on one Decoder, beside the rest."""
-    streams = await under_way(client, [[] for _ in range(_NUM_STREAMS)])
+    streams = await under_way(server)
     # Twice as many, because two Decoders share them.
-    prompts = [client.prompt(_PROMPT + _BEFORE) for _ in range(_NUM_STREAMS)]
-    all_times = await asyncio.gather(*(client.stream(prompt, 20) for prompt in prompts))
-    await streams
-    return max(times[1] - times[0] for times in all_times)
+    newcomers = [server.start(_PROMPT + _BEFORE, 20) for _ in range(_NUM_STREAMS)]
+    for stream in streams + newcomers:
+        await stream.finish()
+    return max(stream.ttft_s or 0 for stream in newcomers)
 
 
 async def main(url: str, pid: int, victim: str) -> None:
-    words = one_token_words("HuggingFaceTB/SmolLM2-135M-Instruct")
-    async with aiohttp.ClientSession() as session:
-        client, targets = Client(session, url, words), doomed(pid, victim)
-        print(f"recomputing alone takes {await recompute_s(client):.2f} s")
-        all_times: list[list[float]] = [[] for _ in range(_NUM_STREAMS)]
-        streams = await under_way(client, all_times)
-        killed_at = time.perf_counter()
+    async with connect(url, temperature=1) as server:
+        targets = doomed(pid, victim)
+        print(f"recomputing alone takes {await recompute_s(server):.2f} s")
+        streams, killed_at = await under_way(server), time.perf_counter()
         for process in targets:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        await streams
-        pauses = sorted(
-            max(b - a for a, b in itertools.pairwise(times) if b > killed_at) for times in all_times
-        )
+        for stream in streams:
+            await stream.finish()
+        pauses = sorted(max(stream.pauses_s(killed_at)) for stream in streams)
         print("each stream's longest pause, s:", *(f"{pause:.2f}" for pause in pauses))
 
 

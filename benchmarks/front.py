@@ -10,11 +10,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import aiohttp
 import numpy as np
 from processes import processes
-from workloads import Client, Load, one_token_words, throughput
+from streams import Server, connect
 
+_NUM_USERS, _PROMPT = 64, 50
 _PARTS = ["tokenlift:Ingress", "tokenlift:Scheduler", "tokenlift:Decoder", "haproxy -"]
 
 
@@ -39,23 +39,26 @@ def build(args: Mapping[str, Any]) -> object:
     return build_application(args, IdleDecoder)
 
 
-async def cpu_s(client: Client, pid: int, load: Load) -> list[float]:
-    """The processor time of each part, for one request of the load."""
+async def cpu_s(server: Server, pid: int, num_requests: int, num_tokens: int) -> list[float]:
+    """The processor time of each part, for one request."""
 
     def read() -> list[float]:
         return [sum(sum(p.cpu_times()[:2]) for p in processes(pid, part)) for part in _PARTS]
 
-    before, figures = read(), await throughput(load, client)
-    print(f"{load.output} token(s) a request: {figures['tok/s'] / load.output:.0f} requests/s here")
-    return [(b - a) / load.requests for a, b in zip(before, read(), strict=True)]
+    async def user() -> None:
+        for _ in left:
+            await server.start(_PROMPT, num_tokens).finish()
+
+    left, before, started = iter(range(num_requests)), read(), time.perf_counter()
+    await asyncio.gather(*(user() for _ in range(_NUM_USERS)))
+    rate = num_requests / (time.perf_counter() - started)
+    print(f"{num_tokens} token(s) a request: {rate:.0f} requests/s here")
+    return [(b - a) / num_requests for a, b in zip(before, read(), strict=True)]
 
 
 async def main(url: str, pid: int) -> None:
-    words = one_token_words("HuggingFaceTB/SmolLM2-135M-Instruct")
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        client = Client(session, url, words)
-        short = await cpu_s(client, pid, Load(users=64, requests=5000, prompt=50, output=1))
-        long = await cpu_s(client, pid, Load(users=64, requests=512, prompt=50, output=201))
+    async with connect(url) as server:
+        short, long = await cpu_s(server, pid, 5000, 1), await cpu_s(server, pid, 512, 201)
     for part, one, many in zip(_PARTS, short, long, strict=True):
         print(
             f"{part:20}{1e3 * one:6.2f} ms a request ({1 / one:5.0f} a second on a core of its "

@@ -4,14 +4,12 @@ Prints the stream's longest pause beside a plain request, and beside each heavy 
 """
 
 import asyncio
-import itertools
 import secrets
 import sys
 import time
 from typing import Any
 
-import aiohttp
-from workloads import Client, one_token_words
+from streams import Server, connect, leave
 
 
 def wishes() -> dict[str, dict[str, Any]]:
@@ -30,21 +28,17 @@ def wishes() -> dict[str, dict[str, Any]]:
     }
 
 
-async def beside_a_stream(
-    session: aiohttp.ClientSession, url: str, client: Client, wish: dict[str, Any]
-) -> str:
-    times: list[float] = []
-    bystander = asyncio.create_task(client.stream(client.prompt(20), 4000, 1.0, times))
+async def beside_a_stream(server: Server, wish: dict[str, Any]) -> str:
+    bystander = server.start(20, 4000)
     await asyncio.sleep(0.5)
     body = {"prompt": "Data:", "max_tokens": 100, "ignore_eos": True, "structured_outputs": wish}
     started = time.perf_counter()
-    async with session.post(f"{url}/v1/completions", json=body) as response:
+    async with server.session.post(f"{server.url}/v1/completions", json=body) as response:
         error = (await response.json()).get("error", {}).get("message", "")
     ended = time.perf_counter()
     await asyncio.sleep(0.2)
-    bystander.cancel()
-    await asyncio.wait([bystander])
-    gaps = [b - a for a, b in itertools.pairwise([*times, time.perf_counter()]) if b > started]
+    gaps = bystander.pauses_s(started)
+    await leave([bystander])
     return (
         f"longest pause {1000 * max(gaps):3.0f} ms, mean {1000 * sum(gaps) / len(gaps):.1f} ms; "
         f"{response.status} after {ended - started:.1f} s {error[:90]}"
@@ -52,12 +46,10 @@ async def beside_a_stream(
 
 
 async def main(url: str) -> None:
-    words = one_token_words("HuggingFaceTB/SmolLM2-135M-Instruct")
-    async with aiohttp.ClientSession() as session:
-        client = Client(session, url, words)
+    async with connect(url, temperature=1) as server:
         for _ in range(3):
             for name, wish in wishes().items():
-                print(f"{name:28}{await beside_a_stream(session, url, client, wish)}", flush=True)
+                print(f"{name:28}{await beside_a_stream(server, wish)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures what bad clients cost the others: python benchmarks/isolation.py URL
+"""Measures what heavy clients cost the others: python benchmarks/isolation.py URL
 
 The server must be idle, with the default settings, the 135M model and one Decoder.
 """
@@ -9,7 +9,7 @@ import json
 import time
 
 import aiohttp
-from workloads import Client, one_token_words
+from streams import Server, Stream, connect, leave
 
 _NUM_PLACES = 64
 
@@ -39,46 +39,57 @@ async def health_beside_a_huge_prompt(session: aiohttp.ClientSession, url: str) 
     return slowest
 
 
-async def fill_every_place(client: Client) -> float:
+async def fill_every_place(server: Server) -> float:
     """The time until as many new streams as there are places have each had a token."""
-    started = time.perf_counter()
-    all_times: list[list[float]] = [[] for _ in range(_NUM_PLACES)]
-    streams = [
-        asyncio.create_task(client.stream(client.prompt(1), 4000, times=times))
-        for times in all_times
-    ]
-    for times in all_times:
-        while len(times) < 2:  # noqa: ASYNC110 (the client has no event for a first token)
-            await asyncio.sleep(0.01)
-    await leave(streams)
-    return max(times[1] for times in all_times) - started
-
-
-async def leave(streams: list[asyncio.Task[list[float]]]) -> None:
+    streams = [server.start(1, 4000) for _ in range(_NUM_PLACES)]
     for stream in streams:
-        stream.cancel()
-    await asyncio.wait(streams)
+        await stream.reach(1)
+    await leave(streams)
+    return max(stream.token_times[0] for stream in streams) - streams[0].planned_at
 
 
-async def refill_after_fifty_leave(client: Client) -> float:
+async def refill_after_fifty_leave(server: Server) -> float:
     """Twenty are decoding; of thirty with long prompts, one is being read and the rest wait."""
-    streams = [asyncio.create_task(client.stream(client.prompt(8), 4000)) for _ in range(20)]
+    streams = [server.start(8, 4000) for _ in range(20)]
     await asyncio.sleep(1.5)
-    streams += [asyncio.create_task(client.stream(client.prompt(3000), 4000)) for _ in range(30)]
+    streams += [server.start(3000, 4000) for _ in range(30)]
     await asyncio.sleep(1.5)
     await leave(streams)
-    return await fill_every_place(client)
+    return await fill_every_place(server)
+
+
+async def newcomer_behind_a_long_prompt(server: Server) -> Stream:
+    long = server.start(2000, 1)
+    await asyncio.sleep(0.3)
+    await (short := server.start(50, 8)).finish()
+    await long.finish()
+    if short.planned_at > long.token_times[0]:
+        raise RuntimeError("the long prompt was read before the short one was sent")
+    return short
+
+
+async def interference(server: Server) -> str:
+    """What a 2,000-token prompt does to a running stream, and to a short prompt behind it."""
+    newcomers = [await newcomer_behind_a_long_prompt(server)]
+    await (bystander := server.start(50, 4000)).reach(40)
+    newcomers.append(await newcomer_behind_a_long_prompt(server))
+    await asyncio.sleep(0.3)
+    if bystander.task.done():
+        raise RuntimeError("the other stream ended before the long prompt was read")
+    pause_s, first_s = max(bystander.pauses_s()), max(one.ttft_s or 0 for one in newcomers)
+    await leave([bystander])
+    return f"longest pause {1000 * pause_s:.0f} ms, a newcomer's first token {first_s:.2f} s"
 
 
 async def main(url: str) -> None:
-    words = one_token_words("HuggingFaceTB/SmolLM2-135M-Instruct")
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        client = Client(session, url, words)
-        slowest = await health_beside_a_huge_prompt(session, url)
+    async with connect(url) as server:
+        slowest = await health_beside_a_huge_prompt(server.session, url)
         print(f"slowest /health beside 4 MB prompts: {1000 * slowest:.0f} ms")
-        idle = await fill_every_place(client)
+        for _ in range(3):
+            print("beside a long prompt:", await interference(server))
+        idle = await fill_every_place(server)
         await asyncio.sleep(1)
-        after = await refill_after_fifty_leave(client)
+        after = await refill_after_fifty_leave(server)
         print(f"filling every place: {idle:.2f} s when idle, {after:.2f} s after fifty leave")
 
 

@@ -5,10 +5,12 @@ same work.
 """
 
 import random
+import re
 import sys
 
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 from turns import compare, make_engine
-from workloads import one_token_words
 
 from tokenlift.api.grammar_check import check
 from tokenlift.protocol import Sampling
@@ -25,8 +27,15 @@ _PERSON = {"properties": _FIELDS, "required": list(_FIELDS), "additionalProperti
 _PEOPLE = {"type": "array", "items": {"type": "object", **_PERSON}, "minItems": 20}
 
 
+def long_words(model: str) -> list[str]:
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    texts = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
+    words = [text for text in texts if re.fullmatch(" [a-z]{5,}", text)]
+    return [word for word in words if len(tokenizer.encode(word, add_special_tokens=False)) == 1]
+
+
 def main(model: str) -> None:
-    words = [word for word in one_token_words(model) if len(word) > 5]
+    words = long_words(model)
     phrases = ["".join(random.choices(words, k=1 + index % 3)) for index in range(10_000)]
     sampling, plain = Sampling(150, temperature=0.8, top_p=0.95), make_engine(model, method="none")
     for name, safety, grammar in [

@@ -1,60 +1,35 @@
 """The settings: one frozen tree, in which unknown keys and conflicts are errors."""
 
 import difflib
-import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
 
 from tokenlift.errors import SetupError
+from tokenlift.fields import (
+    Amount,
+    Count,
+    CountOrAuto,
+    Delay,
+    PathText,
+    Section,
+    Text,
+    Texts,
+    Whole,
+    Word,
+    as_list,
+    count_or,
+    expand_home,
+    explain,
+    not_bool,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def _lower(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _not_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-def _count_or(word: str) -> WrapValidator:
-    def check(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-        try:
-            return validate(_lower(value))
-        except ValidationError:
-            raise ValueError(f"must be a whole number above 0, or {word}") from None
-
-    return WrapValidator(check)
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str | int | dict) else value or ()
-
-
-def _expand_home(value: object) -> object:
-    if isinstance(value, str) and value.startswith("~"):
-        return os.path.expanduser(value)  # noqa: PTH111 (pathlib raises for an unknown user)
-    return value
-
-
 def _phrases_or_file(value: object) -> object:
     if isinstance(value, str):
-        return _expand_home(value)
+        return expand_home(value)
     if not isinstance(value or (), list | tuple):
         raise ValueError("must be a list of phrases, or the name of a file")
     phrases = tuple(value) if isinstance(value, list | tuple) else ()
@@ -65,43 +40,24 @@ def _phrases_or_file(value: object) -> object:
     return phrases
 
 
-_Word = BeforeValidator(_lower)
-_Text = Annotated[str, Field(min_length=1)]
-_Texts = Annotated[tuple[_Text, ...], BeforeValidator(_as_list)]
-_Count = Annotated[int, Field(gt=0), BeforeValidator(_not_bool)]
-_Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
-_Delay = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
-_Path = Annotated[_Text, BeforeValidator(_expand_home)]
-_CountOrAuto = Annotated[_Count | Literal["auto"], _count_or("auto")]
+class ModelSettings(Section):
+    id: PathText = DEFAULT_MODEL
+    revision: Text | None = None
+    served_name: Text | None = None
+    aliases: Texts = ()
+    chat_template: PathText | None = None
+    max_context: CountOrAuto = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Word] = "auto"
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_defaults(cls, value: object) -> object:
-        return {} if value is None else value
-
-
-class ModelSettings(_Section):
-    id: _Path = DEFAULT_MODEL
-    revision: _Text | None = None
-    served_name: _Text | None = None
-    aliases: _Texts = ()
-    chat_template: _Path | None = None
-    max_context: _CountOrAuto = "auto"
-    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Word] = "auto"
-
-
-class EngineSettings(_Section):
-    device: Annotated[Literal["auto", "cpu", "cuda"], _Word] = "auto"
-    threads: _CountOrAuto = "auto"
-    kv_cache_tokens: _CountOrAuto = "auto"
+class EngineSettings(Section):
+    device: Annotated[Literal["auto", "cpu", "cuda"], Word] = "auto"
+    threads: CountOrAuto = "auto"
+    kv_cache_tokens: CountOrAuto = "auto"
     prefix_cache: bool = True
-    max_batch_size: Annotated[_Count | Literal["slo"], _count_or("slo")] | None = None
-    max_step_tokens: _CountOrAuto = "auto"
-    gpu_kernels: Annotated[Literal["triton", "xformers", "torch"], _Word] = "triton"
+    max_batch_size: Annotated[Count | Literal["slo"], count_or("slo")] | None = None
+    max_step_tokens: CountOrAuto = "auto"
+    gpu_kernels: Annotated[Literal["triton", "xformers", "torch"], Word] = "triton"
     strict_kernels: bool = False
 
     @property
@@ -121,20 +77,20 @@ class EngineSettings(_Section):
         return self
 
 
-class IngressSettings(_Section):
-    replicas: _Count = 1
-    cors_origins: _Texts = ()
-    keep_alive_s: _Delay = 15
-    client_timeout_s: _Amount = 30
+class IngressSettings(Section):
+    replicas: Count = 1
+    cors_origins: Texts = ()
+    keep_alive_s: Delay = 15
+    client_timeout_s: Amount = 30
 
 
-class SchedulingSettings(_Section):
-    batching: Annotated[Literal["continuous", "dynamic", "static"], _Word] = "continuous"
-    max_queue_delay_ms: _Delay = 0
-    preferred_batch_sizes: Annotated[tuple[_Count, ...], BeforeValidator(_as_list)] = ()
-    max_queue_wait_s: _Amount = 60
-    max_queued: _Count = 1024
-    ageing_s: _Amount = 10
+class SchedulingSettings(Section):
+    batching: Annotated[Literal["continuous", "dynamic", "static"], Word] = "continuous"
+    max_queue_delay_ms: Delay = 0
+    preferred_batch_sizes: Annotated[tuple[Count, ...], BeforeValidator(as_list)] = ()
+    max_queue_wait_s: Amount = 60
+    max_queued: Count = 1024
+    ageing_s: Amount = 10
 
     @model_validator(mode="after")
     def _continuous_never_waits(self) -> Self:
@@ -147,10 +103,10 @@ class SchedulingSettings(_Section):
         return self
 
 
-class SpeculationSettings(_Section):
-    method: Annotated[Literal["ngram", "draft", "none"], _Word] = "ngram"
-    draft_model: _Path | None = None
-    max_tokens: Annotated[_Count, Field(le=64)] = 8
+class SpeculationSettings(Section):
+    method: Annotated[Literal["ngram", "draft", "none"], Word] = "ngram"
+    draft_model: PathText | None = None
+    max_tokens: Annotated[Count, Field(le=64)] = 8
 
     @model_validator(mode="after")
     def _draft_goes_with_a_model(self) -> Self:
@@ -161,31 +117,31 @@ class SpeculationSettings(_Section):
         return self
 
 
-class LimitSettings(_Section):
-    max_output_tokens: _Count = 4096
-    max_body_bytes: _Count = 8 << 20
-    max_beam_width: Annotated[int, Field(ge=0, le=16), BeforeValidator(_not_bool)] = 0
+class LimitSettings(Section):
+    max_output_tokens: Count = 4096
+    max_body_bytes: Count = 8 << 20
+    max_beam_width: Annotated[Whole, Field(le=16)] = 0
 
 
-class SafetySettings(_Section):
+class SafetySettings(Section):
     banned_phrases: Annotated[tuple[str, ...] | str, PlainValidator(_phrases_or_file)] = ()
     whole_words: bool = False
 
 
-class SloSettings(_Section):
-    ttft_ms: _Amount = 400
-    tpot_ms: _Amount = 50
+class SloSettings(Section):
+    ttft_ms: Amount = 400
+    tpot_ms: Amount = 50
 
     @property
     def seconds(self) -> tuple[float, float]:
         return self.ttft_ms / 1000, self.tpot_ms / 1000
 
 
-class BreakerSettings(_Section):
+class BreakerSettings(Section):
     enabled: bool = True
-    threshold: Annotated[_Amount, Field(lt=1)] = 0.85
-    signal: Annotated[Literal["weighted", "raw"], _Word] = "weighted"
-    action: Annotated[Literal["greedy", "lower_temperature"], _Word] = "greedy"
+    threshold: Annotated[Amount, Field(lt=1)] = 0.85
+    signal: Annotated[Literal["weighted", "raw"], Word] = "weighted"
+    action: Annotated[Literal["greedy", "lower_temperature"], Word] = "greedy"
     temperature: Annotated[float, Field(ge=0.01, le=2)] = 0.3
 
     @property
@@ -193,14 +149,14 @@ class BreakerSettings(_Section):
         return 0.0 if self.action == "greedy" else self.temperature
 
 
-class AutoscalingSettings(_Section):
-    min_replicas: Annotated[int, Field(ge=0), BeforeValidator(_not_bool)] = 1
-    max_replicas: _CountOrAuto = "auto"
-    target_queue_depth: _Amount = 4
-    upscale_delay_s: _Delay = 5
-    downscale_delay_s: _Delay = 300
-    start_timeout_s: _Amount = 600
-    drain_timeout_s: _Amount = 600
+class AutoscalingSettings(Section):
+    min_replicas: Whole = 1
+    max_replicas: CountOrAuto = "auto"
+    target_queue_depth: Amount = 4
+    upscale_delay_s: Delay = 5
+    downscale_delay_s: Delay = 300
+    start_timeout_s: Amount = 600
+    drain_timeout_s: Amount = 600
 
     @model_validator(mode="after")
     def _bounds_are_in_order(self) -> Self:
@@ -212,30 +168,30 @@ class AutoscalingSettings(_Section):
         return self
 
 
-class FailoverSettings(_Section):
-    silence_timeout_s: Annotated[_Amount, Field(ge=2)] = 5
-    step_timeout_s: Annotated[_Amount, Field(ge=1)] = 30
+class FailoverSettings(Section):
+    silence_timeout_s: Annotated[Amount, Field(ge=2)] = 5
+    step_timeout_s: Annotated[Amount, Field(ge=1)] = 30
 
 
-class MetricsSettings(_Section):
+class MetricsSettings(Section):
     require_key: bool = True
 
 
-class RequestLogSettings(_Section):
-    folder: _Path | None = None
-    max_bytes: Annotated[_Count, Field(ge=1024)] = 64 << 20
-    num_backups: Annotated[_Count, Field(le=1000)] = 10
+class RequestLogSettings(Section):
+    folder: PathText | None = None
+    max_bytes: Annotated[Count, Field(ge=1024)] = 64 << 20
+    num_backups: Annotated[Count, Field(le=1000)] = 10
 
 
-class TenantSettings(_Section):
-    name: _Text
-    api_key_env: _Text | None = None
-    api_key_file: _Path | None = None
-    weight: Annotated[float, Field(ge=1e-3, le=1e6), BeforeValidator(_not_bool)] = 1
-    priority: Annotated[int, BeforeValidator(_not_bool)] = 0
-    max_concurrent_requests: _Count | None = None
-    tokens_per_minute: _Count | None = None
-    max_queue_wait_s: _Amount | None = None
+class TenantSettings(Section):
+    name: Text
+    api_key_env: Text | None = None
+    api_key_file: PathText | None = None
+    weight: Annotated[float, Field(ge=1e-3, le=1e6), BeforeValidator(not_bool)] = 1
+    priority: Annotated[int, BeforeValidator(not_bool)] = 0
+    max_concurrent_requests: Count | None = None
+    tokens_per_minute: Count | None = None
+    max_queue_wait_s: Amount | None = None
     breaker_exempt: bool = False
     operator: bool = False
 
@@ -248,7 +204,7 @@ class TenantSettings(_Section):
         return self
 
 
-class Settings(_Section):
+class Settings(Section):
     model: ModelSettings = ModelSettings()
     engine: EngineSettings = EngineSettings()
     ingress: IngressSettings = IngressSettings()
@@ -262,7 +218,7 @@ class Settings(_Section):
     failover: FailoverSettings = FailoverSettings()
     metrics: MetricsSettings = MetricsSettings()
     request_log: RequestLogSettings = RequestLogSettings()
-    tenants: Annotated[tuple[TenantSettings, ...], BeforeValidator(_as_list)] = ()
+    tenants: Annotated[tuple[TenantSettings, ...], BeforeValidator(as_list)] = ()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -286,7 +242,7 @@ def parse_settings(args: object) -> Settings:
     try:
         return Settings.model_validate(args)
     except ValidationError as error:
-        raise SetupError("\n".join(map(_explain, error.errors()))) from None
+        raise SetupError("\n".join(explain(one, "args", _hint) for one in error.errors())) from None
 
 
 def did_you_mean(word: str, known: list[str]) -> str:
@@ -294,20 +250,6 @@ def did_you_mean(word: str, known: list[str]) -> str:
     if matches := difflib.get_close_matches(word.lower(), known, n=1):
         return f"Did you mean {matches[0]}?"
     return f"Known keys: {', '.join(known)}."
-
-
-def _explain(error: Mapping[str, Any]) -> str:
-    path = [str(part) for part in error["loc"]]
-    name = ".".join(path) or "args"
-    if error["type"] == "extra_forbidden":
-        return f"{name} is not a setting. {_hint(path)}"
-    if error["type"] == "model_type":
-        given = "" if path[:1] == ["tenants"] else f", not {error['input']!r}"  # it may be a key
-        return f"{name} must be a section of keys and values{given}."
-    reason = error["msg"].removeprefix("Value error, ")
-    if isinstance(error["input"], dict) or name == "safety.banned_phrases":
-        return f"{name}: {reason}."
-    return f"{name}: {reason} (got {error['input']!r})."
 
 
 def _hint(path: list[str]) -> str:

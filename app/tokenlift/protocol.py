@@ -253,6 +253,7 @@ class Report:
     held: tuple[str, ...] = ()  # requests that it has, and that no load counts until a step ends
     fallbacks: tuple[str, ...] = ()  # its kernels that failed the check at start-up
     hardware: str = ""
+    power_limit_w: float | None = None
     memory: Memory = field(default_factory=Memory)
 
 

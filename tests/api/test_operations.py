@@ -87,6 +87,17 @@ def test_no_label_comes_from_a_request(make_server):
     assert "marker" not in Metrics(server).text
 
 
+def test_only_an_operator_is_told_the_settings_and_nobody_where_keys_are(shared):
+    told = [shared.call("/server_info", headers={"x-api-key": f"key-{n}"}) for n in range(2)]
+    assert [tenant["name"] for tenant in told[0].json["settings"]["tenants"]][:2] == [
+        "ops",
+        "alice",
+    ]
+    assert "KEY_" not in told[0].text and "key-" not in told[0].text
+    assert told[1].json["settings"] is None and told[1].json["replicas"] == 1
+    assert shared.call("/server_info").status == 401
+
+
 def test_the_gateways_aliases_are_there(server):
     aliases = {s.name: s.labels for s in Metrics(server).samples if s.name.startswith("vllm:")}
     names = ["num_requests_waiting", "num_requests_running", "kv_cache_usage_perc"]

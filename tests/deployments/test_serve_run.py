@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -11,6 +12,8 @@ from tests import tiny
 from tests.client import joined
 from tests.generate import random_tokens
 from tests.servers import serve_run
+from tokenlift.bench.record import read_record
+from tokenlift.cli.main import main
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -65,6 +68,28 @@ def test_served_logprobs_match_transformers(sdk, smol_model):
     expected = tiny.reference_logprobs(smol_model, tokens)[torch.arange(99), tokens[1:]]
     served = torch.tensor(reply.choices[0].logprobs.token_logprobs[1:])
     assert (served - expected).abs().mean() < 0.015
+
+
+def bench(server, folder, line):
+    assert main(["bench", *line.split(), "--url", server.url, "--out", str(folder)]) == 0
+    return read_record(folder)
+
+
+def test_the_benchmark_records_the_server_and_its_cache(server, smol_model, tmp_path):
+    record = bench(server, tmp_path, "prefix --prefix-tokens 160 --requests 4 --output-tokens 5")
+    assert (record.input_tokens, record.output_tokens) == (4 * (160 + 32), 4 * 5)
+    assert record.cache_hit_rate == 160 / 192 and record.latency_ms["queue"]
+    assert record.server["model_revision"] == Path(smol_model).name
+    assert [name for name, fact in record.server.items() if fact == "unknown"] == ["power_limit_w"]
+
+
+def test_the_benchmarks_perplexity_is_that_of_transformers(server, smol_model, tmp_path):
+    (file := tmp_path / "t.txt").write_text(text := "The cat sat on the mat, and then it slept.")
+    quality = bench(server, tmp_path, f"quality --text {file}").quality
+    tokens = server.call("/tokenize", {"prompt": text}).json["tokens"]
+    logprobs = tiny.reference_logprobs(smol_model, tokens)[range(len(tokens) - 1), tokens[1:]]
+    assert quality.perplexity == pytest.approx(float((-logprobs.mean()).exp()), rel=0.02)
+    assert quality.accuracy > 0.7
 
 
 def test_a_seeded_stream_is_the_same_alone_and_in_a_crowd(server):

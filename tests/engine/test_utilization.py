@@ -31,6 +31,9 @@ class Nvml:
     def nvmlDeviceGetName(self, device):
         return f"card {device.uuid}"
 
+    def nvmlDeviceGetEnforcedPowerLimit(self, device):
+        return 700_000
+
     def nvmlDeviceGetMemoryInfo(self, device):
         if self.percent[device.uuid] is None:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
@@ -70,3 +73,4 @@ def test_a_gpus_name_and_memory_are_nvmls_and_never_the_hosts(monkeypatch, uuid,
     monkeypatch.setitem(sys.modules, "pynvml", Nvml())
     hardware = Hardware(uuid)
     assert (hardware.name, hardware.memory()) == (name, memory)
+    assert hardware.power_limit_w == (None if name == "GPU" else 700)

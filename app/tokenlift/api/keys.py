@@ -16,6 +16,19 @@ log = logging.getLogger(__name__)
 _REREAD_PERIOD_S = 1.0
 
 
+def terms_of(tenant: TenantSettings, settings: Settings) -> Tenant:
+    return Tenant(
+        tenant.name,
+        tenant.weight,
+        tenant.priority,
+        tenant.max_queue_wait_s or settings.scheduling.max_queue_wait_s,
+        tenant.max_concurrent_requests,
+        tenant.tokens_per_minute,
+        tenant.breaker_exempt,
+        tenant.operator,
+    )
+
+
 class Keyring:
     def __init__(self, settings: Settings, is_strict: bool = True) -> None:
         """A server's start is strict. A new Ingress isn't: one tenant's file must not stop all."""
@@ -55,7 +68,7 @@ class Keyring:
                 if other := keys.get(digest):
                     shared.add(digest)
                     self._complain(tenant, f"it shares a key with {other.name}. Give each its own.")
-                keys[digest] = self._terms(tenant)
+                keys[digest] = terms_of(tenant, self._settings)
         return {digest: tenant for digest, tenant in keys.items() if digest not in shared}
 
     def _from_variable(self, tenant: TenantSettings) -> set[str]:
@@ -77,18 +90,6 @@ class Keyring:
             return set()
         first_words = {words[0] for line in text.splitlines() if (words := line.split())}
         return {word for word in first_words if not word.startswith("#")}
-
-    def _terms(self, tenant: TenantSettings) -> Tenant:
-        return Tenant(
-            tenant.name,
-            tenant.weight,
-            tenant.priority,
-            tenant.max_queue_wait_s or self._settings.scheduling.max_queue_wait_s,
-            tenant.max_concurrent_requests,
-            tenant.tokens_per_minute,
-            tenant.breaker_exempt,
-            tenant.operator,
-        )
 
     def _complain(self, tenant: TenantSettings, complaint: str) -> None:
         self._complaints.append(f"Tenant {tenant.name}: {complaint}")

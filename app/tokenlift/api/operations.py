@@ -20,6 +20,7 @@ from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Table
 from tokenlift.telemetry.diagnosis import diagnose
 from tokenlift.telemetry.exposition import counts_text, gauges_text
+from tokenlift.telemetry.facts import server_facts, settled_settings
 from tokenlift.telemetry.history import LONGEST_WINDOW_S
 from tokenlift.telemetry.monitor import Cluster, Monitor
 from tokenlift.telemetry.overview import overview
@@ -56,6 +57,7 @@ class Operations:
         self.routes = [
             Route("/metrics", self.metrics),
             Route("/diagnosis", self.diagnosis),
+            Route("/server_info", self.server_info),
             Route("/console/state", self.console_state, include_in_schema=False),
             *map(_file_route, CONSOLE_FILES),
         ]
@@ -76,6 +78,12 @@ class Operations:
             raise ApiError(message, status=403, code="not_an_operator")
         window = self._monitor.history.window(_window_s(request))
         return JSONResponse(diagnose(window, self._plan.settings).to_json())
+
+    async def server_info(self, request: Request) -> Response:
+        """The version, the weights and the hardware; and, for an operator, the settings."""
+        census = await self._monitor.refresh(self._cluster)
+        settings = None if _confined_to(request) else settled_settings(self._plan, census)
+        return JSONResponse({**server_facts(self._plan, census), "settings": settings})
 
     async def console_state(self, request: Request) -> Response:
         if (by := request.query_params.get("by", "prompt_length")) not in series.COHORT:

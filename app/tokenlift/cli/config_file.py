@@ -5,9 +5,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from tokenlift.errors import SetupError
+from tokenlift.files import parse_yaml
 
 
 def default_text() -> str:
@@ -17,31 +16,16 @@ def default_text() -> str:
     return "".join(line for line in text.splitlines(keepends=True) if "# Linux only" not in line)
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML lets the second of two equal keys silently replace the first."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise SetupError(f"Line {key.start_mark.line + 1}: {key.value} is set twice.")
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def read_config(file: Path) -> dict[str, Any]:
     try:
         # UTF-8 alone, as `serve run` reads it.
-        config = yaml.load(file.read_text(encoding="utf-8"), _Loader)
+        config = parse_yaml(file.read_text(encoding="utf-8"), file)
     except OSError as error:
         raise SetupError(
             f"Can't read {file}: {error.strerror}. `tokenlift init` makes one."
         ) from None
     except UnicodeDecodeError:
         raise SetupError(f"{file} is not in UTF-8: save it in that encoding.") from None
-    except yaml.YAMLError as error:
-        raise SetupError(f"{file} is not valid YAML: {error}") from None
     if not isinstance(config, dict) or "applications" not in config:
         raise SetupError(f"{file} has no `applications`. `tokenlift init` writes a file that has.")
     return config

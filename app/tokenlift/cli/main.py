@@ -6,12 +6,16 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+from tokenlift.cli.flags import BENCH_COMMANDS, add_bench, add_plan
 from tokenlift.errors import SetupError
 from tokenlift.models.shapes import SHAPES
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = vars(_parser().parse_args(argv))
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["bench"] and words[1:] and words[1] not in [*BENCH_COMMANDS, "-h", "--help"]:
+        words.insert(1, "run")
+    arguments = vars(_parser().parse_args(words))
     try:
         pkgutil.resolve_name(arguments.pop("command"))(**arguments)
     except SetupError as error:
@@ -54,6 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     diagnose.add_argument("url", nargs="?", default="http://127.0.0.1:8000", help="(%(default)s)")
     diagnose.add_argument("--window", type=int, default=60, help="seconds to look back (60)")
     diagnose.epilog = "With tenants set, put an operator's key in TOKENLIFT_API_KEY."
+    add_bench(add("bench", "bench", "Measure any OpenAI-compatible server."))
+    add_plan(add("plan", "plan", "Estimate speed, memory and cost, with no server or weights."))
     selftest = add(
         "selftest", "selftest", "Check the GPU's kernels, and time steps on random weights."
     )

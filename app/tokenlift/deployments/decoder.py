@@ -67,6 +67,7 @@ class Decoder:
             build=plan.build,
             fallbacks=backend.fallbacks,
             hardware=self._hardware.name,
+            power_limit_w=self._hardware.power_limit_w,
         )
         self._num_wanted, self._uncalled_s = 0, _FORGOTTEN_S
         # Serve may construct a replica outside the loop that runs its methods.

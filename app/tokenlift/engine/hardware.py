@@ -16,12 +16,14 @@ class Hardware:
 
     def __init__(self, gpu_uuid: str | None) -> None:
         self.name = "GPU" if gpu_uuid else _processor_name()
+        self.power_limit_w: float | None = None
         self._is_gpu, self._gpu = bool(gpu_uuid), None
         self._process, self._num_host_bytes = psutil.Process(), psutil.virtual_memory().total
         if gpu_uuid:
             with contextlib.suppress(Exception):  # `Utilization` has warned of it
                 self._gpu = nvml, device = nvml_device(gpu_uuid)
                 self.name = nvml.nvmlDeviceGetName(device)
+                self.power_limit_w = nvml.nvmlDeviceGetEnforcedPowerLimit(device) / 1000
 
     def memory(self) -> Memory:
         """Zeros where NVML can't answer."""

@@ -53,7 +53,7 @@ class ModelFiles:
         for file in files:
             if self.commit is not None and not file.exists():
                 log.info("Downloading %s of %s", file.name, self.location)
-                with _hub_errors(self.location):
+                with hub_errors(self.location):
                     hub.hf_hub_download(
                         self.location, file.name, revision=self.commit, tqdm_class=_LoggedProgress
                     )
@@ -92,7 +92,7 @@ def find_model(name: str, revision: str | None) -> ModelFiles:
         return ModelFiles(str(Path(name).resolve()))
     if Path(name).exists() or name.startswith(("/", ".")):
         raise SetupError(f"model.id: {name} is not a folder. Give the one that holds config.json.")
-    with _hub_errors(name):
+    with hub_errors(name):
         folder = _cached(name, revision) or _download_description(name, revision)
     return ModelFiles(name, commit=folder.name)
 
@@ -117,7 +117,7 @@ def _cached(repo: str, revision: str | None) -> Path | None:
 
 
 def _download_description(repo: str, revision: str | None) -> Path:
-    with _hub_errors(repo), disable_progress_bars():
+    with hub_errors(repo), disable_progress_bars():
         names = hub.list_repo_files(repo, revision=revision)
         if "config.json" not in names or not {_SINGLE, _INDEX} & set(names):
             raise SetupError(
@@ -129,7 +129,7 @@ def _download_description(repo: str, revision: str | None) -> Path:
 
 
 @contextlib.contextmanager
-def _hub_errors(repo: str) -> Iterator[None]:
+def hub_errors(repo: str) -> Iterator[None]:
     try:
         yield
     except SetupError:

@@ -22,6 +22,9 @@ _LLAMA_3_8B = Architecture(
 
 SHAPES = {
     "llama-3-8b": _LLAMA_3_8B,
+    "llama-3-70b": replace(
+        _LLAMA_3_8B, hidden_size=8192, mlp_size=28_672, num_layers=80, num_heads=64
+    ),
     "llama-3-1b": replace(
         _LLAMA_3_8B,
         hidden_size=2048,

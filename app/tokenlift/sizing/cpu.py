@@ -7,8 +7,8 @@ from tokenlift.errors import SetupError
 from tokenlift.machine import Machine
 from tokenlift.sizing.sizes import Footprint, Sizes, context_within, gib, step_tokens
 
-_PAGE_SIZE = 16
-_STEP_TOKENS = 512
+PAGE_SIZE = 16
+STEP_TOKENS = 512
 _CACHE_SHARE = 0.25  # of the available memory, between a machine's Decoders
 _RAY_BYTES = 1536 << 20  # Ray's own processes, the Ingress and the Scheduler
 _DECODER_BYTES = 512 << 20  # a Decoder's process, without weights and cache
@@ -26,8 +26,8 @@ def size_for_cpus(
         max_replicas,
         threads,
         context_within(settings, model, cache_tokens),
-        step_tokens(settings, _STEP_TOKENS),
-        _PAGE_SIZE,
+        step_tokens(settings, STEP_TOKENS),
+        PAGE_SIZE,
         _pages_for(cache_tokens),
     )
 
@@ -75,7 +75,7 @@ def _size_cache(settings: Settings, model: Footprint, machine: Machine, num_deco
     """The tokens that one Decoder's cache holds."""
     needed = _RAY_BYTES + num_decoders * (_DECODER_BYTES + model.weight_bytes)
     token_bytes = num_decoders * model.cache_bytes_per_token
-    room = (machine.available_bytes - needed) // token_bytes // _PAGE_SIZE * _PAGE_SIZE
+    room = (machine.available_bytes - needed) // token_bytes // PAGE_SIZE * PAGE_SIZE
     if room <= 0:
         raise SetupError(
             f"{settings.model.id} doesn't fit: {num_decoders} Decoder(s) with "
@@ -86,11 +86,9 @@ def _size_cache(settings: Settings, model: Footprint, machine: Machine, num_deco
 
     cache_tokens = settings.engine.kv_cache_tokens
     if cache_tokens == "auto":
-        share = (
-            int(machine.available_bytes * _CACHE_SHARE) // token_bytes // _PAGE_SIZE * _PAGE_SIZE
-        )
-        useful = settings.engine.num_places * _pages_for(model.max_positions) * _PAGE_SIZE
-        cache_tokens = max(_PAGE_SIZE, min(share, room, useful))
+        share = int(machine.available_bytes * _CACHE_SHARE) // token_bytes // PAGE_SIZE * PAGE_SIZE
+        useful = settings.engine.num_places * _pages_for(model.max_positions) * PAGE_SIZE
+        cache_tokens = max(PAGE_SIZE, min(share, room, useful))
     elif cache_tokens > room:
         raise SetupError(
             f"engine.kv_cache_tokens ({cache_tokens}) takes {gib(cache_tokens * token_bytes)}, "
@@ -101,4 +99,4 @@ def _size_cache(settings: Settings, model: Footprint, machine: Machine, num_deco
 
 
 def _pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // _PAGE_SIZE)
+    return -(-num_tokens // PAGE_SIZE)

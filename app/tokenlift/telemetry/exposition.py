@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -13,9 +12,9 @@ from tokenlift.protocol import Census
 from tokenlift.sizing import Plan
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Table
+from tokenlift.telemetry.facts import server_facts
 from tokenlift.telemetry.history import Moment, Reading, tokens_per_s
 
-_VERSION = metadata.version("tokenlift")
 # What Kubernetes' inference gateway reads.
 _ALIASES = {
     "requests_waiting": "vllm:num_requests_waiting",
@@ -103,12 +102,12 @@ def _gauges(census: Census | None, recent: Sequence[Moment], plan: Plan) -> Iter
     yield gauge("preferred_batch_size", "As set.", [({"size": str(n)}, n) for n in sizes])
     rates = [({"phase": phase}, tokens_per_s(recent, phase)) for phase in ("prefill", "decode")]
     yield gauge("throughput_tokens", "Tokens a second, over the last ten.", rates)
-    hardware = sorted({report.hardware for report in census.reports}) if census else []
+    known = server_facts(plan, census)
     facts = {
-        "version": _VERSION,
-        "dtype": plan.model.dtype,
-        "quantization": "none",
+        "version": known["runtime_version"],
+        "dtype": known["precision"],
+        "quantization": known["quantization"],
         "device": settings.engine.device,
-        "hardware": ", ".join(hardware) or "unknown",
+        "hardware": known["hardware"] or "unknown",
     }
     yield gauge("info", "Facts to join on the model.", [(facts, 1)])

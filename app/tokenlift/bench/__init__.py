@@ -1,0 +1,1 @@
+"""`tokenlift bench`: puts a load on any OpenAI-compatible server, and records what it does."""

@@ -1,0 +1,1 @@
+"""`tokenlift plan`: estimates that need no server and no weights."""

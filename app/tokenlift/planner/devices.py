@@ -1,0 +1,55 @@
+"""What a device can do at its peak."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tokenlift.machine import suits_cuda, this_machine
+from tokenlift.models.shapes import SHAPES
+
+
+class Device(NamedTuple):
+    name: str
+    bytes_per_s: float
+    flops_per_s: float
+    num_bytes: float
+    is_gpu: bool = True
+
+
+# NVIDIA's figures for 16 bits without sparsity, and for the SXM form where there is one.
+DEVICES = {
+    "a100": Device("A100", 2.039e12, 312e12, 80e9),
+    "h100": Device("H100", 3.35e12, 989e12, 80e9),
+    "h200": Device("H200", 4.8e12, 989e12, 141e9),
+    "l4": Device("L4", 0.3e12, 121e12, 24e9),
+}
+
+
+def measure_this_machine() -> Device:
+    import torch
+
+    machine = this_machine()
+    if machine.num_gpus and machine.gpu_bytes and suits_cuda():
+        from tokenlift.engine.gpu import open_device
+        from tokenlift.engine.stopwatch import Roofline
+
+        gpu = open_device()
+        return Device(gpu.name, *Roofline.measure(gpu, SHAPES["llama-3-8b"]), machine.gpu_bytes)
+    torch.set_num_threads(machine.num_cores)
+    large, square = torch.ones(min(1 << 28, machine.available_bytes // 16)), torch.ones(1536, 1536)
+    return Device(
+        f"{machine.num_cores} core(s) of this machine",
+        large.nbytes / _best_s(lambda: large.dot(large)),
+        2 * len(square) ** 3 / _best_s(lambda: square @ square),
+        machine.available_bytes,
+        is_gpu=False,
+    )
+
+
+def _best_s(work: Callable[[], object]) -> float:
+    def once_s() -> float:
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+
+    return min(once_s() for _ in range(6))

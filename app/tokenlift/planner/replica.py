@@ -1,0 +1,90 @@
+"""One Decoder on paper: its memory, and the time of a step."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tokenlift.engine.cost import Terms
+from tokenlift.errors import SetupError
+from tokenlift.models.architecture import Architecture
+from tokenlift.planner.devices import Device
+
+BYTES_PER_WEIGHT = {"none": None, "int8": 1.0, "int4": 0.5}
+_BANDWIDTH_SHARE, _COMPUTE_SHARE, _MEMORY_SHARE = 0.8, 0.6, 0.9
+_OVERHEAD_S = 0.0002
+_OVERLAP = 3
+
+
+class Fit(NamedTuple):
+    """Seconds for one of each kind of work, as a real server was seen to take them."""
+
+    step: float
+    token: float
+    logit_row: float  # with the token's way to its client, where that shares the device
+    key: float
+    pair: float
+    request: float  # outside the engine
+
+    def step_s(self, work: Terms) -> float:
+        layers_s: float = (self.step**_OVERLAP + (work.token * self.token) ** _OVERLAP) ** (
+            1 / _OVERLAP
+        )
+        return (
+            layers_s + work.logit_row * self.logit_row + work.key * self.key + work.pair * self.pair
+        )
+
+
+@dataclass(frozen=True)
+class Replica:
+    model: Architecture
+    device: Device
+    quantization: str = "none"
+    num_shards: int = 1
+    fit: Fit | None = None  # in place of the roofline
+
+    def __post_init__(self) -> None:
+        model, count = self.model, self.num_shards
+        if model.num_heads % count or (model.num_kv_heads % count and count % model.num_kv_heads):
+            raise SetupError(
+                f"--tensor-parallel {count} doesn't divide the model's {model.num_heads} heads, "
+                f"and its {model.num_kv_heads} for keys and values."
+            )
+
+    @property
+    def weight_bytes(self) -> float:
+        size = BYTES_PER_WEIGHT[self.quantization] or self.model.bytes_per_weight
+        return self.model.weight_bytes * size / self.model.bytes_per_weight
+
+    @property
+    def cache_bytes_per_token(self) -> float:
+        """With more shards than heads of keys, each head is kept more than once."""
+        return self.model.cache_bytes_per_token * max(1, self.num_shards / self.model.num_kv_heads)
+
+    @property
+    def usable_bytes(self) -> float:
+        return _MEMORY_SHARE * self.device.num_bytes * self.num_shards
+
+    @property
+    def num_cache_tokens(self) -> int:
+        return max(0, int((self.usable_bytes - self.weight_bytes) / self.cache_bytes_per_token))
+
+    @cached_property
+    def roofline(self) -> Terms:
+        """Seconds for one of each kind of work."""
+        model = self.model
+        byte_s = 1 / (_BANDWIDTH_SHARE * self.device.bytes_per_s * self.num_shards)
+        product_s = 2 / (_COMPUTE_SHARE * self.device.flops_per_s * self.num_shards)
+        return Terms(
+            step=self.weight_bytes * byte_s,
+            token=model.num_layer_weights * product_s,
+            logit_row=model.num_output_weights * product_s,
+            key=self.cache_bytes_per_token * byte_s,
+            pair=2 * model.num_layers * model.num_heads * model.head_size * product_s,
+        )
+
+    def step_s(self, work: Terms) -> float:
+        if self.fit:
+            return self.fit.step_s(work)
+        step, token, logit_row, key, pair = self.roofline
+        compute_s = work.token * token + work.logit_row * logit_row + work.pair * pair
+        return max(step + work.key * key, compute_s) + _OVERHEAD_S
