@@ -51,6 +51,7 @@ def test_a_grid_is_checked_first_and_has_no_point_twice():
     axes = {
         "scheduling.batching": ["static", "continuous"],
         "scheduling.max_queue_delay_ms": [1, 2],
+        "speculation.method": ["none"],
     }
     assert [point.name for point in grid_of({}, axes)] == [
         "batching static, max_queue_delay_ms 1",

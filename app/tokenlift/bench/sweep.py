@@ -23,10 +23,7 @@ _OF_WAITING_POLICIES = ("max_queue_delay_ms", "preferred_batch_sizes")
 class Point(NamedTuple):
     values: dict[str, Any]
     args: Args
-
-    @property
-    def name(self) -> str:
-        return ", ".join(f"{key.partition('.')[2]} {value}" for key, value in self.values.items())
+    name: str
 
 
 class _Trial(NamedTuple):
@@ -50,7 +47,9 @@ def grid_of(base: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> list[
                 values.pop(f"scheduling.{name}", None)
                 args["scheduling"].pop(name, None)
         parse_settings(args)
-        if (point := Point(values, args)) not in points:
+        varied = [key for key in values if len(axes[key]) > 1] or values
+        name = ", ".join(f"{key.partition('.')[2]} {values[key]}" for key in varied)
+        if (point := Point(values, args, name)) not in points:
             points.append(point)
     return points
 
@@ -97,6 +96,7 @@ def _conclude(trials: list[_Trial], slo: SloSettings, share: float, headroom: fl
         return is_safe(trial), bool(trial.raised), min(share, record.slo_met_share), -nearness
 
     best, more = max(trials, key=merit), f"{100 * headroom:g}% more load"
+    more = more if headroom else "this load"
     conclusion = f"No point meets the SLO with {more}. The nearest is {best.point.name}."
     if is_safe(best):
         conclusion = f"Choose {best.point.name}: with {more}, it is the furthest within the SLO."
@@ -104,7 +104,7 @@ def _conclude(trials: list[_Trial], slo: SloSettings, share: float, headroom: fl
         trial.plain.as_step(
             trial.point.name,
             is_safe(trial),
-            f"{trial.raised.slo_met_share:.0%} with {more}" if trial.raised else "",
+            f"{trial.raised.slo_met_share:.0%} with {more}" if trial.raised and headroom else "",
         )
         for trial in trials
     ]
