@@ -6,7 +6,6 @@ Chromium runs on this machine, so its own work counts too. It is paused for the 
 import argparse
 import asyncio
 import contextlib
-import random
 import statistics
 import subprocess
 import tempfile
@@ -14,48 +13,44 @@ import time
 
 import psutil
 from processes import processes
-from streams import Server, connect
+from streams import Server, Stream, connect, leave
 
-_NUM_USERS, _PROMPT, _OUTPUT = 16, 20, 60
-_SCRAPE_S = 1
+_NUM_USERS, _PROMPT, _OUTPUT = 16, 20, 2000
+_TURN_S = 5  # two of the console's polls, and one scrape
 
 
-async def tokens_per_second(server: Server) -> float:
+async def measure(server: Server, streams: list[Stream], browser: int, is_watched: bool) -> float:
+    """Tokens a second in one turn."""
     started = time.perf_counter()
-    for stream in [server.start(_PROMPT, _OUTPUT) for _ in range(_NUM_USERS)]:
-        await stream.finish()
-    return _NUM_USERS * _OUTPUT / (time.perf_counter() - started)
-
-
-async def scrape(server: Server) -> None:
-    while True:
+    if is_watched:
+        pause(browser, False)
         async with server.session.get(f"{server.url}/metrics", raise_for_status=True) as answer:
             await answer.read()
-        await asyncio.sleep(_SCRAPE_S)
+    await asyncio.sleep(started + _TURN_S - time.perf_counter())
+    pause(browser, True)
+    for stream in streams:
+        stream.check()
+    return sum(at > started for stream in streams for at in stream.token_times) / _TURN_S
 
 
-async def measure(server: Server, browser: int, is_watched: bool) -> float:
+def pause(browser: int, is_paused: bool) -> None:
     for process in processes(browser):
         with contextlib.suppress(psutil.NoSuchProcess):
-            (process.resume if is_watched else process.suspend)()
-    await asyncio.sleep(0.3)
-    scraping = asyncio.create_task(scrape(server) if is_watched else asyncio.sleep(0))
-    rate = await tokens_per_second(server)
-    scraping.cancel()
-    with contextlib.suppress(asyncio.CancelledError):
-        await scraping
-    return rate
+            (process.suspend if is_paused else process.resume)()
 
 
 async def main(url: str, pairs: int, browser: int) -> None:
     ratios = []
     async with connect(url, temperature=0.8) as server:
         await asyncio.sleep(10)  # the browser starts
-        await tokens_per_second(server)
-        for _ in range(pairs):
-            order = random.sample([False, True], 2)
-            rates = {is_watched: await measure(server, browser, is_watched) for is_watched in order}
-            ratios.append(rates[True] / rates[False])
+        pause(browser, True)
+        for _ in range(pairs // 2):
+            streams = [server.start(_PROMPT, _OUTPUT) for _ in range(_NUM_USERS)]
+            await streams[-1].reach(10)
+            # In this order, the streams' growth and the machine's drift fall on both alike.
+            a, b, c, d = [await measure(server, streams, browser, bool(on)) for on in (0, 1, 1, 0)]
+            ratios.append((b * c / (a * d)) ** 0.5)
+            await leave(streams)
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     print(f"watched over unwatched: {statistics.geometric_mean(ratios):.3f} +- {error:.3f}")
 
@@ -63,7 +58,7 @@ async def main(url: str, pairs: int, browser: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
-    parser.add_argument("--pairs", type=int, default=40)
+    parser.add_argument("--pairs", type=int, default=24)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
         flags = "--headless --no-sandbox --disable-gpu --disable-background-networking"

@@ -7,7 +7,9 @@ import { showDecoders } from "./lanes.js";
 import { call, key } from "./server.js";
 import { showDiagnosis, showTiles } from "./summary.js";
 
-const PERIOD_MS = 1000;
+// Each poll takes processor time from a busy Decoder, most of all where the browser shares its machine.
+const PERIOD_MS = { calm: 1000, busy: 2500 };
+const BUSY = 0.85;
 const main = document.querySelector("main");
 let timer;
 let numPolls = 0;
@@ -22,7 +24,8 @@ async function poll() {
     .catch((error) => error);
   if (number !== numPolls) return;
   if (answer.status === 401) return askForKey(key.get() ? "That key is not known." : "");
-  timer = setTimeout(poll, PERIOD_MS);
+  const isBusy = answer.decoders?.some((one) => one.utilization > BUSY);
+  timer = setTimeout(poll, isBusy ? PERIOD_MS.busy : PERIOD_MS.calm);
   main.classList.toggle("stale", answer instanceof Error);
   if (answer instanceof Error) showHealth("bad", answer.status ? answer.message : "Unreachable");
   else show(answer);
