@@ -43,6 +43,8 @@ struct Matrix {
   int num_inputs;
   int num_outputs;
   bool gated;
+  bool gelu = false;            // of the gates in place of SiLU or, without gates, of each output
+  const float* bias = nullptr;  // without gates only; padded to whole panels
 
   int num_columns() const { return gated ? 2 * num_outputs : num_outputs; }
 };
@@ -56,6 +58,12 @@ struct Cache {
   int num_heads;
   int head_size;
   int page_size;
+};
+
+// What a layer's queries make of the keys before them. Zero turns either off.
+struct Reach {
+  int window = 0;     // a query sees this many keys, its own included
+  float softcap = 0;  // scores become softcap * tanh(score / softcap)
 };
 
 // A run of one request's tokens. The last `num_logits` of them reach the sampler.
@@ -123,12 +131,19 @@ struct Kernels {
 
   // `weights` is [column][input]; a gated matrix has all its gates first.
   void (*pack)(Member&, const Matrix& out, const void* weights);
-  void (*embed)(Member&, const Step&, Rows out, const Matrix& table);
+  void (*embed)(Member&, const Step&, Rows out, const Matrix& table, float scale);
+  void (*add_positions)(Member&, const Step&, Rows out, const Matrix& table);
   void (*rms_norm)(Member&, int num_rows, Rows out, Rows x, const float* weight, float epsilon);
+  void (*layer_norm)(Member&, int num_rows, Rows out, Rows x, const float* weight,
+                     const float* bias, float epsilon);
+  // In place: an RMS norm of each of a row's first parts, which have a row of `weights` each.
+  void (*norm_parts)(Member&, int num_rows, Rows x, int num_parts, Table<const float> weights,
+                     float epsilon);
+  void (*add)(Member&, int num_rows, Rows out, Rows x);
   void (*linear)(Member&, int num_rows, Rows out, Rows x, const Matrix&, bool add_to_out);
   // Rotates the queries in place, and writes the rotated keys and the values to the cache.
   void (*rope_and_store)(Member&, const Step&, Rows qkv, Table<const float> cos_sin, const Cache&);
-  void (*attend)(Member&, const Step&, Rows out, Rows qkv, const Cache&);
+  void (*attend)(Member&, const Step&, Rows out, Rows qkv, const Cache&, Reach);
   void (*sample)(Member&, const Step&, Sample* out, Rows logits);
 };
 

@@ -57,13 +57,22 @@ struct Processor {
 
 struct PackedMatrix {
   Dense<uint8_t, 1> memory;
+  Dense<const float, 1> bias;
   Matrix matrix;
 
   PackedMatrix(Processor& processor, Dense<uint8_t, 1> into, Dense<const uint8_t, 2> weights,
-               Format format, bool gated)
+               Format format, bool gated, bool gelu, Dense<const float, 1> padded_bias)
       : memory(into),
-        matrix{into.data(), format, extent(weights, 1) / bytes_of(format),
-               extent(weights, 0) / (gated ? 2 : 1), gated} {
+        bias(padded_bias),
+        matrix{into.data(),
+               format,
+               extent(weights, 1) / bytes_of(format),
+               extent(weights, 0) / (gated ? 2 : 1),
+               gated,
+               gelu,
+               bias.data()} {
+    require(!bias.is_valid() || (!gated && extent(bias, 0) == processor.padded(matrix.num_outputs)),
+            "a bias is padded to whole panels, and a gated matrix has none");
     require(into.size() == processor.padded(matrix.num_columns()) * weights.shape(1),
             "the memory must fit the padded weights exactly");
     nb::gil_scoped_release released;
@@ -111,11 +120,20 @@ class Program {
             "the state's tables must have the same rows");
   }
 
-  void embed(Activations out, PackedMatrix table) {
+  void embed(Activations out, PackedMatrix table, float scale) {
     vocab_size_ = std::min(vocab_size_, table.matrix.num_outputs);
     const Rows to = rows(out, table.matrix.num_inputs);
-    ops_.push_back(
-        [this, out, to, table](Member& team) { kernels_.embed(team, step_, to, table.matrix); });
+    ops_.push_back([this, out, to, table, scale](Member& team) {
+      kernels_.embed(team, step_, to, table.matrix, scale);
+    });
+  }
+
+  void add_positions(Activations out, PackedMatrix table) {
+    max_length_ = std::min(max_length_, table.matrix.num_outputs);
+    const Rows to = rows(out, table.matrix.num_inputs);
+    ops_.push_back([this, out, to, table](Member& team) {
+      kernels_.add_positions(team, step_, to, table.matrix);
+    });
   }
 
   void rms_norm(Activations out, Activations x, Dense<const float, 1> weight, float epsilon) {
@@ -123,6 +141,34 @@ class Program {
     const Rows to = rows(out, extent(weight, 0)), from = rows(x, extent(weight, 0));
     ops_.push_back([this, out, x, to, from, weight, epsilon, selected = selected_](Member& team) {
       kernels_.rms_norm(team, num_rows(selected), to, from, weight.data(), epsilon);
+    });
+  }
+
+  void layer_norm(Activations out, Activations x, Dense<const float, 1> weight,
+                  Dense<const float, 1> bias, float epsilon) {
+    require(weight.size() % kMaxLanes == 0 && bias.size() == weight.size(),
+            "the hidden size must be a multiple of 16, with a bias for each weight");
+    const Rows to = rows(out, extent(weight, 0)), from = rows(x, extent(weight, 0));
+    ops_.push_back([this, out, x, to, from, weight, bias, epsilon,
+                    selected = selected_](Member& team) {
+      kernels_.layer_norm(team, num_rows(selected), to, from, weight.data(), bias.data(), epsilon);
+    });
+  }
+
+  void norm_parts(Activations x, Dense<const float, 2> weights, float epsilon) {
+    require(weights.shape(1) % kMaxLanes == 0 && weights.size() <= x.shape(1),
+            "parts must be multiples of 16, and lie within the row");
+    const Rows own = rows(x, extent(x, 1));
+    ops_.push_back([this, x, own, weights, epsilon, selected = selected_](Member& team) {
+      kernels_.norm_parts(team, num_rows(selected), own, extent(weights, 0), table_of(weights),
+                          epsilon);
+    });
+  }
+
+  void add(Activations out, Activations x) {
+    const Rows to = rows(out, extent(x, 1)), from = rows(x, extent(x, 1));
+    ops_.push_back([this, out, x, to, from, selected = selected_](Member& team) {
+      kernels_.add(team, num_rows(selected), to, from);
     });
   }
 
@@ -136,8 +182,9 @@ class Program {
         });
   }
 
-  void attention(Activations out, Activations qkv, Dense<const float, 2> cos_sin,
-                 LayerCache layer) {
+  void attention(Activations out, Activations qkv, Dense<const float, 2> cos_sin, LayerCache layer,
+                 int window, float softcap) {
+    require(window >= 0 && softcap >= 0, "a window and a cap can't be negative");
     const Cache& cache = layer.cache;
     const int kv_width = cache.num_heads * cache.head_size, width = extent(out, 1);
     require(width > 0 && width % kv_width == 0, "query heads must be a multiple of cache heads");
@@ -147,9 +194,9 @@ class Program {
     num_pages_ = std::min(num_pages_, extent(layer.memory, 0));
     max_length_ = std::min({max_length_, extent(cos_sin, 0), step_.page_table.width * page_size_});
     const Rows to = rows(out, width), from = rows(qkv, width + 2 * kv_width);
-    ops_.push_back([this, out, qkv, to, from, cos_sin, layer](Member& team) {
+    ops_.push_back([this, out, qkv, to, from, cos_sin, layer, window, softcap](Member& team) {
       kernels_.rope_and_store(team, step_, from, table_of(cos_sin), layer.cache);
-      kernels_.attend(team, step_, to, from, layer.cache);
+      kernels_.attend(team, step_, to, from, layer.cache, {window, softcap});
     });
   }
 
@@ -257,7 +304,9 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int>())
       .def("padded", &Processor::padded);
   nb::class_<PackedMatrix>(module, "Matrix")
-      .def(nb::init<Processor&, Dense<uint8_t, 1>, Dense<const uint8_t, 2>, Format, bool>())
+      .def(nb::init<Processor&, Dense<uint8_t, 1>, Dense<const uint8_t, 2>, Format, bool, bool,
+                    Dense<const float, 1>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def_prop_ro("num_inputs", [](const PackedMatrix& self) { return self.matrix.num_inputs; })
       .def_prop_ro("num_outputs", [](const PackedMatrix& self) { return self.matrix.num_outputs; });
   nb::class_<LayerCache>(module, "Cache")
@@ -272,6 +321,10 @@ NB_MODULE(_native, module) {
            nb::keep_alive<1, 2>())
       .def("embed", &Program::embed)
       .def("rms_norm", &Program::rms_norm)
+      .def("layer_norm", &Program::layer_norm)
+      .def("norm_parts", &Program::norm_parts)
+      .def("add", &Program::add)
+      .def("add_positions", &Program::add_positions)
       .def("linear", &Program::linear)
       .def("attention", &Program::attention)
       .def("select_logit_rows", &Program::select_logit_rows)

@@ -23,6 +23,13 @@ class Shape(NamedTuple):
     num_heads: int
     num_kv_heads: int
     head_size: int
+    is_gated: bool = True
+    has_gelu: bool = False
+    has_layer_norm: bool = False
+    has_part_norms: bool = False
+    has_window: bool = False
+    has_softcap: bool = False
+    is_eager: bool = False  # it is written against EagerOps
 
 
 @dataclass(frozen=True)
@@ -35,21 +42,53 @@ class CacheShape:
     dtype: torch.dtype
 
 
-class Ops(Protocol):
+class Attending(Protocol):
+    def attention(
+        self, qkv: Rows, cos_sin: torch.Tensor, cache: Cache, window: int = 0, softcap: float = 0.0
+    ) -> Rows:
+        """Rotate queries and keys, store keys and values, and attend. `qkv` is used up.
+
+        A query sees `window` keys, its own included. Scores become `softcap * tanh(s / softcap)`.
+        """
+
+
+class Ops(Attending, Protocol):
     """The ops of one pass. Each works on the tokens of the current step."""
 
-    def embed(self, table: Matrix) -> Rows: ...
+    def embed(self, table: Matrix, scale: float = 1.0, positions: Matrix | None = None) -> Rows:
+        """Each token's row of the table, scaled, plus its position's row of the other."""
 
     def rms_norm(self, x: Rows, weight: torch.Tensor, epsilon: float) -> Rows: ...
 
-    def linear(self, x: Rows, weights: Matrix, add_to: Rows | None = None) -> Rows:
-        """`x @ weights.T`, or `silu(gates) * values` of a gated matrix. `add_to` is used up."""
+    def layer_norm(
+        self, x: Rows, weight: torch.Tensor, bias: torch.Tensor, epsilon: float
+    ) -> Rows: ...
 
-    def attention(self, qkv: Rows, cos_sin: torch.Tensor, cache: Cache) -> Rows:
-        """Rotate queries and keys, store keys and values, and attend. `qkv` is used up."""
+    def norm_parts(self, x: Rows, weights: torch.Tensor, epsilon: float) -> Rows:
+        """An RMS norm of each of a row's first parts, by [parts, size] weights. `x` is used up."""
+
+    def linear(self, x: Rows, weights: Matrix, add_to: Rows | None = None) -> Rows:
+        """`x @ weights.T`, finished as the matrix says. `add_to` is used up."""
+
+    def add(self, x: Rows, add_to: Rows) -> Rows: ...
 
     def select_logit_rows(self, x: Rows) -> Rows:
         """Keep the rows whose logits are wanted. Only row-wise ops may follow."""
+
+    def call(
+        self, function: Callable[[torch.Tensor], torch.Tensor], x: Rows, width: int | None = None
+    ) -> Rows:
+        """Leave the kernels for a function of all rows, whose result has this width, or theirs.
+
+        `x` is used up. After the rows of logits are selected, this can only be the last op.
+        """
+
+
+class EagerOps(Attending, Protocol):
+    """For a model that computes with torch, and is called at each step. Its Rows are tensors."""
+
+    def inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The step's tokens, their positions, and the indices of those whose logits are wanted."""
 
 
 class Result(NamedTuple):
@@ -72,23 +111,38 @@ class Sampler(Protocol):
     def __call__(self, masks: Masks | None = None, /) -> Pending: ...
 
 
-Forward = Callable[[Ops], Rows]
+Forward = Callable[[Any], Rows]  # from Ops, or EagerOps, to the logits
 Pass = Callable[[Chunks], Sampler]
 
 
 class Backend(Protocol):
     name: str
     gpu_uuid: str | None
+    torch_device: torch.device
     depth: int  # the steps to keep in flight
     fallbacks: tuple[str, ...]  # the kernels that failed the check at start-up
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """Of all weights, if they can't stay as they are."""
 
     def state(self, num_rows: int, max_length: int, page_size: int) -> State: ...
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         """Take a norm's weights or a table of rotations, in fp32."""
 
-    def matrix(self, weights: torch.Tensor, gated: bool = False) -> Matrix:
-        """Take [outputs, inputs] weights; a gated matrix has its gates, then its values."""
+    def matrix(
+        self,
+        weights: torch.Tensor,
+        gated: bool = False,
+        gelu: bool = False,
+        bias: torch.Tensor | None = None,
+    ) -> Matrix:
+        """Take [outputs, inputs] weights.
+
+        A gated matrix has its gates, then its values, and no bias: it gives `silu(gates) * values`.
+        GELU, in its form with tanh, takes SiLU's place or, without gates, acts on each output.
+        """
 
     def caches(self, shape: CacheShape) -> list[Cache]:
         """Each layer's keys and values."""
@@ -103,6 +157,8 @@ class HostBackend:
     """What the back ends share that compute in the host's memory, while their caller waits."""
 
     gpu_uuid: str | None = None
+    torch_device = torch.device("cpu")
+    dtype: torch.dtype | None = None
     depth = 1
     fallbacks: tuple[str, ...] = ()
 

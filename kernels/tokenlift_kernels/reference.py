@@ -1,6 +1,7 @@
 """The ops in plain torch: slow, easy to check by eye, and what other back ends must match."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +17,17 @@ from tokenlift_kernels.state import NONE_ALLOWED, NOT_FINITE, SAMPLE, Chunks, Ma
 class _Matrix(NamedTuple):
     weights: Tensor
     gated: bool
+    gelu: bool
+    bias: Tensor | None
 
 
 class ReferenceBackend(HostBackend):
     name = "reference (torch)"
 
-    def matrix(self, weights: Tensor, gated: bool = False) -> _Matrix:
-        return _Matrix(weights.float(), gated)
+    def matrix(
+        self, weights: Tensor, gated: bool = False, gelu: bool = False, bias: Tensor | None = None
+    ) -> _Matrix:
+        return _Matrix(weights.float(), gated, gelu, bias)
 
     def caches(self, shape: CacheShape) -> list[Tensor]:
         size = (2, shape.num_pages, shape.page_size, shape.num_heads, shape.head_size)
@@ -53,24 +58,51 @@ class ReferenceOps:
             self._places += [(row, position) for position in range(start, start + count)]
             self._logit_rows += range(len(self._places) - num_logits, len(self._places))
 
-    def embed(self, table: _Matrix) -> Tensor:
-        return table.weights[[int(self._state.tokens[place]) for place in self._places]]
+    def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        rows, positions = np.array(self._places, np.int64).reshape(-1, 2).T
+        tokens = torch.from_numpy(self._state.tokens[rows, positions]).long()
+        return tokens, torch.tensor(positions), torch.tensor(self._logit_rows, dtype=torch.int64)
+
+    def embed(self, table: _Matrix, scale: float = 1.0, positions: _Matrix | None = None) -> Tensor:
+        tokens, places, _ = self.inputs()
+        return scale * table.weights[tokens] + (positions.weights[places] if positions else 0)
 
     @staticmethod
     def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
 
+    @staticmethod
+    def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+
+    @classmethod
+    def norm_parts(cls, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+        parts = x[:, : weights.numel()].unflatten(1, weights.shape)
+        parts.copy_(cls.rms_norm(parts.float(), weights, epsilon))
+        return x
+
+    def add(self, x: Tensor, add_to: Tensor) -> Tensor:
+        return add_to + x
+
+    def call(
+        self, function: Callable[[Tensor], Tensor], x: Tensor, width: int | None = None
+    ) -> Tensor:
+        return function(x)
+
     def linear(self, x: Tensor, weights: _Matrix, add_to: Tensor | None = None) -> Tensor:
-        out = x @ weights.weights.T
-        out = gate(out) if weights.gated else out
+        out = functional.linear(x, weights.weights, weights.bias)
+        if weights.gated or weights.gelu:
+            out = activate(out, weights.gated, weights.gelu)
         return out if add_to is None else add_to + out
 
-    def attention(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor) -> Tensor:
+    def attention(
+        self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0
+    ) -> Tensor:
         _, _, page_size, num_heads, head_size = cache.shape
         largest = torch.finfo(cache.dtype).max
         outputs, first = [], 0
         for row, start, count, _ in self._chunks:
-            heads = qkv[first : first + count].reshape(count, -1, head_size)
+            heads = qkv[first : first + count].float().reshape(count, -1, head_size)
             first += count
             positions = torch.arange(start + count)
             rotated = rotate(heads[:, :-num_heads], cos_sin[positions[start:], None])
@@ -78,15 +110,9 @@ class ReferenceOps:
             slots = positions % page_size
             new = torch.stack([rotated[:, -num_heads:], heads[:, -num_heads:]])
             cache[:, pages[start:], slots[start:]] = new.clamp(-largest, largest).to(cache.dtype)
-            keys, values = cache[:, pages, slots].float().transpose(1, 2)
-            attended = functional.scaled_dot_product_attention(
-                rotated[:, :-num_heads].transpose(0, 1),
-                keys,
-                values,
-                attn_mask=positions <= positions[start:, None],
-                enable_gqa=True,
-            )
-            outputs.append(attended.transpose(0, 1).flatten(1))
+            keys, values = cache[:, pages, slots].float()
+            queries = rotated[:, :-num_heads]
+            outputs.append(attend(queries, keys, values, positions[start:], window, softcap))
         return torch.cat(outputs)
 
     def select_logit_rows(self, x: Tensor) -> Tensor:
@@ -120,9 +146,25 @@ class ReferenceOps:
         return samples
 
 
-def gate(gates_and_values: Tensor) -> Tensor:
-    gates, values = gates_and_values.chunk(2, dim=-1)
-    return functional.silu(gates) * values
+def activate(x: Tensor, gated: bool = True, gelu: bool = False) -> Tensor:
+    gates, values = x.chunk(2, dim=-1) if gated else (x, 1)
+    return (functional.gelu(gates, approximate="tanh") if gelu else functional.silu(gates)) * values
+
+
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int, softcap: float
+) -> Tensor:
+    """From [tokens, heads, size] each, to [queries, heads * size]."""
+    grouped = queries.unflatten(1, (keys.shape[1], -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) / math.sqrt(keys.shape[2])
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    weights = scores.where(is_seen(positions, len(keys), window), -math.inf).softmax(-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+
+
+def is_seen(positions: Tensor, num_keys: int, window: int) -> Tensor:
+    behind = positions.unsqueeze(1) - torch.arange(num_keys, device=positions.device)
+    return (behind >= 0) & (behind < (window or num_keys))
 
 
 def rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:

@@ -43,11 +43,18 @@ def launch_everything(dtype, device):
         for is_wide in (False, True):
             attention = TritonAttention(Shape(0, 0, 0, 32, 8, size), dtype, device, is_wide)
             attention.prepare(step)(heads[:, :32], cache)
+            if dtype == torch.bfloat16 and size in (96, 128, 256):  # Phi, Mistral, Gemma
+                attention.prepare(step)(heads[:, :32], cache, 512)
+                attention.prepare(step)(heads[:, :32], cache, 512, 50.0 * (size == 256))
+        fused.norm_parts(heads.flatten(1), meta(40, size, dtype=floats), 1e-5)
     for size in HIDDEN_SIZES:
         delta = meta(8, size, dtype=dtype)
-        fused.add_and_norm(delta.float(), delta, meta(size, dtype=floats), 1e-5)
+        fused.add_and_norm(delta.float(), delta, weight := meta(size, dtype=floats), 1e-5)
+        fused.add_and_norm(delta.float(), delta, weight, 1e-5, weight)
+        fused.norm_parts(delta, weight[None], 1e-5)
     for size in (14_336, 1000):
-        fused.activate(meta(8, 2 * size, dtype=dtype))
+        for gated, gelu in [(True, False), (True, True), (False, True)]:
+            fused.activate(meta(8, 2 * size, dtype=dtype), gated, gelu)
     for size in VOCAB_SIZES:
         sampling.sample(words, meta(8, size, dtype=dtype), step, words)
 

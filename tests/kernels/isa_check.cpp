@@ -42,7 +42,8 @@ struct Weights {
   }
 };
 
-Result run(const Kernels& kernels, Format format, Format stored, int chunk_size, int num_threads) {
+Result run(const Kernels& kernels, Format format, Format stored, int chunk_size, int num_threads,
+           Reach reach) {
   ThreadPool pool(num_threads);
   const Weights table(kernels, pool, format, kVocab, false);
   const Weights to_qkv(kernels, pool, format, kHidden + 2 * kHeadSize, false);
@@ -73,11 +74,14 @@ Result run(const Kernels& kernels, Format format, Format stored, int chunk_size,
     const Rows qkv = rows(2, to_qkv.matrix.num_outputs), logits = rows(2, kVocab);
     std::vector<Sample> samples(count);
     pool.run([&](Member& team) {
-      kernels.embed(team, step, a, table.matrix);
+      kernels.embed(team, step, a, table.matrix, 2.f);
+      kernels.layer_norm(team, count, b, a, ones.data(), ones.data(), 1e-5f);
+      kernels.add(team, count, a, b);
       kernels.rms_norm(team, count, b, a, ones.data(), 1e-5f);
       kernels.linear(team, count, qkv, b, to_qkv.matrix, false);
+      kernels.norm_parts(team, count, qkv, 2, {ones.data(), kHeadSize, 0}, 1e-5f);
       kernels.rope_and_store(team, step, qkv, {cos_sin.data(), kHeadSize, kHeadSize}, cache);
-      kernels.attend(team, step, a, qkv, cache);
+      kernels.attend(team, step, a, qkv, cache, reach);
       kernels.linear(team, count, b, a, mlp.matrix, false);
       kernels.linear(team, count, logits, b, table.matrix, false);
       kernels.sample(team, step, samples.data(), logits);
@@ -103,9 +107,10 @@ int main(int argc, char** argv) {
                              {Format::kBFloat16, Format::kFloat32},
                              {Format::kBFloat16, Format::kFloat16}};
   for (const auto& [format, stored] : cases) {
-    const Result expected = run(*all.back(), format, stored, kLength, 1);
-    const Result whole = run(chosen, format, stored, kLength, 3),
-                 parts = run(chosen, format, stored, 7, 1);
+    const Reach reach = format == Format::kFloat16 ? Reach{40, 3.f} : Reach{};
+    const Result expected = run(*all.back(), format, stored, kLength, 1, reach);
+    const Result whole = run(chosen, format, stored, kLength, 3, reach),
+                 parts = run(chosen, format, stored, 7, 1, reach);
     int num_far = 0, num_other_tokens = 0;
     for (size_t i = 0; i < whole.logits.size(); ++i) {
       const float error = std::fabs(whole.logits[i] - expected.logits[i]);

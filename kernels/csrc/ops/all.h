@@ -12,5 +12,6 @@
 // clang-format on
 
 extern const Kernels kKernels;
-const Kernels kKernels = {kName,  kPanelWidth,    pack,   embed, rms_norm,
-                          linear, rope_and_store, attend, sample};
+const Kernels kKernels = {kName,          kPanelWidth, pack,       embed, add_positions,
+                          rms_norm,       layer_norm,  norm_parts, add,   linear,
+                          rope_and_store, attend,      sample};

@@ -1,8 +1,8 @@
 // Causal attention over the paged cache, for any mix of prompt chunks and decoded tokens.
 //
 // Keys are read in blocks at fixed positions, and the blocks' softmaxes merged in order. A query
-// never multiplies by a position that it can't see, so it doesn't matter what shares its tile or
-// what a free slot holds.
+// never multiplies by a later position, and by one before its window only with a weight of zero. So
+// it doesn't matter what shares its tile or what a free slot holds.
 
 constexpr int kBlockKeys = 256, kBlockGroups = kBlockKeys / kGroupSize;
 constexpr int kTileWidth = kAttentionVecs * kLanes;
@@ -91,12 +91,21 @@ struct KeyBlock {
   }
 };
 
+INLINE void cap_scores(float* scores, int count, float cap) {
+  for (int i = 0; i < count; i += kLanes) {
+    store(scores + i, times_logistic(splat(2 * cap), load(scores + i) * (2 / cap)) - cap);
+  }
+}
+
 // One query's softmax over the blocks so far.
 struct Softmax {
   float peak = -kInfinity, total = 0;
 
-  // Turns a block's scores into weights, and rescales the output so far to the new peak.
-  INLINE void merge(float* scores, int count, float* out, int head_size) {
+  // Turns a block's scores into weights, and rescales the output so far to the new peak. The keys
+  // before `first` are outside the window.
+  INLINE void merge(float* scores, int first, int count, float* out, int head_size) {
+    if (first >= count) return std::fill(scores, scores + count, 0.f);
+    std::fill(scores, scores + first, -kInfinity);
     const int last = (count - 1) / kLanes * kLanes;
     store(scores + last, lane_numbers() < count - last ? load(scores + last) : splat(-kInfinity));
     Vec peaks = splat(peak), sums = {};
@@ -122,7 +131,7 @@ struct QuerySpan {
 };
 
 template <class Stored>
-void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> cache,
+void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> cache, Reach reach,
                  Commit& commit) {
   const int size = cache.cache.head_size, heads = out.width / size / cache.cache.num_heads;
   const auto locate = [&](Rows rows, int query) {
@@ -146,7 +155,10 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
 
   const int num_keys = num_visible[span.count - 1];
   int first_query = 0;  // earlier ones see nothing of this block
-  for (int start = 0; start < num_keys; start += kBlockKeys) {
+  const auto first_seen = [&](int query) {
+    return reach.window ? std::max(0, num_visible[query] - reach.window) : 0;
+  };
+  for (int start = first_seen(0) / kBlockKeys * kBlockKeys; start < num_keys; start += kBlockKeys) {
     KeyBlock<Stored> block;
     block.head_size = size;
     block.values_offset = cache.values_offset();
@@ -160,14 +172,17 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
     while (seen_by(first_query) <= 0) ++first_query;
 
     for (int query = first_query; query < span.count; query += kAttentionRows) {
+      if (first_seen(query) >= start + kBlockKeys) break;
       with_constant<kAttentionRows>(std::min(kAttentionRows, span.count - query), [&](auto rows) {
         constexpr int kRows = rows.value;
         float* tile = sums + query * size;
         block.template score<kRows>(scores, queries + query * size, seen_by(query + kRows - 1),
                                     query == first_query);
         for (int r = 0; r < kRows; ++r) {
-          softmaxes[query + r].merge(scores + r * kBlockKeys, seen_by(query + r), tile + r * size,
-                                     size);
+          float* own = scores + r * kBlockKeys;
+          const int first = std::max(0, first_seen(query + r) - start), end = seen_by(query + r);
+          if (reach.softcap) cap_scores(own, end, reach.softcap);
+          softmaxes[query + r].merge(own, first, end, tile + r * size, size);
         }
         const int common = seen_by(query);
         block.template mix<kRows>(tile, scores, 0, common);
@@ -188,7 +203,7 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
   }
 }
 
-void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cache) {
+void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cache, Reach reach) {
   const int heads = out.width / cache.head_size / cache.num_heads;
   std::vector<QuerySpan> spans;
   int first_token = 0;
@@ -205,9 +220,9 @@ void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cac
     const QuerySpan& span = spans[task % num_spans];
     const int32_t* pages = step.page_table[span.chunk->row];
     if (cache.format == Format::kFloat32) {
-      attend_span<float>(span, out, qkv, {cache, pages, task / num_spans}, commit);
+      attend_span<float>(span, out, qkv, {cache, pages, task / num_spans}, reach, commit);
     } else {
-      attend_span<uint16_t>(span, out, qkv, {cache, pages, task / num_spans}, commit);
+      attend_span<uint16_t>(span, out, qkv, {cache, pages, task / num_spans}, reach, commit);
     }
   });
 }

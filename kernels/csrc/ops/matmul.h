@@ -76,19 +76,30 @@ INLINE void with_format(Format format, const Body& body) {
   if (format == Format::kFloat32) body(std::integral_constant<Format, Format::kFloat32>{});
 }
 
-// Reads the embeddings out of the packed matrix, so that a tied output layer needs no copy.
-void embed(Member& team, const Step& step, Rows out, const Matrix& table) {
+// Reads an embedding out of the packed matrix, so that a tied output layer needs no copy.
+template <class Take>
+INLINE void read_row(const Matrix& table, int row, const Take& take) {
+  with_format(table.format, [&](auto format) {
+    auto panel = Panel<format.value>::of(table, row / kPanelWidth);
+    panel.upcoming = reinterpret_cast<uintptr_t>(panel.weights);
+    for (int k = 0; k < table.num_inputs; ++k) {
+      Vec w[kMatmulVecs];
+      panel.get(k, w);
+      take(k, w[row % kPanelWidth / kLanes][row % kLanes]);
+    }
+  });
+}
+
+void embed(Member& team, const Step& step, Rows out, const Matrix& table, float scale) {
   for_each_row(team, step.num_tokens(), [&](int i) {
     const int token = step.tokens[step.places[i].row][step.places[i].position];
-    with_format(table.format, [&](auto format) {
-      auto panel = Panel<format.value>::of(table, token / kPanelWidth);
-      panel.upcoming = reinterpret_cast<uintptr_t>(panel.weights);
-      for (int k = 0; k < table.num_inputs; ++k) {
-        Vec w[kMatmulVecs];
-        panel.get(k, w);
-        out[i][k] = w[token % kPanelWidth / kLanes][token % kLanes];
-      }
-    });
+    read_row(table, token, [&](int k, float value) { out[i][k] = scale * value; });
+  });
+}
+
+void add_positions(Member& team, const Step& step, Rows out, const Matrix& table) {
+  for_each_row(team, step.num_tokens(), [&](int i) {
+    read_row(table, step.places[i].position, [&](int k, float value) { out[i][k] += value; });
   });
 }
 
@@ -120,11 +131,15 @@ void multiply_panel(float* out, Rows x, int num_rows, Panel<kFormat> panel) {
   }
 }
 
-INLINE Vec silu(Vec x) { return x / (1.f + exp(clamp(-x, -100.f, 80.f))); }
+INLINE Vec silu(Vec x) { return times_logistic(x, x); }
 
-INLINE void gate(float* out, const float* sums) {
+// Its form with tanh, which is 2 logistic(2 x) - 1.
+INLINE Vec gelu(Vec x) { return times_logistic(x, x * (1.59576912f + 0.0713548163f * x * x)); }
+
+INLINE void gate(float* out, const float* sums, bool is_gelu) {
   for (int i = 0; i < kPanelWidth; i += 2 * kLanes) {
-    store(out + i / 2, silu(load(sums + i)) * load(sums + i + kLanes));
+    const Vec gates = load(sums + i);
+    store(out + i / 2, (is_gelu ? gelu(gates) : silu(gates)) * load(sums + i + kLanes));
   }
 }
 
@@ -149,12 +164,15 @@ void linear(Member& team, int num_rows, Rows out, Rows x, const Matrix& matrix, 
     for (int row = first; row < end; ++row) {
       const float* sums = block_sums + (row - first) * kPanelWidth;
       if (matrix.gated) {
-        gate(out[row] + panel * kPanelWidth / 2, sums);
+        gate(out[row] + panel * kPanelWidth / 2, sums, matrix.gelu);
         continue;
       }
       float* to = out[row] + panel * kPanelWidth;
       for (int i = 0; i < kPanelWidth; i += kLanes) {
-        store(to + i, add_to_out ? load(to + i) + load(sums + i) : load(sums + i));
+        Vec values = load(sums + i);
+        if (matrix.bias) values += load(matrix.bias + panel * kPanelWidth + i);
+        if (matrix.gelu) values = gelu(values);
+        store(to + i, add_to_out ? load(to + i) + values : values);
       }
     }
   });

@@ -1,12 +1,44 @@
+// The row-wise ops between the matmuls.
+
+INLINE void normalize(float* to, const float* from, int size, const float* weight, float epsilon) {
+  Vec squares = {};
+  for (int i = 0; i < size; i += kLanes) squares = fma(load(from + i), load(from + i), squares);
+  const float scale = 1.f / std::sqrt(sum_of(squares) / static_cast<float>(size) + epsilon);
+  for (int i = 0; i < size; i += kLanes) store(to + i, load(from + i) * scale * load(weight + i));
+}
+
 void rms_norm(Member& team, int num_rows, Rows out, Rows x, const float* weight, float epsilon) {
+  for_each_row(team, num_rows,
+               [&](int row) { normalize(out[row], x[row], x.width, weight, epsilon); });
+}
+
+void layer_norm(Member& team, int num_rows, Rows out, Rows x, const float* weight,
+                const float* bias, float epsilon) {
   for_each_row(team, num_rows, [&](int row) {
-    const float* from = x[row];
-    Vec squares = {};
-    for (int i = 0; i < x.width; i += kLanes)
-      squares = fma(load(from + i), load(from + i), squares);
-    const float scale = 1.f / std::sqrt(sum_of(squares) / static_cast<float>(x.width) + epsilon);
+    float* to = out[row];
+    Vec sums = {};
+    for (int i = 0; i < x.width; i += kLanes) sums += load(x[row] + i);
+    const float mean = sum_of(sums) / static_cast<float>(x.width);
+    for (int i = 0; i < x.width; i += kLanes) store(to + i, load(x[row] + i) - mean);
+    normalize(to, to, x.width, weight, epsilon);
+    for (int i = 0; i < x.width; i += kLanes) store(to + i, load(to + i) + load(bias + i));
+  });
+}
+
+void norm_parts(Member& team, int num_rows, Rows x, int num_parts, Table<const float> weights,
+                float epsilon) {
+  for_each_row(team, num_rows, [&](int row) {
+    for (int part = 0; part < num_parts; ++part) {
+      float* own = x[row] + part * weights.width;
+      normalize(own, own, weights.width, weights[part], epsilon);
+    }
+  });
+}
+
+void add(Member& team, int num_rows, Rows out, Rows x) {
+  for_each_row(team, num_rows, [&](int row) {
     for (int i = 0; i < x.width; i += kLanes) {
-      store(out[row] + i, load(from + i) * scale * load(weight + i));
+      store(out[row] + i, load(out[row] + i) + load(x[row] + i));
     }
   });
 }

@@ -59,6 +59,10 @@ INLINE Vec exp(Vec x) {
   return x < -80.f ? Vec{} : series * scale;
 }
 
+INLINE Vec times_logistic(Vec factor, Vec x) {
+  return factor / (1.f + exp(clamp(-x, -100.f, 80.f)));
+}
+
 // ln(x) for a positive normal x, as 2 atanh((m - 1) / (m + 1)) of a mantissa m near 1.
 INLINE Vec log(Vec x) {
   const Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;  // the constant is the root of a half

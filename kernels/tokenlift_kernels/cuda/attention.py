@@ -64,10 +64,18 @@ class TritonAttention:
         return self._tiling.tables(chunks, graph_tokens)
 
     def prepare(self, step: Step) -> Attend:
-        return partial(self._attend, step.state.device_pages, *step.attention_tables)
+        items, merges = step.attention_tables
+        return partial(self._attend, step.state.device_pages, items, merges)
 
     def _attend(
-        self, page_table: Tensor, items: Tensor, merges: Tensor, queries: Tensor, cache: Tensor
+        self,
+        page_table: Tensor,
+        items: Tensor,
+        merges: Tensor,
+        queries: Tensor,
+        cache: Tensor,
+        window: int = 0,
+        softcap: float = 0.0,
     ) -> Tensor:
         (num_tokens, num_heads, head_size), tile = queries.shape, self._tile
         num_kv_heads, width = cache.shape[3], triton.next_power_of_2(head_size)
@@ -78,9 +86,9 @@ class TritonAttention:
         # The heads of an item run side by side, because they read the same lines of memory.
         _attend[(len(items) * num_kv_heads,)](
             out, parts, log_sums, queries, cache[0], cache[1], page_table, items,
-            math.log2(math.e) / math.sqrt(head_size),
+            math.log2(math.e) / math.sqrt(head_size), math.log2(math.e) * softcap, window,
             queries.stride(0), page_table.stride(0), num_kv_heads, self._group,
-            head_size, width, tile.num_rows, tile.num_keys,
+            bool(window), bool(softcap), head_size, width, tile.num_rows, tile.num_keys,
             num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=255,
         )  # fmt: skip
         _merge[len(merges), num_heads](
@@ -90,7 +98,7 @@ class TritonAttention:
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "num_kv_heads", "group"],
+    do_not_specialize=["window", "table_stride", "num_kv_heads", "group"],
     do_not_specialize_on_alignment=["page_table"],
 )
 def _attend(
@@ -103,10 +111,14 @@ def _attend(
     page_table: tl.tensor,
     items: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
+    window: tl.tensor,
     query_stride: tl.tensor,
     table_stride: tl.tensor,
     num_kv_heads: tl.tensor,
     group: tl.tensor,
+    HAS_WINDOW: tl.constexpr,
+    HAS_CAP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -119,6 +131,8 @@ def _attend(
     first_token, pages = tl.load(item), page_table + tl.load(item + 2) * table_stride
     position, part = tl.load(item + 3).to(tl.int32), tl.load(item + 6)
     begin, end = tl.load(item + 4).to(tl.int32), tl.load(item + 5).to(tl.int32)
+    if HAS_WINDOW:
+        begin = tl.maximum(begin, tl.maximum(position + 1 - window, 0) // KEYS * KEYS)
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)
     tokens, heads = rows // group, kv_head * group + rows % group
@@ -135,7 +149,8 @@ def _attend(
         sums, peaks, masses = _accumulate(
             sums, peaks, masses, queries, keys, values, pages, position + tokens,
             middle if IS_MASKED else begin, end if IS_MASKED else middle,
-            scale, num_kv_heads * HEAD_SIZE, HEAD_SIZE, WIDTH, KEYS, IS_MASKED,
+            scale, cap, window, num_kv_heads * HEAD_SIZE,
+            HAS_WINDOW, HAS_CAP, HEAD_SIZE, WIDTH, KEYS, IS_MASKED,
         )  # fmt: skip
 
     masses = tl.where(masses == 0, 1.0, masses)
@@ -163,7 +178,11 @@ def _accumulate(
     begin: tl.tensor,
     end: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
+    window: tl.tensor,
     slot_stride: tl.tensor,
+    HAS_WINDOW: tl.constexpr,
+    HAS_CAP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
@@ -182,6 +201,11 @@ def _accumulate(
         keys = tl.load(all_keys + block + offsets, is_there, other=0.0)
         values = tl.load(all_values + block + offsets, is_there, other=0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        if HAS_CAP:
+            scores = cap * (2 * tl.sigmoid(scores * (2 / cap)) - 1)
+        if HAS_WINDOW:
+            is_near = lanes[None, :] > (positions - window - first)[:, None]
+            scores = tl.where(is_near, scores, -float("inf"))
         if IS_MASKED:
             scores = tl.where(first + lanes[None, :] <= positions[:, None], scores, -float("inf"))
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))

@@ -38,6 +38,7 @@ class CudaBackend:
     ) -> None:
         self.name = f"cuda ({device.name}, {str(dtype).removeprefix('torch.')})"
         self.gpu_uuid = device.uuid
+        self.torch_device = device.torch_device
         self.fallbacks = fallbacks
         self.dtype = dtype  # of weights, activations and cache alike
         self._device = device
@@ -51,8 +52,12 @@ class CudaBackend:
     def constant(self, values: Tensor) -> Tensor:
         return values.to(self._device.torch_device)
 
-    def matrix(self, weights: Tensor, gated: bool = False) -> Matrix:
-        return Matrix(weights.to(self._device.torch_device, self.dtype).contiguous(), gated)
+    def matrix(
+        self, weights: Tensor, gated: bool = False, gelu: bool = False, bias: Tensor | None = None
+    ) -> Matrix:
+        there = self.torch_device, self.dtype
+        bias = None if bias is None else bias.to(*there)
+        return Matrix(weights.to(*there).contiguous(), gated, gelu, bias)
 
     def caches(self, shape: CacheShape) -> list[Tensor]:
         """Keys, then values, of [pages, slots, heads, size]. Page 0 takes what padding writes."""

@@ -9,7 +9,7 @@ import torch
 
 from tokenlift_kernels.cuda.backend import Choice
 from tokenlift_kernels.cuda.device import Device, is_out_of_memory
-from tokenlift_kernels.cuda.kernels import Kernels, Maker, candidates
+from tokenlift_kernels.cuda.kernels import Kernels, Maker, candidates, places
 from tokenlift_kernels.cuda.pass_trial import PassTrial
 from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
@@ -43,7 +43,7 @@ def check(
     small = copy.copy(device)
     small.num_processors = 2
     trials, kernels = Trials(device, dtype, shape), Kernels()
-    for place in Kernels._fields:
+    for place in places(shape):
 
         def try_out(make: Maker, place: str = place) -> Any:
             if place.endswith("attention") and device.num_processors > small.num_processors:
@@ -60,7 +60,8 @@ def check(
         return choice
 
     ways = {"graphs": partial(try_pass, True), "eager": partial(try_pass, False)}
-    if not (kernels.decode_attention.is_capturable or kernels.prompt_attention.is_capturable):
+    is_capturable = kernels.decode_attention.is_capturable or kernels.prompt_attention.is_capturable
+    if shape.is_eager or not is_capturable:
         del ways["graphs"]
     return _first_to_pass(device, "whole_pass", ways, tell)
 

@@ -8,20 +8,34 @@ _GATES_AT_ONCE = tl.constexpr(1024)
 _HEADS_AT_ONCE = tl.constexpr(8)
 
 
-def add_and_norm(residual: Tensor, delta: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def add_and_norm(
+    residual: Tensor, delta: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None = None
+) -> Tensor:
     out, size = delta.new_empty(delta.shape), delta.shape[1]
     width = triton.next_power_of_2(size)
-    num_warps = min(max(width // 512, 1), 16)
     _add_and_norm[(len(out),)](
-        out, residual, delta, weight, epsilon, size, width, num_warps=num_warps
+        out, residual, delta, weight, bias, epsilon, size, width, num_warps=_num_warps(width)
     )
     return out
 
 
-def activate(gates_and_values: Tensor) -> Tensor:
-    num_rows, size = len(gates_and_values), gates_and_values.shape[1] // 2
-    out = gates_and_values.new_empty(num_rows, size)
-    _activate[num_rows, triton.cdiv(size, _GATES_AT_ONCE.value)](out, gates_and_values, size)
+def norm_parts(x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+    num_parts, size = weights.shape
+    width = triton.next_power_of_2(size)
+    _norm_parts[len(x), num_parts](
+        x, weights, epsilon, x.stride(0), size, width, num_warps=_num_warps(width)
+    )
+    return x
+
+
+def _num_warps(width: int) -> int:
+    return min(max(width // 512, 1), 16)
+
+
+def activate(x: Tensor, gated: bool = True, gelu: bool = False) -> Tensor:
+    num_rows, size = len(x), x.shape[1] // (2 if gated else 1)
+    out = x.new_empty(num_rows, size)
+    _activate[num_rows, triton.cdiv(size, _GATES_AT_ONCE.value)](out, x, size, gated, gelu)
     return out
 
 
@@ -41,6 +55,7 @@ def _add_and_norm(
     residual: tl.tensor,
     delta: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     epsilon: tl.tensor,
     size: tl.tensor,
     WIDTH: tl.constexpr,
@@ -50,19 +65,42 @@ def _add_and_norm(
     x = tl.load(residual + start + lanes, is_there, other=0.0)
     x += tl.load(delta + start + lanes, is_there, other=0.0).to(tl.float32)
     tl.store(residual + start + lanes, x, is_there)
+    if bias is not None:
+        x = tl.where(is_there, x - tl.sum(x, 0) / size, 0.0)
     x *= tl.rsqrt(tl.sum(x * x, 0) / size + epsilon) * tl.load(weight + lanes, is_there, other=0.0)
+    if bias is not None:
+        x += tl.load(bias + lanes, is_there, other=0.0)
     tl.store(out + start + lanes, x.to(out.dtype.element_ty), is_there)
 
 
 @triton.jit
-def _activate(out: tl.tensor, inputs: tl.tensor, size: tl.tensor) -> None:
+def _norm_parts(
+    rows: tl.tensor,
+    weights: tl.tensor,
+    epsilon: tl.tensor,
+    row_stride: tl.tensor,
+    size: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    is_there, lanes = tl.arange(0, WIDTH) < size, tl.program_id(1) * size + tl.arange(0, WIDTH)
+    own = rows + tl.program_id(0).to(tl.int64) * row_stride + lanes
+    x = tl.load(own, is_there, other=0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 0) / size + epsilon) * tl.load(weights + lanes, is_there, other=0.0)
+    tl.store(own, x.to(rows.dtype.element_ty), is_there)
+
+
+@triton.jit
+def _activate(
+    out: tl.tensor, inputs: tl.tensor, size: tl.tensor, GATED: tl.constexpr, GELU: tl.constexpr
+) -> None:
     start = tl.program_id(0).to(tl.int64) * size
     lanes = tl.program_id(1) * _GATES_AT_ONCE + tl.arange(0, _GATES_AT_ONCE)
-    is_there = lanes < size
-    gates = tl.load(inputs + 2 * start + lanes, is_there, other=0.0).to(tl.float32)
-    values = tl.load(inputs + 2 * start + size + lanes, is_there, other=0.0).to(tl.float32)
-    products = gates * tl.sigmoid(gates) * values
-    tl.store(out + start + lanes, products.to(out.dtype.element_ty), is_there)
+    is_there, own = lanes < size, inputs + (2 if GATED else 1) * start + lanes
+    x = tl.load(own, is_there, other=0.0).to(tl.float32)
+    x *= tl.sigmoid(x * (1.59576912 + 0.0713548163 * x * x) if GELU else x)
+    if GATED:
+        x *= tl.load(own + size, is_there, other=0.0).to(tl.float32)
+    tl.store(out + start + lanes, x.to(out.dtype.element_ty), is_there)
 
 
 @triton.jit(do_not_specialize=["num_heads", "num_kv_heads"])

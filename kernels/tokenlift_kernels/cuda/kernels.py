@@ -11,12 +11,15 @@ from tokenlift_kernels.cuda import plain, plain_sampling
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.step import Attention, Step
 from tokenlift_kernels.ops import Shape
-from tokenlift_kernels.reference import gate
+from tokenlift_kernels.reference import ReferenceOps, activate
 
 
 class Kernels(NamedTuple):
-    add_and_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] = plain.add_and_norm
-    activate: Callable[[Tensor], Tensor] = gate
+    add_and_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor] = (
+        plain.add_and_norm
+    )
+    norm_parts: Callable[[Tensor, Tensor, float], Tensor] = ReferenceOps.norm_parts
+    activate: Callable[[Tensor, bool, bool], Tensor] = activate
     rotate_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None] = (
         plain.rotate_and_store
     )
@@ -27,6 +30,11 @@ class Kernels(NamedTuple):
 
 # A kernel is loaded only when its turn comes, because its import may be what fails.
 Maker = Callable[[Device], Any]
+
+
+def places(shape: Shape) -> list[str]:
+    """The fields of Kernels that a model of this shape uses."""
+    return [place for place in Kernels._fields if place != "norm_parts" or shape.has_part_norms]
 
 
 def candidates(place: str, preference: str, shape: Shape, dtype: torch.dtype) -> dict[str, Maker]:
@@ -44,7 +52,9 @@ def candidates(place: str, preference: str, shape: Shape, dtype: torch.dtype) ->
     found: dict[str, Maker] = {}
     if preference != "torch":
         found["triton"] = own
-        if place == "decode_attention":
+        # xformers' op has no window and no cap here, and compiles for each size that is no graph's.
+        is_plain = not (shape.has_window or shape.has_softcap or shape.is_eager)
+        if place == "decode_attention" and is_plain:
             found = {} if preference == "xformers" else found
             found["xformers"] = lambda _: module("splitk").XformersAttention()
     return {**found, "torch": lambda _: getattr(Kernels(), place)}

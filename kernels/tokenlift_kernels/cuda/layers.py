@@ -1,5 +1,6 @@
 """The ops of one pass, as launches on the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from tokenlift_kernels.cuda.step import Attend, Step
 class Matrix(NamedTuple):
     weights: Tensor
     gated: bool
+    gelu: bool
+    bias: Tensor | None
 
 
 @dataclass
@@ -35,28 +38,51 @@ class DeviceOps:
         self._step = step
         self._attend = attend
 
-    def embed(self, table: Matrix) -> _Hidden:
-        tokens = self._step.state.words.index_select(0, self._step.token_words)
+    def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        step = self._step
+        return step.state.words.index_select(0, step.token_words), step.positions, step.logit_tokens
+
+    def embed(self, table: Matrix, scale: float = 1.0, positions: Matrix | None = None) -> _Hidden:
+        tokens, places, _ = self.inputs()
         rows = table.weights.index_select(0, tokens)
-        return _Hidden(torch.zeros_like(rows, dtype=torch.float32), rows, rows.dtype)
+        if scale == 1 and not positions:
+            return _Hidden(torch.zeros_like(rows, dtype=torch.float32), rows, rows.dtype)
+        delta = positions.weights.index_select(0, places) if positions else None
+        return _Hidden(scale * rows.float(), delta, rows.dtype)
 
     def rms_norm(self, x: _Hidden, weight: Tensor, epsilon: float) -> Tensor:
-        return self._kernels.add_and_norm(x.residual, x.take_delta(), weight, epsilon)
+        return self._kernels.add_and_norm(x.residual, x.take_delta(), weight, epsilon, None)
+
+    def layer_norm(self, x: _Hidden, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return self._kernels.add_and_norm(x.residual, x.take_delta(), weight, epsilon, bias)
+
+    def norm_parts(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+        return self._kernels.norm_parts(x, weights, epsilon)
 
     def linear(self, x: Tensor, weights: Matrix, add_to: _Hidden | None = None) -> Tensor | _Hidden:
-        out = functional.linear(x, weights.weights)
-        if weights.gated:
-            out = self._kernels.activate(out)
-        if add_to is None:
-            return out
-        add_to.delta = out if add_to.delta is None else add_to.delta + out
+        out = functional.linear(x, weights.weights, weights.bias)
+        if weights.gated or weights.gelu:
+            out = self._kernels.activate(out, weights.gated, weights.gelu)
+        return out if add_to is None else self.add(out, add_to)
+
+    def add(self, x: Tensor, add_to: _Hidden) -> _Hidden:
+        add_to.delta = x if add_to.delta is None else add_to.delta + x
         return add_to
 
-    def attention(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor) -> Tensor:
+    def attention(
+        self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0
+    ) -> Tensor:
         num_kv_heads, head_size = cache.shape[3:]
         heads, step = qkv.unflatten(1, (-1, head_size)), self._step
         self._kernels.rotate_and_store(heads, cos_sin, step.positions, step.slots, cache)
-        return self._attend(heads[:, : -2 * num_kv_heads], cache)
+        return self._attend(heads[:, : -2 * num_kv_heads], cache, window, softcap)
+
+    def call(
+        self, function: Callable[[Tensor], Tensor], x: Tensor | _Hidden, width: int | None = None
+    ) -> Tensor | _Hidden:
+        if isinstance(x, _Hidden):
+            return _Hidden(function(x.residual + x.take_delta()), None, x.dtype)
+        return function(x)
 
     def select_logit_rows(self, x: _Hidden) -> _Hidden:
         wanted = self._step.logit_tokens

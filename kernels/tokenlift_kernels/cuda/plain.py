@@ -2,21 +2,29 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
-from tokenlift_kernels.reference import rotate
+from tokenlift_kernels.reference import attend, is_seen, rotate
 from tokenlift_kernels.state import Chunks
 
 _QUERIES_AT_ONCE = 128  # bounds the mask
 
 
-def add_and_norm(residual: Tensor, delta: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Adds `delta` to the fp32 residual in place, and returns the norm in the dtype of `delta`."""
-    return functional.rms_norm(residual.add_(delta), weight.shape, weight, epsilon).to(delta.dtype)
+def add_and_norm(
+    residual: Tensor, delta: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None = None
+) -> Tensor:
+    """Adds `delta` to the fp32 residual in place, and returns the norm in the dtype of `delta`.
+
+    It is an RMS norm or, with a bias, a layer norm.
+    """
+    if bias is None:
+        out = functional.rms_norm(residual.add_(delta), weight.shape, weight, epsilon)
+    else:
+        out = functional.layer_norm(residual.add_(delta), weight.shape, weight, bias, epsilon)
+    return out.to(delta.dtype)
 
 
 def rotate_and_store(
@@ -43,26 +51,35 @@ class GatheredAttention:
 
     # cuDNN's kernel would build a plan for each new number of keys.
     @sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-    def _attend(self, step: Step, queries: Tensor, cache: Tensor) -> Tensor:
+    def _attend(
+        self, step: Step, queries: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0
+    ) -> Tensor:
         out, first = queries.new_zeros(queries.shape), 0
         for row, start, count, _ in step.chunks.tolist():
             pages = step.state.device_pages[row, : -(-(start + count) // PAGE_SIZE)]
             keys, values = cache.index_select(1, pages).flatten(1, 2)[:, : start + count]
             for done in range(0, count, _QUERIES_AT_ONCE):
                 own = slice(first + done, first + min(count, done + _QUERIES_AT_ONCE))
-                out[own] = _causal(queries[own], keys, values, step.positions[own])
+                reach = step.positions[own], window
+                if softcap:  # which SDPA lacks
+                    heads = queries[own].float(), keys.float(), values.float()
+                    out[own].flatten(1).copy_(attend(*heads, *reach, softcap))
+                else:
+                    out[own] = _causal(queries[own], keys, values, *reach)
             first += count
         return out.flatten(1)
 
 
-def _causal(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+def _causal(
+    queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int
+) -> Tensor:
     """A group's heads go in as more queries: with a mask, `enable_gqa` takes the slowest kernel."""
     grouped = queries.unflatten(1, (keys.shape[1], -1)).transpose(0, 1)
-    ends = positions.unsqueeze(1).expand(grouped.shape[1:3]).reshape(-1, 1)
+    ends = positions.unsqueeze(1).expand(grouped.shape[1:3]).flatten()
     attended = functional.scaled_dot_product_attention(
         grouped.flatten(1, 2).unsqueeze(0),
         keys.transpose(0, 1).unsqueeze(0),
         values.transpose(0, 1).unsqueeze(0),
-        attn_mask=torch.arange(len(keys), device=keys.device) <= ends,
+        attn_mask=is_seen(ends, len(keys), window),
     )
     return attended.reshape(grouped.shape).transpose(0, 1).flatten(1, 2)

@@ -46,7 +46,14 @@ class XformersAttention:
         return partial(_attend, kind(queries, keys, pages, PAGE_SIZE))
 
 
-def _attend(mask: attn_bias.AttentionBias, queries: Tensor, cache: Tensor) -> Tensor:
+def _attend(
+    mask: attn_bias.AttentionBias,
+    queries: Tensor,
+    cache: Tensor,
+    window: int = 0,
+    softcap: float = 0.0,
+) -> Tensor:
+    assert not (window or softcap), "it is no candidate for such a model"
     grouped = queries.unflatten(1, (cache.shape[3], -1)).unsqueeze(0)
     keys, values = (
         one.flatten(0, 1)[None, :, :, None].expand(-1, -1, *grouped.shape[2:]) for one in cache

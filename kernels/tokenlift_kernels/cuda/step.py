@@ -1,6 +1,5 @@
 """What the kernels are told of one step: tables worked out on the host, and sent in one copy."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Protocol
@@ -48,8 +47,11 @@ class Step:
     logit_words: Tensor  # where the chosen token goes
 
 
-# From queries [tokens, heads, size] and a layer's cache, to [tokens, heads * size].
-Attend = Callable[[Tensor, Tensor], Tensor]
+class Attend(Protocol):
+    def __call__(
+        self, queries: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0, /
+    ) -> Tensor:
+        """From queries [tokens, heads, size] and a layer's cache, to [tokens, heads * size]."""
 
 
 class Attention(Protocol):

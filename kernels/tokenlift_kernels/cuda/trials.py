@@ -9,12 +9,13 @@ from tokenlift_kernels.cuda.bench import LENGTH, Bench, Mismatch
 from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, Size, Step, new_step, send_masks
-from tokenlift_kernels.reference import ReferenceOps, gate, rotate
+from tokenlift_kernels.reference import ReferenceOps, activate, rotate
 from tokenlift_kernels.state import MAX_TOP_LOGPROBS, SAMPLE, Chunks, State
 
 # Starts and counts: first tokens, ends of pages, drafts, and contexts that get split.
 _SHORT_STEP = [(0, 1), (630, 1), (63, 1), (253, 9), (1, 2)]
 _MIXED_STEP = [(500, 1), (0, 70), (563, 21), (64, 3)]
+_WINDOW = 150  # it begins within a block, and leaves whole parts unseen
 _SAMPLING_RULES: list[dict[str, object]] = [
     {},
     {"temperature": 1.0},
@@ -36,18 +37,38 @@ class Trials(Bench):
     """Each public method takes a set of kernels, and raises if the one that it names is wrong."""
 
     def add_and_norm(self, kernels: Kernels) -> None:
-        size = self._shape.hidden_size
-        residual, delta, weight = self._random(5, size), self._random(5, size), self._random(size)
-        sums = self._there(residual, torch.float32)
-        out = kernels.add_and_norm(
-            sums, self._there(delta), self._there(weight, torch.float32), 1.0
+        size, has_bias = self._shape.hidden_size, self._shape.has_layer_norm
+        residual, delta = self._random(5, size) + has_bias, self._random(5, size)
+        weight, bias = self._random(size), self._random(size)
+        sums, weight_there, bias_there = (
+            self._there(x, torch.float32) for x in (residual, weight, bias)
         )
-        self._compare("the sum", sums, residual + delta)
-        self._compare("the norm", out, ReferenceOps.rms_norm(residual + delta, weight, 1.0))
+        out = kernels.add_and_norm(
+            sums, self._there(delta), weight_there, 1.0, bias_there if has_bias else None
+        )
+        self._compare("the sum", sums, total := residual + delta)
+        if has_bias:
+            self._compare("the norm", out, ReferenceOps.layer_norm(total, weight, bias, 1.0))
+        else:
+            self._compare("the norm", out, ReferenceOps.rms_norm(total, weight, 1.0))
+
+    def norm_parts(self, kernels: Kernels) -> None:
+        hidden, num_heads = (
+            self._shape.hidden_size,
+            self._shape.num_heads + self._shape.num_kv_heads,
+        )
+        for width, size in [
+            (self._qkv_width, (num_heads, self._shape.head_size)),
+            (hidden, (1, hidden)),
+        ]:
+            x, weights = self._random(5, width), self._random(*size)
+            out = kernels.norm_parts(self._there(x), self._there(weights, torch.float32), 1.0)
+            self._compare("the norm", out, ReferenceOps.norm_parts(x, weights, 1.0))
 
     def activate(self, kernels: Kernels) -> None:
-        inputs = self._random(5, 2 * self._shape.mlp_size, scale=4)
-        self._compare("the output", kernels.activate(self._there(inputs)), gate(inputs))
+        kind = self._shape.is_gated, self._shape.has_gelu
+        x = self._random(5, (1 + self._shape.is_gated) * self._shape.mlp_size, scale=4)
+        self._compare("the output", kernels.activate(self._there(x), *kind), activate(x, *kind))
 
     def rotate_and_store(self, kernels: Kernels) -> None:
         self._attend(kernels, None, _MIXED_STEP)
@@ -111,12 +132,16 @@ class Trials(Bench):
         rotations = self._there(cos_sin, torch.float32)
         kernels.rotate_and_store(heads, rotations, step.positions, step.slots, stored)
         queries = heads[:, : shape.num_heads]
-        expected = ReferenceOps(state, chunks).attention(qkv, cos_sin, cache)
+        reaches = [(window, 2.0 * shape.has_softcap) for window in {0, _WINDOW * shape.has_window}]
+        reference = ReferenceOps(state, chunks)
+        expected = [reference.attention(qkv, cos_sin, cache, *reach) for reach in reaches]
         turned = rotate(qkv.view(heads.shape), cos_sin[step.positions.cpu(), None])
         self._compare("the queries", queries, turned[:, : shape.num_heads])
         self._compare("the cache", *(one.flatten(3).nan_to_num(9) for one in (stored, cache)))
-        if attention:
-            self._compare("the output", attention.prepare(step)(queries, stored), expected)
+        for reach, wanted in zip(reaches, expected, strict=True):
+            if attention:
+                found = attention.prepare(step)(queries, stored, *reach)
+                self._compare("the output", found, wanted)
 
     def _step(self, state: DeviceState, chunks: Chunks, attention: Attention) -> Step:
         state.send_changes()

@@ -1,0 +1,151 @@
+"""Turns a model's ops into native programs: one for a whole pass, unless torch has a part in it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenlift_kernels._native import Cache, Matrix, Program
+from tokenlift_kernels.ops import Forward, Shape
+from tokenlift_kernels.reference import ReferenceOps
+from tokenlift_kernels.state import Chunks, State
+
+Floats = NDArray[np.float32]
+
+
+class _Rows:
+    """A buffer on loan. Once the model drops it, later ops reuse it, so few buffers stay hot."""
+
+    def __init__(self, array: Floats, free: list[Floats]) -> None:
+        self.array = array
+        self.width: int = array.shape[1]
+        self._free = free
+
+    def __del__(self) -> None:
+        self._free.append(self.array)
+
+
+class Recorder:
+    """The Ops. Each `call` ends a program, and begins the next."""
+
+    def __init__(
+        self,
+        forward: Forward,
+        state: State,
+        new_program: Callable[[], Program],
+        new_buffer: Callable[[int], Floats],
+    ) -> None:
+        self._state, self._new_program, self._new_buffer = state, new_program, new_buffer
+        self._free_by_width: dict[int, list[Floats]] = defaultdict(list)
+        self._stages: list[Callable[[Chunks], None]] = []
+        self._has_selected = False
+        self.last_program = new_program()
+        self.logits: Floats = forward(self).array
+
+    def run_to_last_program(self, chunks: Chunks) -> None:
+        for stage in self._stages:
+            stage(chunks)
+
+    def embed(self, table: Matrix, scale: float = 1.0, positions: Matrix | None = None) -> _Rows:
+        out = self._rows(table.num_inputs)
+        self.last_program.embed(out.array, table, scale)
+        if positions:
+            self.last_program.add_positions(out.array, positions)
+        return out
+
+    def rms_norm(self, x: _Rows, weight: Tensor, epsilon: float) -> _Rows:
+        out = self._rows(x.width)
+        self.last_program.rms_norm(out.array, x.array, weight.numpy(), epsilon)
+        return out
+
+    def layer_norm(self, x: _Rows, weight: Tensor, bias: Tensor, epsilon: float) -> _Rows:
+        out = self._rows(x.width)
+        self.last_program.layer_norm(out.array, x.array, weight.numpy(), bias.numpy(), epsilon)
+        return out
+
+    def norm_parts(self, x: _Rows, weights: Tensor, epsilon: float) -> _Rows:
+        self.last_program.norm_parts(x.array, weights.numpy(), epsilon)
+        return x
+
+    def linear(self, x: _Rows, weights: Matrix, add_to: _Rows | None = None) -> _Rows:
+        out = add_to or self._rows(weights.num_outputs)
+        self.last_program.linear(out.array, x.array, weights, add_to is not None)
+        return out
+
+    def add(self, x: _Rows, add_to: _Rows) -> _Rows:
+        self.last_program.add(add_to.array, x.array)
+        return add_to
+
+    def attention(
+        self, qkv: _Rows, cos_sin: Tensor, cache: Cache, window: int = 0, softcap: float = 0.0
+    ) -> _Rows:
+        out = self._rows(qkv.width - 2 * cache.width)
+        self.last_program.attention(out.array, qkv.array, cos_sin.numpy(), cache, window, softcap)
+        return out
+
+    def select_logit_rows(self, x: _Rows) -> _Rows:
+        out, self._has_selected = self._rows(x.width), True
+        self.last_program.select_logit_rows(out.array, x.array)
+        return out
+
+    def call(
+        self, function: Callable[[Tensor], Tensor], x: _Rows, width: int | None = None
+    ) -> _Rows:
+        out = self._rows(width) if width else x
+        source, target = torch.from_numpy(x.array), torch.from_numpy(out.array)
+        program, state, has_selected = self.last_program, self._state, self._has_selected
+
+        def stage(chunks: Chunks) -> None:
+            num_logits = program.run(chunks, state.abandon, None)
+            state.check_not_abandoned()
+            if count := num_logits if has_selected else int(chunks[:, 2].sum()):
+                target[:count] = function(source[:count])
+
+        self._stages.append(stage)
+        self.last_program = self._new_program()
+        return out
+
+    def _rows(self, width: int) -> _Rows:
+        free = self._free_by_width[width]
+        return _Rows(free.pop() if free else self._new_buffer(width), free)
+
+
+class Eager:
+    """The EagerOps, with a program for each layer's attention."""
+
+    def __init__(
+        self,
+        forward: Forward,
+        state: State,
+        new_program: Callable[[], Program],
+        new_buffer: Callable[[int], Floats],
+        shape: Shape,
+    ) -> None:
+        self._forward, self._state, self._new_program = forward, state, new_program
+        self._programs: dict[Cache, Program] = {}
+        self._qkv = new_buffer((shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size)
+        self._attended = new_buffer(shape.num_heads * shape.head_size)
+        self.last_program, self.logits = new_program(), new_buffer(shape.vocab_size)
+
+    def run_to_last_program(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        if len(chunks):
+            logits = self._forward(self)
+            torch.from_numpy(self.logits)[: len(logits)] = logits
+
+    def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        return ReferenceOps(self._state, self._chunks).inputs()
+
+    def attention(
+        self, qkv: Tensor, cos_sin: Tensor, cache: Cache, window: int = 0, softcap: float = 0.0
+    ) -> Tensor:
+        if not (program := self._programs.get(cache)):
+            program = self._programs[cache] = self._new_program()
+            program.attention(self._attended, self._qkv, cos_sin.numpy(), cache, window, softcap)
+        torch.from_numpy(self._qkv)[: len(qkv)] = qkv
+        program.run(self._chunks, self._state.abandon, None)
+        self._state.check_not_abandoned()
+        return torch.from_numpy(self._attended)[: len(qkv)].clone()
