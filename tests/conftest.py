@@ -1,11 +1,18 @@
+import contextlib
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
 import pytest
 import torch  # noqa: F401 (before tokenlift can import transformers without it)
 from hypothesis import HealthCheck, settings
 
 from tests import tiny
 from tokenlift.config import parse_settings
-from tokenlift.engine.start import start_engine
+from tokenlift.engine.start import backend_for, run_follower, start_engine
 from tokenlift.models.files import find_model
+from tokenlift.models.shards import Shards
 from tokenlift.sizing import make_plan
 from tokenlift_kernels.cpu import CpuBackend
 
@@ -47,3 +54,22 @@ def make_engine(tiny_model):
         return start_engine(make_plan(parse_settings(args)), backend or CpuBackend(2), depth)
 
     return make
+
+
+@pytest.fixture(scope="module")
+def sharded():
+    """Starts an engine here, with its other shards in processes that outlast a test."""
+
+    @contextlib.contextmanager
+    def start(plan):
+        with tempfile.TemporaryDirectory() as folder:
+            meeting, count = Path(folder, "store"), plan.num_shards
+            followers = [pool.submit(run_follower, plan, rank, meeting) for rank in range(1, count)]
+            backend = backend_for(plan)
+            with contextlib.closing(Shards(0, count, meeting, backend.torch_device)) as shards:
+                yield start_engine(plan, backend, shards=shards)
+                shards.say()
+                assert [one.result(60) for one in followers] == [None] * (count - 1)
+
+    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+        yield start

@@ -36,6 +36,7 @@ CONFIGS = {
     "RayService": yaml.safe_load(RAY_SERVICE["RayService"]["spec"]["serveConfigV2"]),
     "one pod": yaml.safe_load(ONE_POD["ConfigMap"]["data"]["serve_config.yaml"]),
     "ray up": load("cluster/serve_config.yaml")[None],
+    "70B": load("cluster/serve_70b.yaml")[None],
 }
 
 

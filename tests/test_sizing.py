@@ -147,6 +147,17 @@ def test_weights_are_known_by_their_content_and_never_swapped(plan, tiny_model, 
         Weights(before.model)
 
 
+def test_shards_share_a_decoders_cores_or_take_a_gpu_each(plan, smol_model):
+    sharded = plan(model={"tensor_parallel": 3})
+    assert (sharded.threads, sharded.max_replicas) == (2, 1)
+    assert sharded.build.weights != plan().build.weights  # their sums round differently
+    model = {"id": str(smol_model), "tensor_parallel": 3}
+    settings = parse_settings({"model": model, "engine": {"device": "cuda"}})
+    assert make_plan(settings, Machine(8, 16, 16 * GIB, 8), 2).max_replicas == 4
+    with pytest.raises(SetupError, match="as many GPUs on one machine"):
+        make_plan(settings, Machine(8, 16, 16 * GIB, 2), 2)
+
+
 def test_an_automatic_context_shrinks_to_the_cache(plan):
     assert plan(engine={"kv_cache_tokens": 500}).max_context == 500
 
@@ -160,6 +171,8 @@ def test_an_automatic_context_shrinks_to_the_cache(plan):
         ({"engine": {"kv_cache_tokens": 10**7}}, "kv_cache_tokens .* lower it"),
         ({"model": {"max_context": 9000}}, "8192 positions"),
         ({"model": {"max_context": 8192}, "engine": {"kv_cache_tokens": 512}}, "can't hold one"),
+        ({"model": {"tensor_parallel": 2}}, r"tensor_parallel \(2\) doesn't divide.* 1, 3\."),
+        ({"model": {"tensor_parallel": 3}, "engine": {"threads": 6}}, "tensor_parallel"),
         ({"model": {"revision": "v1"}}, "is a folder"),
         ({"model": {"id": "./nowhere"}}, "not a folder"),
         ({"model": {"chat_template": "nowhere.jinja"}}, "chat_template"),
@@ -173,12 +186,10 @@ def test_what_cannot_work_names_the_setting_to_change(plan, args, complaint):
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"model_type": "gpt2"}, "Llama family"),
-        ({"attention_bias": True}, "biases"),
+        ({"model_type": "nothing"}, "doesn't know its model_type, 'nothing'"),
         ({"quantization_config": {}}, "quantized"),
-        ({"head_dim": 20}, "multiples of 16"),
+        ({"head_dim": 272}, "wider than 256"),
         ({"hidden_size": "wide"}, "not valid"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn"),
     ],
 )
 def test_a_model_that_would_run_wrongly_is_refused(plan, tiny_model, tmp_path, change, complaint):

@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, LlamaTokenizer, TokenizersBackend
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer, TokenizersBackend
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (
@@ -41,7 +41,9 @@ def sentencepiece_tokenizer():
     )
 
 
-def save_model(folder, tokenizer=None, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
+def save_model(
+    folder, tokenizer=None, dtype=torch.bfloat16, max_shard_size="1GB", family="llama", **overrides
+):
     settings = {
         "vocab_size": 317,  # padded past the tokenizer's, and a multiple of nothing
         "hidden_size": 96,
@@ -54,10 +56,12 @@ def save_model(folder, tokenizer=None, dtype=torch.bfloat16, max_shard_size="1GB
         "eos_token_id": 2,
     }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**{**settings, **overrides}))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
     for name, weight in model.named_parameters():
-        if "norm" in name:
-            weight.data.uniform_(0.5, 1.5)
+        if name.endswith("bias"):
+            weight.data.normal_(std=0.3)
+        elif "norm" in name or "ln_" in name:
+            weight.data.uniform_(0.5, 1.5).sub_(family.startswith("gemma") * 1.0)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
     return folder
@@ -65,6 +69,8 @@ def save_model(folder, tokenizer=None, dtype=torch.bfloat16, max_shard_size="1GB
 
 def reference_logprobs(folder, tokens):
     """transformers' distribution in fp32, after each of the tokens."""
-    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].log_softmax(-1)

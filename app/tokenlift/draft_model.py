@@ -12,7 +12,8 @@ def describe_draft_model(settings: Settings, target: ModelSpec) -> ModelSpec | N
         return None
     wanted = _spellings(target)
     try:
-        draft = describe_model(ModelSettings(id=name, dtype=settings.model.dtype))
+        shared = settings.model.model_dump(include={"dtype", "trust_remote_code"})
+        draft = describe_model(ModelSettings(id=name, **shared))
         found = _spellings(draft)
     except SetupError as error:
         reason = str(error).removeprefix("model.id: ")

@@ -8,8 +8,8 @@ from tests.cuda.stand_ins import HostSync, MetaDevice, TapeDevice
 from tests.generate import random_tokens
 from tests.kernels.test_sampling import some_masks
 from tokenlift.config import ModelSettings
-from tokenlift.models.llama import Llama
 from tokenlift.models.spec import describe_model
+from tokenlift.models.transformer import Transformer
 from tokenlift.models.weights import Weights
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
 from tokenlift_kernels.cuda.kernels import Kernels, candidates
@@ -32,7 +32,7 @@ class Bench:
         spec = describe_model(ModelSettings(id=str(folder), dtype="float32"))
         choices = {}
         backend = CudaBackend(device, dtype, choices) if device else ReferenceBackend()
-        model = Llama(spec, Weights(spec), backend, 2 * PAGE_SIZE, spec.vocab_size)
+        model = Transformer(spec, Weights(spec), backend, 2 * PAGE_SIZE, spec.vocab_size)
         if device:
             found = [candidates(p, preference, model.shape, dtype) for p in Kernels._fields]
             choices[model.shape] = Choice(

@@ -139,9 +139,11 @@ def _why_none(replica: Replica, lone: Estimate, question: Question) -> str:
 
 
 def _as_settings(replica: Replica, args: dict[str, Any]) -> str:
+    if replica.num_shards > 1:
+        args = {"model": {"tensor_parallel": replica.num_shards}, **args}
     text = yaml.safe_dump(args, default_flow_style=None, sort_keys=False)
-    if replica.quantization != "none" or replica.num_shards > 1:
-        text += "# This version of the server has neither quantization nor tensor parallelism.\n"
+    if replica.quantization != "none":
+        text += "# This version of the server has no quantization.\n"
     return text
 
 

@@ -29,13 +29,15 @@ applications:
     enable_access_log: false
   args:
     model:
-      id: HuggingFaceTB/SmolLM2-360M-Instruct   # a hub id or a folder; the Llama family
+      id: HuggingFaceTB/SmolLM2-360M-Instruct   # a hub id or a folder
       revision: null          # a branch, tag or commit on the hub
       served_name: null       # the name that clients see; the id by default
       aliases: []             # other names that requests may use
       chat_template: null     # a Jinja template or its file, in place of the model's own
       max_context: auto       # the model's own, or what the cache holds if that is less
       dtype: auto             # as stored; or float32, bfloat16, float16
+      tensor_parallel: 1      # shards of each Decoder, on one machine; each has a GPU, or `threads`
+      trust_remote_code: false   # true: a model that transformers doesn't know may run its own code
     engine:
       device: auto            # cuda where there is a GPU; or cpu, cuda
       threads: auto           # for each Decoder; auto shares the cores between them

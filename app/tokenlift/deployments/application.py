@@ -17,6 +17,7 @@ from tokenlift.deployments.decoder import Decoder
 from tokenlift.deployments.ingress import Ingress
 from tokenlift.deployments.routing import NamedReplicaRouter
 from tokenlift.deployments.scheduler import Scheduler
+from tokenlift.deployments.shards import needs_of_a_shard, placement
 from tokenlift.errors import SetupError
 from tokenlift.logs import log_to_terminal
 from tokenlift.machine import Machine, this_machine
@@ -56,11 +57,11 @@ def bind(plan: Plan, decoder_class: type[Decoder] = Decoder) -> serve.Applicatio
     drain_s = plan.settings.autoscaling.drain_timeout_s
     # Serve replaces a frozen replica after three checks in a row have timed out.
     frozen_s = plan.settings.failover.silence_timeout_s
-    needs = {"num_cpus": plan.threads, "num_gpus": int(plan.settings.engine.device == "cuda")}
     decoder = serve.deployment(
         decoder_class,
         name="Decoder",
-        **_options(drain_s, frozen_s, needs),
+        **_options(drain_s, frozen_s, needs_of_a_shard(plan)),
+        **placement(plan),
         **_scaling(plan),
         request_router_config={"request_router_class": NamedReplicaRouter},
         max_constructor_retry_count=3,
@@ -113,9 +114,10 @@ def _decoder_machines(settings: Settings) -> tuple[Machine | None, int]:
     if len(nodes) == 1 and nodes[0].get("CPU"):  # Ray may hide the GPUs from this process
         return replace(this_machine(), num_gpus=int(nodes[0].get("GPU", 0))), 1
     threads = 1 if settings.engine.threads == "auto" else settings.engine.threads
-    able = [node for node in nodes if node.get("CPU", 0) >= threads]
+    num_shards = settings.model.tensor_parallel
+    able = [node for node in nodes if node.get("CPU", 0) >= threads * num_shards]
     if wants_gpus(settings, any(node.get("GPU") for node in able)):
-        able = [node for node in able if node.get("GPU")]
+        able = [node for node in able if node.get("GPU", 0) >= num_shards]
     if not able:
         return None, 0
     cpus, memory, gpus = (int(min(n.get(k, 0) for n in able)) for k in ("CPU", "memory", "GPU"))

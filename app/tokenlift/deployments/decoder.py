@@ -16,6 +16,7 @@ from tokenlift.deployments.autoscaling import WANTED
 from tokenlift.deployments.calls import WrongDecoder, death_of, detach
 from tokenlift.deployments.channels import Channel
 from tokenlift.deployments.ray_telemetry import log_as_replica
+from tokenlift.deployments.shards import Followers
 from tokenlift.engine.hardware import Hardware
 from tokenlift.engine.utilization import Share, Utilization
 from tokenlift.protocol import HEARTBEAT_S, Lane, Mail, Report, Request
@@ -23,6 +24,7 @@ from tokenlift.sizing import Plan
 from tokenlift.telemetry.counts import Scribe
 
 if TYPE_CHECKING:
+    from tokenlift.engine.engine import Engine
     from tokenlift.engine.loop import Update
     from tokenlift_kernels.ops import Backend
 
@@ -43,15 +45,13 @@ class Decoder:
     def __init__(self, plan: Plan) -> None:
         # Imported here, so that torch stays out of the process that builds the application.
         from tokenlift.engine.loop import EngineLoop
-        from tokenlift.engine.start import start_engine
 
         log_as_replica()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._step_timeout_s = plan.settings.failover.step_timeout_s
         log.info("Loading %s", plan.settings.model.id)
         try:
-            backend = self.make_backend(plan)
-            engine = start_engine(plan, backend)
+            backend, engine = self._start(plan)
         except Exception as error:
             log.error("The Decoder can't start: %s", error)
             raise
@@ -79,6 +79,20 @@ class Decoder:
         # The engine's thread needs the GIL between steps, and would wait 5 ms for it by default.
         sys.setswitchinterval(0.0005)
         gc.freeze()
+
+    def _start(self, plan: Plan) -> tuple["Backend", "Engine"]:
+        from tokenlift.engine.start import start_engine
+        from tokenlift.models.shards import Shards
+
+        if plan.num_shards == 1:
+            return (backend := self.make_backend(plan)), start_engine(plan, backend)
+        self._followers = followers = Followers(plan, _die)
+        try:
+            backend = self.make_backend(plan)
+            shards = Shards(0, plan.num_shards, followers.meeting, backend.torch_device)
+            return backend, start_engine(plan, backend, shards=shards)
+        finally:
+            followers.have_met()
 
     def make_backend(self, plan: Plan) -> "Backend":
         from tokenlift.engine.start import backend_for

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tokenlift.engine.policy import Policy
 from tokenlift.models.architecture import Architecture
-from tokenlift.models.llama import WeightSource
+from tokenlift.models.parts import WeightSource
+from tokenlift.models.shards import Shards
 
 
 class Source(NamedTuple):
@@ -29,7 +30,8 @@ class Blueprint:
     tpot_s: float
     prefix_cache: bool = True
     max_drafts: int = 0  # for one request in a step
-    draft_model: Source | None = None
+    draft_model: Source | None = None  # it is whole, on the first shard
+    shards: Shards | None = None
 
     @property
     def sources(self) -> list[Source]:

@@ -13,6 +13,7 @@ from tokenlift.engine.cost import StepCost
 from tokenlift.engine.launched import Launched
 from tokenlift.engine.loading import load
 from tokenlift.engine.meter import Meter
+from tokenlift.engine.mirror import lead
 from tokenlift.engine.runner import Runner
 from tokenlift.engine.sequence import Constraint
 from tokenlift.engine.speculation.lookup import LookupDrafter
@@ -48,6 +49,7 @@ class Engine:
         self._maker = maker
         self._depth = depth or backend.depth
         loaded = load(plan, backend)
+        loaded = lead(loaded, plan.shards) if plan.shards else loaded
         self._runner = Runner(plan, loaded)
         cost = StepCost(self._runner.measure())
         self._pace = Pace(cost, plan.ttft_s, plan.tpot_s, plan.max_step_tokens)

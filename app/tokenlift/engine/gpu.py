@@ -7,7 +7,7 @@ import torch
 from tokenlift.engine.blueprint import Blueprint
 from tokenlift.engine.loading import out_of_memory
 from tokenlift.errors import SetupError
-from tokenlift.models.llama import shape_of
+from tokenlift.models.model import shape_of
 from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.cuda.check import Unusable, Verdict, check
 from tokenlift_kernels.cuda.device import Device, find_device
@@ -23,7 +23,11 @@ def open_device() -> Device:
 
 
 def open_gpu(
-    blueprint: Blueprint, preference: str, is_strict: bool, device: Device | None = None
+    blueprint: Blueprint,
+    preference: str,
+    is_strict: bool,
+    device: Device | None = None,
+    num_shards: int = 1,
 ) -> CudaBackend:
     failures: list[str] = []
 
@@ -43,7 +47,8 @@ def open_gpu(
     dtype = getattr(torch, target.weight_dtype)
     if dtype == torch.float32:
         log.warning("float32 uses none of the GPU's tensor cores: set a 16-bit model.dtype.")
-    shapes = dict.fromkeys(shape_of(spec, target.vocab_size) for spec, _ in blueprint.sources)
+    specs = [target.shard(num_shards), *(spec for spec, _ in blueprint.sources[1:])]
+    shapes = dict.fromkeys(shape_of(spec, target.vocab_size) for spec in specs)
     try:
         with out_of_memory("checking its kernels", "End the other programs that use it."):
             choices = {shape: check(device, dtype, shape, preference, tell) for shape in shapes}

@@ -2,13 +2,17 @@
 
 import contextlib
 import logging
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from tokenlift.engine.blueprint import Blueprint
+from tokenlift.engine.blueprint import Blueprint, Source
 from tokenlift.errors import SetupError
-from tokenlift.models.llama import Llama
+from tokenlift.models.architecture import FALLBACK
+from tokenlift.models.model import Model
+from tokenlift.models.shards import Shards
+from tokenlift.models.transformer import Transformer
 from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.cuda.device import is_out_of_memory
 from tokenlift_kernels.ops import Backend, Cache, Forward, Pass
@@ -26,13 +30,20 @@ class Loaded(NamedTuple):
 
 
 def load(plan: Blueprint, backend: Backend) -> Loaded:
-    with out_of_memory(
-        "loading the weights", "Choose a smaller model.id, or a 16-bit model.dtype."
+    """Every shard runs this at once, and the same trial steps in it."""
+    if (
+        plan.shards
+        and len(set(plan.shards.numbers(zlib.crc32(repr(backend.fallbacks).encode())))) > 1
     ):
-        models = [
-            Llama(spec, open_weights(), backend, plan.max_context, plan.model.spec.vocab_size)
-            for spec, open_weights in plan.sources
-        ]
+        raise SetupError(
+            "The shards' GPUs differ in the kernels that passed the check: see each log."
+        )
+    with out_of_memory(
+        "loading the weights",
+        "Choose a smaller model.id, a 16-bit model.dtype, or more model.tensor_parallel.",
+    ):
+        models = [_model(plan, plan.model, backend, plan.shards)]
+        models += [_model(plan, plan.draft_model, backend, None)] if plan.draft_model else []
     with out_of_memory(
         "trying the largest step", "Lower engine.max_step_tokens or engine.max_batch_size."
     ):
@@ -66,15 +77,31 @@ def out_of_memory(doing: str, advice: str) -> Iterator[None]:
         raise SetupError(f"The GPU ran out of memory while {doing}. {advice}") from None
 
 
-def _forward(model: Llama, caches: list[Cache]) -> Forward:
+def _model(plan: Blueprint, source: Source, backend: Backend, shards: Shards | None) -> Model:
+    given = (
+        source.spec,
+        source.open_weights(),
+        backend,
+        plan.max_context,
+        plan.model.spec.vocab_size,
+    )
+    if source.spec.family_name != FALLBACK:
+        return Transformer(*given, shards)
+    from tokenlift.models.fallback import Fallback  # it imports transformers
+
+    return Fallback(*given)
+
+
+def _forward(model: Model, caches: list[Cache]) -> Forward:
     return partial(model.forward, caches=caches)
 
 
-def _fit_cache(plan: Blueprint, backend: CudaBackend, models: list[Llama], state: State) -> int:
+def _fit_cache(plan: Blueprint, backend: CudaBackend, models: list[Model], state: State) -> int:
     trials = [(_forward(m, m.new_caches(0, plan.page_size)), m.shape) for m in models]
     token_bytes = sum(model.spec.num_cached_values for model in models) * backend.dtype.itemsize
     room = max(0, backend.cache_room(trials, state, plan.max_step_tokens))
     num_fitting = room // (token_bytes * plan.page_size)
+    num_fitting = min(plan.shards.numbers(num_fitting)) if plan.shards else num_fitting
     num_needed = -(-plan.max_context // plan.page_size)
     if num_fitting < (plan.num_pages or num_needed):
         asked = "engine.kv_cache_tokens" if num_fitting >= num_needed else "model.max_context"

@@ -1,12 +1,18 @@
 """From a server's plan to its engine."""
 
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from tokenlift.engine.blueprint import Blueprint, Source
 from tokenlift.engine.constraints.maker import ConstraintMaker
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.gpu import open_gpu
+from tokenlift.engine.loading import load
+from tokenlift.engine.mirror import follow
 from tokenlift.engine.policy import Policy
+from tokenlift.models.shards import Shards
 from tokenlift.models.spec import ModelSpec
 from tokenlift.models.weights import Weights
 from tokenlift.sizing import Plan
@@ -17,16 +23,33 @@ from tokenlift_kernels.ops import Backend
 def backend_for(plan: Plan) -> Backend:
     settings = plan.settings.engine
     if settings.device == "cuda":
-        return open_gpu(_blueprint(plan), settings.gpu_kernels, settings.strict_kernels)
+        return open_gpu(
+            _blueprint(plan),
+            settings.gpu_kernels,
+            settings.strict_kernels,
+            num_shards=plan.num_shards,
+        )
     from tokenlift_kernels.cpu import CpuBackend
 
     return CpuBackend(plan.threads)
 
 
-def start_engine(plan: Plan, backend: Backend | None = None, depth: int | None = None) -> Engine:
+def start_engine(
+    plan: Plan,
+    backend: Backend | None = None,
+    depth: int | None = None,
+    shards: Shards | None = None,
+) -> Engine:
     size = plan.model.vocab_size
     maker = ConstraintMaker(Tokenizer(plan.model.files.folder(), size), size, plan.ban)
-    return Engine(_blueprint(plan), backend or backend_for(plan), depth, maker)
+    blueprint = replace(_blueprint(plan), shards=shards)
+    return Engine(blueprint, backend or backend_for(plan), depth, maker)
+
+
+def run_follower(plan: Plan, rank: int, meeting: Path) -> None:
+    backend = backend_for(plan)
+    with closing(Shards(rank, plan.num_shards, meeting, backend.torch_device)) as shards:
+        follow(load(replace(_blueprint(plan), draft_model=None, shards=shards), backend), shards)
 
 
 def _blueprint(plan: Plan) -> Blueprint:

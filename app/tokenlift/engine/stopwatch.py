@@ -17,12 +17,15 @@ class RandomWeights:
     def __init__(self, spec: Architecture, device: Device) -> None:
         self._dtype, self._device = getattr(torch, spec.weight_dtype), device.torch_device
 
-    def vector(self, name: str, size: int) -> torch.Tensor:
-        return torch.ones(size)
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> torch.Tensor:
+        size = [len(range(length)[own]) for length, own in zip(shape, index, strict=True)]
+        return self.matrix(*size) if len(size) == 2 else torch.ones(size)
 
-    def matrix(self, num_inputs: int, parts: dict[str, int]) -> torch.Tensor:
-        size = sum(parts.values()), num_inputs
+    def matrix(self, *size: int) -> torch.Tensor:
         return torch.empty(size, dtype=self._dtype, device=self._device).normal_(std=0.02)
+
+    def module(self, dtype: torch.dtype) -> torch.nn.Module:
+        raise ValueError("random weights are for the native families")
 
 
 class Roofline(NamedTuple):
@@ -33,7 +36,7 @@ class Roofline(NamedTuple):
     def measure(cls, device: Device, spec: Architecture) -> "Roofline":
         """From a copy that is far larger than any cache, and a matmul of a prompt's size."""
         weights, side = RandomWeights(spec, device), 2 * spec.hidden_size
-        source, square = (weights.matrix(side, {"": rows}) for rows in (4 * side, side))
+        source, square = (weights.matrix(rows, side) for rows in (4 * side, side))
         target = torch.empty_like(source)
         return cls(
             2 * source.nbytes / _best_s(device, lambda: target.copy_(source)),

@@ -1,8 +1,12 @@
 """A model's sizes, apart from where its weights come from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Self
+
+from tokenlift.models.families import FAMILIES, Family
+
+FALLBACK = "transformers"  # in place of a native family
 
 
 @dataclass(frozen=True)
@@ -11,15 +15,42 @@ class Architecture:
     weight_dtype: str  # that, with auto read from the model's config
     vocab_size: int
     hidden_size: int
-    mlp_size: int
+    mlp_size: int  # in the fallback, that of a gated layer with as many weights
     num_layers: int
     num_heads: int
     num_kv_heads: int
     head_size: int
     norm_epsilon: float
     max_positions: int
-    rope: Mapping[str, Any]
+    rope: Mapping[str, Any]  # empty for none
     tied_embeddings: bool
+    _: KW_ONLY
+    family_name: str = "llama"
+    windows: tuple[int, ...] = ()  # the keys that each layer sees; 0, or none given, for all
+    window_rope: Mapping[str, Any] = field(default_factory=dict)  # if those layers have their own
+    biased: tuple[str, ...] = ()  # of qkv, out and mlp
+    query_scale: float = 1.0  # beyond one over the root of the head size
+    softcap: float = 0.0
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES.get(self.family_name, Family())
+
+    def window_of(self, layer: int) -> int:
+        return self.windows[layer] if self.windows else 0
+
+    def shard(self, count: int) -> Self:
+        """One shard's heads and MLP. With more shards than heads of keys, those are repeated."""
+        return replace(
+            self,
+            num_heads=self.num_heads // count,
+            num_kv_heads=max(1, self.num_kv_heads // count),
+            mlp_size=self.mlp_size // count,
+        )
+
+    def splits_into(self, count: int) -> bool:
+        has_whole_groups = self.num_kv_heads % count == 0 or count % self.num_kv_heads == 0
+        return has_whole_groups and self.num_heads % count == self.mlp_size % count == 0
 
     @property
     def bytes_per_weight(self) -> int:
@@ -28,7 +59,8 @@ class Architecture:
     @property
     def num_layer_weights(self) -> int:
         attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
-        return self.num_layers * self.hidden_size * (attention + 3 * self.mlp_size)
+        mlp = (3 if self.family.is_gated else 2) * self.mlp_size
+        return self.num_layers * self.hidden_size * (attention + mlp)
 
     @property
     def num_output_weights(self) -> int:

@@ -24,6 +24,8 @@ _DESCRIPTION = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -125,6 +127,8 @@ def _download_description(repo: str, revision: str | None) -> Path:
                 "Pickled and GGUF weights are not read."
             )
         wanted = [name for name in _DESCRIPTION if name in names]
+        # A model's own code is fetched with it, and runs only under model.trust_remote_code.
+        wanted += [name for name in names if name.endswith(".py") and "/" not in name]
         return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=wanted))
 
 

@@ -1,6 +1,8 @@
 """What a model is, read from its config without loading torch or weights."""
 
 import json
+import subprocess
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +13,11 @@ from safetensors import SafetensorError, safe_open
 from tokenlift.config import ModelSettings
 from tokenlift.errors import SetupError
 from tokenlift.models.architecture import Architecture
+from tokenlift.models.configs import NotNative, read_sizes
+from tokenlift.models.families import FAMILIES, TEXT_FAMILIES
 from tokenlift.models.files import ModelFiles, find_model, weight_files
 from tokenlift.torchless import torch_hidden
 
-# Dynamic scaling only acts past the model's own context, which is never served.
-_ROPE_TYPES = ("default", "dynamic", "linear", "llama3")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -25,70 +27,91 @@ class ModelSpec(Architecture):
     files_identity: str
     eos_tokens: tuple[int, ...]
     chat_sampling: Mapping[str, float]  # what the model's makers recommend
+    why_fallback: str = ""
+    runs_own_code: bool = False
 
 
 def describe_model(settings: ModelSettings) -> ModelSpec:
     files = find_model(settings.id, settings.revision)
     folder = files.folder()
-    config = _read_config(folder, settings.id)
     for file in weight_files(folder):
         if files.commit is None or file.exists():
             _check_weights(file)
+    stored = _read_json(folder / "config.json")
+    try:
+        sizes = _sizes(folder, stored, settings.trust_remote_code)
+    except _Refusal as error:
+        raise SetupError(f"model.id: {settings.id} can't be served: {error}.") from None
 
     generation_file = folder / "generation_config.json"
     generation = _read_json(generation_file) if generation_file.exists() else {}
-    eos = [*_as_list(config.eos_token_id), *_as_list(generation.get("eos_token_id"))]
-    dtype = str(config.dtype or "float32") if settings.dtype == "auto" else settings.dtype
+    configs = [stored, stored.get("text_config") or {}]
+    eos = {token for one in [*configs, generation] for token in _as_list(one.get("eos_token_id"))}
+    eos.update(_as_list(sizes.pop("eos_token_id", None)))  # a family's default
+    dtypes = (one.get(key) for one in configs for key in ("dtype", "torch_dtype"))
+    dtype = next(filter(None, dtypes), "float32") if settings.dtype == "auto" else settings.dtype
     return ModelSpec(
         files=files,
         files_identity=files.identity(),
         dtype=settings.dtype,
-        weight_dtype=dtype.removeprefix("torch."),
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        num_layers=config.num_hidden_layers,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        head_size=config.head_dim,
-        norm_epsilon=config.rms_norm_eps,
-        max_positions=config.max_position_embeddings,
-        rope=dict(config.rope_parameters),
-        tied_embeddings=config.tie_word_embeddings,
-        eos_tokens=tuple(sorted({token for token in eos if 0 <= token < config.vocab_size})),
+        weight_dtype=dtype,
+        eos_tokens=tuple(sorted(token for token in eos if 0 <= token < sizes["vocab_size"])),
         chat_sampling={k: generation[k] for k in _SAMPLING_KEYS if generation.get(k) is not None},
+        **sizes,
     )
 
 
-def _read_config(folder: Path, name: str) -> Any:
-    def refuse(reason: str) -> SetupError:
-        return SetupError(f"model.id: {name} can't be served: {reason}.")
+class _Refusal(Exception):
+    pass
 
-    stored = _read_json(folder / "config.json")
-    if (family := stored.get("model_type")) != "llama":
-        raise refuse(f"its model_type is {family!r}, and only the Llama family is supported")
-    with torch_hidden():
-        from transformers import AutoConfig
 
-        try:
-            config = AutoConfig.from_pretrained(folder)
-        except Exception as error:  # transformers raises several kinds for a bad field
-            raise refuse(f"its config.json is not valid ({error})") from None
-
+def _sizes(folder: Path, stored: Mapping[str, Any], is_trusted: bool) -> dict[str, Any]:
+    kind = str(stored.get("model_type"))
     if "quantization_config" in stored:
-        raise refuse("its weights are quantized; use the original ones")
-    if config.attention_bias or config.mlp_bias or config.hidden_act != "silu":
-        raise refuse("it has biases or an activation other than SiLU")
-    if (scaling := config.rope_parameters["rope_type"]) not in _ROPE_TYPES:
-        raise refuse(f"its RoPE scaling is {scaling!r}, not one of {', '.join(_ROPE_TYPES)}")
-    if config.hidden_size % 16 or config.head_dim % 16 or config.head_dim > 256:
-        raise refuse("hidden and head sizes must be multiples of 16, and heads at most 256 wide")
-    return config
+        raise _Refusal("its weights are quantized; use the original ones")
+    with torch_hidden():
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        is_known = kind in CONFIG_MAPPING
+        try:
+            if (family := TEXT_FAMILIES.get(kind, kind)) not in FAMILIES:
+                raise NotNative(f"{kind} is no native family")
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            sizes = read_sizes(family, config.get_text_config())
+            return {
+                **sizes,
+                "tied_embeddings": config.tie_word_embeddings,
+                "eos_token_id": config.get_text_config().eos_token_id,
+            }
+        except NotNative as error:
+            why = str(error)
+        except Exception as error:  # transformers raises several kinds for a bad field
+            raise _Refusal(f"its config.json is not valid ({error})") from None
+    if not is_known and "auto_map" not in stored:
+        raise _Refusal(f"this version of transformers doesn't know its model_type, {kind!r}")
+    if not (is_known or is_trusted):
+        raise _Refusal("it brings code of its own. Read that, then set model.trust_remote_code")
+    return {**_probe(folder, not is_known), "why_fallback": why, "runs_own_code": not is_known}
+
+
+def _probe(folder: Path, runs_own_code: bool) -> dict[str, Any]:
+    command = [sys.executable, "-m", f"{__package__}.probe", str(folder)]
+    command += ["--trust-remote-code"] * runs_own_code
+    ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if ended.returncode:
+        cause = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise _Refusal(f"a trial of its modules ended with status {ended.returncode} ({cause})")
+    if "refusal" in (sizes := json.loads(ended.stdout.splitlines()[-1])):
+        raise _Refusal(sizes["refusal"])
+    return {**sizes, "windows": tuple(sizes["windows"])}
 
 
 def _check_weights(file: Path) -> None:
     if not file.is_file():
-        raise SetupError(f"model.id: {file} is missing. Only safetensors weights are read.")
+        raise SetupError(
+            f"model.id: {file} is missing: fetch it. Only safetensors are read, "
+            "so convert pickled or GGUF weights."
+        )
     try:
         with safe_open(file, framework="numpy"):
             pass

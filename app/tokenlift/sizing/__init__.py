@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tokenlift.config import Settings
 from tokenlift.draft_model import describe_draft_model
+from tokenlift.errors import SetupError
 from tokenlift.machine import Machine, suits_cuda, this_machine
 from tokenlift.models.spec import ModelSpec, describe_model
 from tokenlift.protocol import Ban, Build
@@ -40,18 +41,28 @@ class Plan:
     def served_name(self) -> str:
         return self.settings.model.served_name or self.settings.model.id
 
+    @property
+    def num_shards(self) -> int:
+        return self.settings.model.tensor_parallel
+
     def summary(self) -> str:
         counts = dict.fromkeys([self.settings.autoscaling.min_replicas, self.max_replicas])
-        size = Footprint.of(self.model, self.draft_model, device := self.settings.engine.device)
+        size = Footprint.of(
+            self.model, self.draft_model, device := self.settings.engine.device, self.num_shards
+        )
         cache = "its free memory"
         if num_tokens := (self.num_pages or 0) * self.page_size:
             cache = f"{num_tokens:,} tokens (up to {gib(num_tokens * size.cache_bytes_per_token)})"
         each = "a GPU" if device == "cuda" else f"{self.threads} thread(s)"
+        each = f"{self.num_shards} shards, each with {each}," if self.num_shards > 1 else each
+        where = " on a GPU at most" if device == "cuda" and self.num_shards > 1 else ""
+        why = self.model.why_fallback
         return (
-            f"{self.settings.model.id}: {gib(size.weight_bytes)} of weights, a context of "
+            f"{self.settings.model.id}: {gib(size.weight_bytes)} of weights{where}, a context of "
             f"{self.max_context:,} tokens; {' to '.join(map(str, counts))} Decoder(s) "
             f"with {each} and a cache of {cache}"
             + (f"; {len(self.ban.phrases):,} banned phrase(s)" if self.ban else "")
+            + (f". It runs on transformers' own modules, the slower path: {why}" if why else "")
         )
 
 
@@ -72,10 +83,13 @@ def make_plan(settings: Settings, machine: Machine | None = None, num_machines: 
     engine = settings.engine.model_copy(update={"device": device})
     settings = settings.model_copy(update={"engine": engine})
     model = describe_model(settings.model)
+    _check_shards(model, num_shards := settings.model.tensor_parallel)
     draft_model = describe_draft_model(settings, model)
     size = size_for_gpus if device == "cuda" else size_for_cpus
-    sizes = size(settings, Footprint.of(model, draft_model, device), machine, num_machines)
-    identity = f"{model.files_identity}/{model.dtype}"
+    sizes = size(
+        settings, Footprint.of(model, draft_model, device, num_shards), machine, num_machines
+    )
+    identity = f"{model.files_identity}/{model.dtype}" + f"/{num_shards} shards" * (num_shards > 1)
     if ban := operators_ban(settings.safety):  # in a redeploy, no request may meet an older list
         identity += f"/{hashlib.sha256(repr(ban).encode()).hexdigest()[:16]}"
     return Plan(
@@ -87,3 +101,18 @@ def make_plan(settings: Settings, machine: Machine | None = None, num_machines: 
         draft_model=draft_model,
         ban=ban,
     )
+
+
+def _check_shards(model: ModelSpec, count: int) -> None:
+    if count > 1 and model.why_fallback:
+        raise SetupError(
+            f"model.tensor_parallel is for the native families, and {model.why_fallback}: "
+            "set it to 1."
+        )
+    if not model.splits_into(count):
+        counts = (str(one) for one in range(1, model.num_heads + 1) if model.splits_into(one))
+        raise SetupError(
+            f"model.tensor_parallel ({count}) doesn't divide the model's {model.num_heads} heads, "
+            f"{model.num_kv_heads} heads of keys and MLP of {model.mlp_size}. "
+            f"Choose one of {', '.join(counts)}."
+        )

@@ -11,7 +11,7 @@ PAGE_SIZE = 16
 STEP_TOKENS = 512
 _CACHE_SHARE = 0.25  # of the available memory, between a machine's Decoders
 _RAY_BYTES = 1536 << 20  # Ray's own processes, the Ingress and the Scheduler
-_DECODER_BYTES = 512 << 20  # a Decoder's process, without weights and cache
+_DECODER_BYTES = 512 << 20  # a shard's process, without weights and cache
 
 
 def size_for_cpus(
@@ -45,35 +45,40 @@ def _machine_as_asked(settings: Settings) -> Machine:
 def _count_decoders(
     settings: Settings, model: Footprint, machine: Machine, num_machines: int
 ) -> tuple[int, int, int]:
-    """A Decoder's threads, the most Decoders, and the most that one machine gets."""
+    """A shard's threads, the most Decoders, and the most that one machine gets."""
 
     def on_each(num_replicas: int) -> int:
         return max(1, -(-num_replicas // num_machines))
 
     fewest, most = settings.autoscaling.min_replicas, settings.autoscaling.max_replicas
     threads, cache_tokens = settings.engine.threads, settings.engine.kv_cache_tokens
+    num_shards = settings.model.tensor_parallel
     if threads == "auto":
-        threads = max(1, machine.num_cores // on_each(fewest if most == "auto" else most))
-    if threads * on_each(fewest) > machine.num_cpus:
+        threads = max(
+            1, machine.num_cores // num_shards // on_each(fewest if most == "auto" else most)
+        )
+    if (cpus := threads * num_shards) * on_each(fewest) > machine.num_cpus:
         raise SetupError(
-            f"{on_each(fewest)} Decoder(s) with {threads} thread(s) each need more than this "
-            f"machine's {machine.num_cpus} CPUs: lower engine.threads or autoscaling.min_replicas."
+            f"{on_each(fewest)} Decoder(s) with {cpus} thread(s) each need more than this "
+            f"machine's {machine.num_cpus} CPUs: lower engine.threads"
+            f"{', model.tensor_parallel' * (num_shards > 1)} or autoscaling.min_replicas."
         )
     if most == "auto":
         cache_tokens = model.max_positions if cache_tokens == "auto" else cache_tokens
         each_bytes = (
-            _DECODER_BYTES + model.weight_bytes + cache_tokens * model.cache_bytes_per_token
+            num_shards * _DECODER_BYTES
+            + model.weight_bytes
+            + cache_tokens * model.cache_bytes_per_token
         )
-        held = min(
-            machine.num_cores // threads, (machine.available_bytes - _RAY_BYTES) // each_bytes
-        )
+        held = min(machine.num_cores // cpus, (machine.available_bytes - _RAY_BYTES) // each_bytes)
         most = max(1, fewest, held * num_machines)
-    return threads, most, min(on_each(most), machine.num_cpus // threads)
+    return threads, most, min(on_each(most), machine.num_cpus // cpus)
 
 
 def _size_cache(settings: Settings, model: Footprint, machine: Machine, num_decoders: int) -> int:
     """The tokens that one Decoder's cache holds."""
-    needed = _RAY_BYTES + num_decoders * (_DECODER_BYTES + model.weight_bytes)
+    processes_bytes = settings.model.tensor_parallel * _DECODER_BYTES
+    needed = _RAY_BYTES + num_decoders * (processes_bytes + model.weight_bytes)
     token_bytes = num_decoders * model.cache_bytes_per_token
     room = (machine.available_bytes - needed) // token_bytes // PAGE_SIZE * PAGE_SIZE
     if room <= 0:

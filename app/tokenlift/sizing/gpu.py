@@ -15,7 +15,14 @@ def size_for_gpus(
     settings: Settings, model: Footprint, machine: Machine | None, num_machines: int
 ) -> Sizes:
     engine, max_step_tokens = settings.engine, step_tokens(settings, GPU_STEP_TOKENS)
-    max_replicas = _count_decoders(settings, num_machines * machine.num_gpus if machine else 0)
+    num_shards = settings.model.tensor_parallel
+    if machine and 0 < machine.num_gpus < num_shards:
+        raise SetupError(
+            f"model.tensor_parallel ({num_shards}) needs as many GPUs on one machine, which has "
+            f"{machine.num_gpus}: lower it."
+        )
+    num_gpus = num_machines * (machine.num_gpus // num_shards * num_shards) if machine else 0
+    max_replicas = _count_decoders(settings, num_gpus)
     num_pages = None
     if engine.kv_cache_tokens != "auto":
         num_pages = -(-engine.kv_cache_tokens // GPU_PAGE_SIZE)
@@ -31,7 +38,8 @@ def size_for_gpus(
             raise SetupError(
                 f"{settings.model.id} doesn't fit: it has {gib(model.weight_bytes)} of weights and "
                 f"needs up to {gib(beside)} beside them, and the GPU has {gib(machine.gpu_bytes)}. "
-                "Choose a smaller model.id, a 16-bit model.dtype, or engine.device: cpu."
+                "Choose a smaller model.id, a 16-bit model.dtype, more model.tensor_parallel, or "
+                "engine.device: cpu."
             )
     threads = 1 if engine.threads == "auto" else engine.threads
     max_context = context_within(settings, model, cache_tokens)
@@ -42,10 +50,12 @@ def _count_decoders(settings: Settings, num_gpus: int) -> int:
     fewest, most = settings.autoscaling.min_replicas, settings.autoscaling.max_replicas
     if most != "auto":
         return most
-    if num_gpus < max(1, fewest):
+    num_shards = settings.model.tensor_parallel
+    if num_gpus < max(1, fewest) * num_shards:
+        each = "a GPU" if num_shards == 1 else f"{num_shards} GPUs"
         raise SetupError(
-            f"{max(1, fewest)} Decoder(s) need a GPU each, and {num_gpus} were found. Lower "
+            f"{max(1, fewest)} Decoder(s) need {each} each, and {num_gpus} were found. Lower "
             "autoscaling.min_replicas, or set engine.device: cpu. For a cluster that will add "
             "GPUs, give a number for autoscaling.max_replicas."
         )
-    return num_gpus
+    return num_gpus // num_shards

@@ -18,7 +18,7 @@ class Sizes(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """Of a Decoder's model, together with its draft model."""
+    """Of a Decoder's model, together with its draft model: in the host, or on its fullest GPU."""
 
     weight_bytes: int
     cache_bytes_per_token: int
@@ -26,8 +26,16 @@ class Footprint(NamedTuple):
     vocab_size: int
 
     @classmethod
-    def of(cls, target: ModelSpec, draft: ModelSpec | None, device: str) -> "Footprint":
-        models = [target, draft] if draft else [target]
+    def of(
+        cls, target: ModelSpec, draft: ModelSpec | None, device: str, num_shards: int = 1
+    ) -> "Footprint":
+        first = target.shard(num_shards)
+        models = [first if device == "cuda" else target, *filter(None, [draft])]
+        repeats = (
+            0
+            if device == "cuda"
+            else num_shards * first.cache_bytes_per_token - target.cache_bytes_per_token
+        )
         if device == "cuda":  # everything is in the target's dtype
             models = [
                 replace(m, weight_dtype=target.weight_dtype, dtype=target.weight_dtype)
@@ -35,7 +43,7 @@ class Footprint(NamedTuple):
             ]
         return cls(
             sum(model.weight_bytes for model in models),
-            sum(model.cache_bytes_per_token for model in models),
+            sum(model.cache_bytes_per_token for model in models) + repeats,
             target.max_positions,
             target.vocab_size,
         )

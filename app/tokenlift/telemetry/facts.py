@@ -19,7 +19,7 @@ def server_facts(plan: Plan, census: Census | None) -> dict[str, Any]:
         "model_revision": plan.model.files_identity,
         "precision": plan.model.weight_dtype,
         "quantization": "none",
-        "tensor_parallel": 1,
+        "tensor_parallel": plan.num_shards,
         "replicas": len(reports),
         "hardware": ", ".join(sorted({report.hardware for report in reports})) or None,
         "power_limit_w": min(limits_w, default=None),

@@ -27,7 +27,9 @@ class Tokenizer:
             from transformers import AutoTokenizer
 
             try:
-                self.pretrained: Any = AutoTokenizer.from_pretrained(folder)
+                self.pretrained: Any = AutoTokenizer.from_pretrained(
+                    folder, trust_remote_code=False
+                )
                 self._backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
             except Exception as error:  # each tokenizer class raises its own kinds
                 raise SetupError(f"The tokenizer in {folder} doesn't load: {error}") from None

@@ -1,0 +1,63 @@
+"""Keeps a Decoder's other shards in step with the first, which alone has an Engine.
+
+They need only the pages and the chunks: the leader embeds the tokens, and samples.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenlift.engine.loading import Loaded
+from tokenlift.models.shards import Shards
+from tokenlift_kernels.ops import Sampler
+from tokenlift_kernels.state import Chunks, State
+
+
+def lead(loaded: Loaded, shards: Shards) -> Loaded:
+    """The same, but that each pass is announced, with what has changed since the last."""
+    changes: list[tuple[Any, ...]] = []
+    state = _Announcing(loaded.state, changes)
+
+    def copy_page(source: int, target: int) -> None:
+        loaded.copy_page(source, target)
+        changes.append(("copy", source, target))
+
+    def target_pass(chunks: Chunks) -> Sampler:
+        state.check_not_abandoned()
+        shards.say(json.dumps([changes, chunks.tolist()]).encode())
+        changes.clear()
+        return loaded.target_pass(chunks)
+
+    return loaded._replace(state=state, copy_page=copy_page, target_pass=target_pass)
+
+
+def follow(loaded: Loaded, shards: Shards) -> None:
+    """Until the leader sends an empty message. Raises if it dies."""
+    for row, tokens in enumerate(loaded.state.tokens):
+        loaded.state.write_sampling(row, key=0, prompt_length=len(tokens))  # so none is chosen
+    actions: dict[str, Any] = {"pages": loaded.state.write_pages, "copy": loaded.copy_page}
+    while message := shards.say():
+        changes, chunks = json.loads(message)
+        for kind, *arguments in changes:
+            actions[kind](*arguments)
+        loaded.target_pass(np.array(chunks, np.int32).reshape(-1, 4))()
+
+
+class _Announcing(State):
+    """Its flag to abandon is its own: a pass that has been announced must run to its end."""
+
+    def __init__(self, state: State, changes: list[tuple[Any, ...]]) -> None:
+        self.abandon = np.zeros_like(state.abandon)
+        self._state, self._changes = state, changes
+
+    def write_tokens(self, row: int, tokens: Sequence[int], first: int = 0) -> None:
+        self._state.write_tokens(row, tokens, first)
+
+    def write_sampling(self, row: int, **rules: Any) -> None:
+        self._state.write_sampling(row, **rules)
+
+    def write_pages(self, row: int, first: int, pages: Sequence[int]) -> None:
+        self._state.write_pages(row, first, pages)
+        self._changes.append(("pages", row, first, list(pages)))

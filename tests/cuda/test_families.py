@@ -1,0 +1,50 @@
+"""Each family on the CUDA back end, against transformers in fp32."""
+
+import pytest
+
+from tests import tiny
+from tests.cuda.stand_ins import TapeDevice
+from tests.generate import generate, random_tokens, request
+from tests.models import variants
+from tokenlift.config import parse_settings
+from tokenlift.engine import gpu
+from tokenlift.engine.start import start_engine
+from tokenlift.sizing import make_plan
+
+SMALL = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": 128}
+
+
+def plan_of(folder, family, num_shards=1, **engine):
+    variants.save(folder, family, window=9, trained=16, num_key_value_heads=1, **SMALL)
+    args = {
+        "model": {"id": str(folder), "dtype": "float32", "tensor_parallel": num_shards},
+        "engine": {"device": "cuda", "max_batch_size": 1, "max_step_tokens": 24, **engine},
+        "autoscaling": {"max_replicas": 1},
+        "speculation": {"method": "none"},
+    }
+    return make_plan(parse_settings(args))
+
+
+def assert_matches(engine, folder):
+    one = request(0, random_tokens(22, 1), 3, num_logprobs=0, score_prompt=True)
+    (result,) = generate(engine, [one])
+    tokens = [*one.prompt, *result.tokens]
+    expected = tiny.reference_logprobs(folder, tokens[:-1])[range(24), tokens[1:]]
+    found = [logprobs.chosen for logprobs in result.prompt_logprobs + result.logprobs]
+    assert found == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("family", [*variants.NATIVE[1:], "mixtral", "gemma2"])
+def test_each_family_matches_past_its_window(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(gpu, "find_device", TapeDevice)
+    assert_matches(start_engine(plan_of(tmp_path, family, strict_kernels=True)), tmp_path)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "gemma2"])
+def test_the_torch_kernels_carry_each_feature_too(tmp_path, family):
+    assert_matches(start_engine(plan_of(tmp_path, family, gpu_kernels="torch")), tmp_path)
+
+
+def test_two_shards_match(sharded, tmp_path):
+    with sharded(plan_of(tmp_path, "gpt2", 2, strict_kernels=True)) as engine:
+        assert_matches(engine, tmp_path)

@@ -1,0 +1,70 @@
+"""One model over several processes."""
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.engine.test_beams import beams_of, search
+from tests.engine.test_speculation import steady_costs  # noqa: F401
+from tests.generate import generate, random_tokens, request
+from tests.models import variants
+from tests.models.test_parity import errors
+from tokenlift.config import parse_settings
+from tokenlift.machine import Machine
+from tokenlift.models.parts import Parts
+from tokenlift.models.weights import Weights
+from tokenlift.sizing import make_plan
+from tokenlift_kernels.reference import ReferenceBackend
+
+EIGHT_HEADS = {"hidden_size": 128, "num_attention_heads": 8}
+
+
+def plan_of(folder, count, speculation=None, **engine):
+    args = {
+        "model": {"id": str(folder), "dtype": "float32", "tensor_parallel": count},
+        "engine": {"threads": 1, "kv_cache_tokens": 1024, **engine},
+        "speculation": speculation or {"method": "none"},
+    }
+    return make_plan(parse_settings(args), Machine(4, 4, 2**34))
+
+
+@pytest.mark.parametrize("family", variants.NATIVE)
+def test_two_shards_of_each_family_match_transformers(sharded, tmp_path, family):
+    with sharded(plan_of(folder := variants.save(tmp_path, family), 2)) as engine:
+        assert torch.cat(errors(engine, folder, random_tokens(150, 1))).max() < 1e-3
+
+
+def test_four_shards_of_two_key_heads_match_and_keep_output_identical(sharded, tmp_path):
+    folder = tiny.save_model(tmp_path, **EIGHT_HEADS)
+    requests = [
+        request(n, random_tokens(9 + 30 * n, n), 5, temperature=1.0, seed=n, num_logprobs=2)
+        for n in range(3)
+    ]
+    with sharded(plan_of(folder, 4, prefix_cache=False)) as engine:
+        assert torch.cat(errors(engine, folder, random_tokens(30, 1))).max() < 1e-3
+        assert generate(engine, requests) == [generate(engine, [one])[0] for one in requests]
+
+
+def test_drafts_beams_and_preemption_work_as_on_one_shard(sharded, make_engine, tiny_model):
+    requests = [request(n, random_tokens(40, n), 60) for n in range(4)]
+    searches, whole = [search(9, random_tokens(20, 9), 3, 12)], make_engine(dtype="float32")
+    drafts = {"method": "draft", "draft_model": str(tiny_model)}
+    with sharded(plan_of(tiny_model, 2, drafts, kv_cache_tokens=256)) as engine:
+        results = generate(engine, requests) + generate(engine, requests[:1])
+        assert results == generate(whole, requests) + generate(whole, requests[:1])
+        assert results[-1].num_accepted > 0 < engine.stats.num_preemptions
+        assert beams_of(engine, searches) == beams_of(whole, searches)
+
+
+def test_a_shard_reads_only_its_share_of_a_layer(tmp_path):
+    spec = plan_of(variants.save(tmp_path, "phi3"), 2).model
+
+    class Counting(Weights):
+        num_read = 0
+
+        def read(self, *args):
+            self.num_read += (part := super().read(*args)).numel() * (part.ndim == 2)
+            return part
+
+    Parts(spec, weights := Counting(spec), ReferenceBackend(), 1, 2).layer(0)
+    assert weights.num_read == spec.num_layer_weights / spec.num_layers / 2

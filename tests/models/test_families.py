@@ -1,0 +1,79 @@
+"""Each native family, against transformers in fp32."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+from tests import tiny
+from tests.generate import generate, random_tokens, request
+from tests.models import variants
+from tests.models.test_parity import STORY, errors
+from tokenlift.config import ModelSettings, parse_settings
+from tokenlift.engine.start import start_engine
+from tokenlift.errors import SetupError
+from tokenlift.models.files import find_model
+from tokenlift.models.spec import describe_model
+from tokenlift.sizing import make_plan
+from tokenlift_kernels.cpu import CpuBackend, instruction_sets
+from tokenlift_kernels.reference import ReferenceBackend
+
+
+@pytest.mark.parametrize("family", variants.NATIVE)
+def test_each_family_matches_past_its_window(make_engine, tmp_path, family):
+    folder, prompt = variants.save(tmp_path, family, max_shard_size="200KB"), random_tokens(400, 1)
+    spec = describe_model(ModelSettings(id=str(folder)))
+    assert spec.family_name == family
+    for backend in [ReferenceBackend(), *(CpuBackend(2, name) for name in instruction_sets())]:
+        engine = make_engine(folder, "float32", backend, kv_cache_tokens=1024)
+        assert torch.cat(errors(engine, folder, prompt)).max() < 1e-3
+    assert errors(make_engine(folder), folder, prompt)[0].mean() < 0.015
+
+
+def test_a_short_context_takes_the_short_factors(tmp_path):
+    folder = variants.save(tmp_path, "phi3")
+    model = {"id": str(folder), "dtype": "float32", "max_context": 64}
+    engine = start_engine(make_plan(parse_settings({"model": model})))
+    assert torch.cat(errors(engine, folder, random_tokens(30, 1))).max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt2"])
+def test_output_is_identical_however_it_is_batched(make_engine, tmp_path, family):
+    folder = variants.save(tmp_path, family)
+    requests = [
+        request(n, random_tokens(length, n), 20, temperature=1.0, seed=n, num_logprobs=2)
+        for n, length in enumerate([5, 345, 620])
+    ]
+    alone = make_engine(folder, backend=CpuBackend(1), max_batch_size=1, max_step_tokens=7)
+    assert generate(make_engine(folder), requests) == generate(alone, requests)
+
+
+def test_the_text_model_of_a_gemma_that_sees_images_is_served(make_engine, tmp_path):
+    text = variants.save(tmp_path / "text", "gemma3_text")
+    whole = variants.save(tmp_path / "whole", "gemma3_text")
+    config = {"model_type": "gemma3", "text_config": json.loads((text / "config.json").read_text())}
+    (whole / "config.json").write_text(json.dumps({**config, "eos_token_id": [1, 7]}))
+    tensors = {f"language_model.{k}": v for k, v in load_file(text / "model.safetensors").items()}
+    save_file({**tensors, "vision_tower.x": torch.ones(1)}, whole / "model.safetensors")
+    assert describe_model(ModelSettings(id=str(whole))).eos_tokens == (1, 2, 7)
+    assert errors(make_engine(whole, "float32"), text, random_tokens(120, 1))[0].max() < 1e-3
+
+
+def test_the_real_gpt2_matches(make_engine):
+    folder = find_model("openai-community/gpt2", None).weights()[0].parent
+    prompt = AutoTokenizer.from_pretrained(folder).encode(STORY * 2)
+    engine = make_engine(folder, "float32", kv_cache_tokens=1024)
+    assert torch.cat(errors(engine, folder, prompt)).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [({"attention_bias": True}, "lack .*q_proj.bias"), ({"vocab_size": 320}, r"calls for .*320")],
+)
+def test_weights_that_differ_from_the_config_are_named(make_engine, tmp_path, change, complaint):
+    config = tiny.save_model(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(SetupError, match=complaint):
+        make_engine(tmp_path)
