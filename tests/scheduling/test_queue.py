@@ -1,6 +1,8 @@
 import pickle
 from dataclasses import replace
 
+import pytest
+
 from tokenlift.config import parse_settings
 from tokenlift.protocol import Build, Group, Load, Refused, Report, Tenant, Ticket, Unavailable
 from tokenlift.scheduling.placement import LEASE_S
@@ -56,6 +58,16 @@ def test_a_beam_search_is_refused_while_every_breaker_is_open():
     assert isinstance(queue.add(replace(search, request_id="1"), 0)["1"], Refused)
     exempt = replace(search, request_id="2", tenant=Tenant("b", is_breaker_exempt=True))
     assert queue.add(exempt, 0) == queue.add(Ticket("3", 10), 0) == {}
+
+
+@pytest.mark.parametrize(
+    ("room", "num_admitted"),
+    [({}, 16), ({"num_requests": 64}, 4), ({"num_free_tokens": 4100}, 6)],
+)
+def test_long_replies_count_as_a_wait_only_where_they_find_no_room(room, num_admitted):
+    queue = make_queue([], num_places=64, full_step_s=0.5, **room)  # a reply is 16 s of its work
+    long = {"min_new_tokens": 2000, "max_new_tokens": 2000, "tenant": Tenant(max_wait_s=60)}
+    assert sum(not queue.add(Ticket(str(n), 10, **long), 0) for n in range(16)) == num_admitted
 
 
 def test_only_a_refusal_for_too_long_a_wait_may_be_repeated():

@@ -6,9 +6,12 @@ from tokenlift.protocol import Load
 from tokenlift.scheduling.line import Line
 
 
-def predicted_wait_s(line: Line, lines: list[Line], loads: list[Load], ageing_s: float) -> float:
+def predicted_wait_s(
+    line: Line, lines: list[Line], loads: list[Load], num_free_places: int, ageing_s: float
+) -> float:
     """For a request at the end of `line`. Others' backlogs count only as far as they go first."""
-    return max(_wait_for_room_s(line, lines, loads, ageing_s), _wait_for_caps_s(line, loads))
+    for_room_s = _wait_for_room_s(line, lines, loads, num_free_places, ageing_s)
+    return max(for_room_s, _wait_for_caps_s(line, loads))
 
 
 def num_ahead(index: int, line: Line, lines: list[Line]) -> int:
@@ -27,14 +30,23 @@ def retry_after_s(wait_s: float, max_wait_s: float) -> int:
     return max(1, math.ceil(max(wait_s / 2, wait_s - max_wait_s)))
 
 
-def _wait_for_room_s(line: Line, lines: list[Line], loads: list[Load], ageing_s: float) -> float:
+def _wait_for_room_s(
+    line: Line, lines: list[Line], loads: list[Load], num_free_places: int, ageing_s: float
+) -> float:
     if not (loads and line.entries):
         return 0.0
     prompt_rate = sum(1 / load.prompt_token_s for load in loads)
     output_rate = sum(load.num_places / load.full_step_s for load in loads)
+    # A request that finds a place and pages free holds up the next only with its prompt.
+    num_free_tokens = sum(max(0, load.num_free_tokens) for load in loads)
+    seated = min(
+        num_free_places / (1 + sum(one.size for one in lines)),
+        num_free_tokens / sum(one.num_tokens for one in lines),
+    )
 
     def work_s(one: Line) -> float:
-        return one.num_uncached_tokens / prompt_rate + one.num_new_tokens / output_rate
+        num_awaited = max(0.0, 1 - seated) * one.num_new_tokens
+        return one.num_uncached_tokens / prompt_rate + num_awaited / output_rate
 
     own, others = line.tenant, [other for other in lines if other.depth and other is not line]
     peers = [other for other in others if other.tenant.priority == own.priority]

@@ -64,6 +64,10 @@ class Capacity:
         return sum(group.num_requests for group in self.groups())
 
     @property
+    def num_free_places(self) -> int:
+        return max(0, self.report.load.num_places - self.num_requests)
+
+    @property
     def is_exclusive(self) -> bool:
         return self.report.load.is_exclusive or any(v.is_alone for v in self._leases.values())
 

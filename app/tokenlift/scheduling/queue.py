@@ -215,7 +215,8 @@ class Queue:
     def _predicted_wait_s(self, line: Line) -> float:
         loads = [capacity.report.load for capacity in self.decoders.values()]
         ageing_s = self._settings.scheduling.ageing_s
-        return predicted_wait_s(line, self._lines.waiting(), loads, ageing_s)
+        num_free = sum(capacity.num_free_places for capacity in self.decoders.values())
+        return predicted_wait_s(line, self._lines.waiting(), loads, num_free, ageing_s)
 
     def _refusal(self, line: Line, reason: str) -> Refused:
         return Refused(reason, retry_after_s(self._predicted_wait_s(line), line.tenant.max_wait_s))
