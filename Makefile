@@ -77,7 +77,8 @@ ISA_CHECK := -DTOKENLIFT_ISA_CHECK=ON -DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LIN
 test-emulated: $(INSTALLED)
 	$(call cmake,aarch64,$(ISA_CHECK) -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
-	qemu-aarch64 build/aarch64/isa_check neon
+	qemu-aarch64 -cpu max build/aarch64/isa_check neon+dotprod
+	qemu-aarch64 -cpu cortex-a72 build/aarch64/isa_check neon
 	$(call cmake,x86_64,$(ISA_CHECK))
 	qemu-x86_64 -cpu max,-avx512f build/x86_64/isa_check avx2
 	qemu-x86_64 -cpu Nehalem build/x86_64/isa_check portable

@@ -48,6 +48,7 @@ class ModelSettings(Section):
     chat_template: PathText | None = None
     max_context: CountOrAuto = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Word] = "auto"
+    quantization: Annotated[Literal["none", "int8"], Word] = "none"
     tensor_parallel: Count = 1
     trust_remote_code: bool = False
 

@@ -12,7 +12,7 @@ def describe_draft_model(settings: Settings, target: ModelSpec) -> ModelSpec | N
         return None
     wanted = _spellings(target)
     try:
-        shared = settings.model.model_dump(include={"dtype", "trust_remote_code"})
+        shared = settings.model.model_dump(include={"dtype", "quantization", "trust_remote_code"})
         draft = describe_model(ModelSettings(id=name, **shared))
         found = _spellings(draft)
     except SetupError as error:

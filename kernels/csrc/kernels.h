@@ -18,10 +18,19 @@ constexpr int kMaxBiases = 1024;
 constexpr int kMaxStopTokens = 256;
 constexpr int kNotFinite = -1, kNoneAllowed = -2;  // in place of a sample's token
 
-enum class Format { kFloat32, kFloat16, kBFloat16 };
+// The last two hold several of a column's weights in each 32-bit word, for instructions that
+// multiply them all at once. A column is padded with zeros to whole blocks of inputs. In int8 each
+// weight has 128 added, and each group of blocks starts with a word that holds its scale.
+enum class Format { kFloat32, kFloat16, kBFloat16, kBFloat16Pairs, kInt8 };
+constexpr int kNumFormats = 5;
+constexpr int kBlockInputs = 32, kGroupBlocks = 4;
+constexpr int kBlockWords = kBlockInputs / 4 + 2;  // of activations that are rounded to bytes
 
-constexpr int bytes_of(Format format) { return format == Format::kFloat32 ? 4 : 2; }
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int bytes_of(Format format) {
+  return format == Format::kFloat16 || format == Format::kBFloat16 ? 2 : 4;
+}
+constexpr bool has_narrow_inputs(Format format) { return format >= Format::kBFloat16Pairs; }
 
 template <class T>
 struct Table {
@@ -35,8 +44,9 @@ struct Table {
 // Activations, one row a token. Kernels may write up to a panel past `width`, within `stride`.
 using Rows = Table<float>;
 
-// Weights in panels: [panel][input][column of the panel]. A panel's columns come in pairs of
-// vectors; in a gated matrix the first of a pair holds gates and the second their values.
+// Weights in panels: [panel][line][column of the panel], with a line for each input or word of
+// inputs. A panel's columns come in pairs of vectors; in a gated matrix the first of a pair holds
+// gates and the second their values.
 struct Matrix {
   void* panels;
   Format format;
@@ -47,6 +57,16 @@ struct Matrix {
   const float* bias = nullptr;  // without gates only; padded to whole panels
 
   int num_columns() const { return gated ? 2 * num_outputs : num_outputs; }
+  int num_blocks() const { return ceil_div(num_inputs, kBlockInputs); }
+  int num_lines() const {
+    if (format == Format::kInt8)
+      return num_blocks() * kBlockInputs / 4 + ceil_div(num_blocks(), kGroupBlocks);
+    return format == Format::kBFloat16Pairs ? num_blocks() * kBlockInputs / 2 : num_inputs;
+  }
+  // Of the rows that `linear` takes.
+  int input_width() const {
+    return format == Format::kInt8 ? num_blocks() * kBlockWords : num_lines();
+  }
 };
 
 // One layer's cache: [page][head][keys, values], with other layers' data between its pages. Keys
@@ -128,8 +148,9 @@ struct Step {
 struct Kernels {
   const char* name;
   int panel_width;
+  bool takes_pairs;  // of bf16
 
-  // `weights` is [column][input]; a gated matrix has all its gates first.
+  // `weights` is [column][line]; a gated matrix has all its gates first.
   void (*pack)(Member&, const Matrix& out, const void* weights);
   void (*embed)(Member&, const Step&, Rows out, const Matrix& table, float scale);
   void (*add_positions)(Member&, const Step&, Rows out, const Matrix& table);
@@ -140,6 +161,8 @@ struct Kernels {
   void (*norm_parts)(Member&, int num_rows, Rows x, int num_parts, Table<const float> weights,
                      float epsilon);
   void (*add)(Member&, int num_rows, Rows out, Rows x);
+  // For a matrix whose format has narrow inputs, `linear` takes what this makes of them.
+  void (*narrow_inputs)(Member&, int num_rows, Rows out, Rows x, Format);
   void (*linear)(Member&, int num_rows, Rows out, Rows x, const Matrix&, bool add_to_out);
   // Rotates the queries in place, and writes the rotated keys and the values to the cache.
   void (*rope_and_store)(Member&, const Step&, Rows qkv, Table<const float> cos_sin, const Cache&);

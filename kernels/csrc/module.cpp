@@ -61,16 +61,16 @@ struct PackedMatrix {
   Matrix matrix;
 
   PackedMatrix(Processor& processor, Dense<uint8_t, 1> into, Dense<const uint8_t, 2> weights,
-               Format format, bool gated, bool gelu, Dense<const float, 1> padded_bias)
+               Format format, int num_inputs, bool gated, bool gelu,
+               Dense<const float, 1> padded_bias)
       : memory(into),
         bias(padded_bias),
-        matrix{into.data(),
-               format,
-               extent(weights, 1) / bytes_of(format),
-               extent(weights, 0) / (gated ? 2 : 1),
-               gated,
-               gelu,
-               bias.data()} {
+        matrix{into.data(), format, num_inputs, extent(weights, 0) / (gated ? 2 : 1),
+               gated,       gelu,   bias.data()} {
+    require(num_inputs > 0 && extent(weights, 1) == matrix.num_lines() * bytes_of(format),
+            "a column has the wrong size for its format");
+    require(format != Format::kBFloat16Pairs || processor.kernels.takes_pairs,
+            "this instruction set doesn't multiply pairs");
     require(!bias.is_valid() || (!gated && extent(bias, 0) == processor.padded(matrix.num_outputs)),
             "a bias is padded to whole panels, and a gated matrix has none");
     require(into.size() == processor.padded(matrix.num_columns()) * weights.shape(1),
@@ -86,7 +86,7 @@ struct LayerCache {
 
   LayerCache(Pages pages, Format format, int num_heads, int head_size, int page_size)
       : memory(pages), cache{table_of(pages), format, num_heads, head_size, page_size} {
-    require(format != Format::kBFloat16, "the cache is fp16 or fp32");
+    require(format == Format::kFloat16 || format == Format::kFloat32, "the cache is fp16 or fp32");
     require(num_heads > 0 && head_size > 0 && head_size <= kMaxHeadSize && page_size > 0 &&
                 head_size % kMaxLanes == 0 && page_size % kMaxLanes == 0,
             "head size and page size must be multiples of 16, and head size at most 256");
@@ -172,10 +172,20 @@ class Program {
     });
   }
 
+  void narrow_inputs(Activations out, Activations x, PackedMatrix weights) {
+    const Matrix& matrix = weights.matrix;
+    require(has_narrow_inputs(matrix.format), "this matrix takes its inputs as they are");
+    const Rows to = rows(out, matrix.input_width()), from = rows(x, matrix.num_inputs);
+    ops_.push_back(
+        [this, out, x, to, from, format = matrix.format, selected = selected_](Member& team) {
+          kernels_.narrow_inputs(team, num_rows(selected), to, from, format);
+        });
+  }
+
   void linear(Activations out, Activations x, PackedMatrix weights, bool add_to_out) {
     require(!(add_to_out && weights.matrix.gated), "a gated layer can't add to its output");
     const Rows to = rows(out, weights.matrix.num_outputs),
-               from = rows(x, weights.matrix.num_inputs);
+               from = rows(x, weights.matrix.input_width());
     ops_.push_back(
         [this, out, x, to, from, weights, add_to_out, selected = selected_](Member& team) {
           kernels_.linear(team, num_rows(selected), to, from, weights.matrix, add_to_out);
@@ -299,14 +309,23 @@ NB_MODULE(_native, module) {
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::kFloat32)
       .value("float16", Format::kFloat16)
-      .value("bfloat16", Format::kBFloat16);
+      .value("bfloat16", Format::kBFloat16)
+      .value("bfloat16_pairs", Format::kBFloat16Pairs)
+      .value("int8", Format::kInt8);
+  module.attr("BLOCK_INPUTS") = kBlockInputs;
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>())
+      .def_prop_ro("takes_pairs", [](const Processor& self) { return self.kernels.takes_pairs; })
       .def("padded", &Processor::padded);
   nb::class_<PackedMatrix>(module, "Matrix")
-      .def(nb::init<Processor&, Dense<uint8_t, 1>, Dense<const uint8_t, 2>, Format, bool, bool,
+      .def(nb::init<Processor&, Dense<uint8_t, 1>, Dense<const uint8_t, 2>, Format, int, bool, bool,
                     Dense<const float, 1>>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none())
+      .def_prop_ro("narrow_width",
+                   [](const PackedMatrix& self) {
+                     return has_narrow_inputs(self.matrix.format) ? self.matrix.input_width() : 0;
+                   })
       .def_prop_ro("num_inputs", [](const PackedMatrix& self) { return self.matrix.num_inputs; })
       .def_prop_ro("num_outputs", [](const PackedMatrix& self) { return self.matrix.num_outputs; });
   nb::class_<LayerCache>(module, "Cache")
@@ -325,6 +344,7 @@ NB_MODULE(_native, module) {
       .def("norm_parts", &Program::norm_parts)
       .def("add", &Program::add)
       .def("add_positions", &Program::add_positions)
+      .def("narrow_inputs", &Program::narrow_inputs)
       .def("linear", &Program::linear)
       .def("attention", &Program::attention)
       .def("select_logit_rows", &Program::select_logit_rows)

@@ -7,15 +7,21 @@ _Bytes = NDArray[np.uint8]
 _Floats = NDArray[np.float32]
 _Ints = NDArray[np.int32]
 
+BLOCK_INPUTS: int
+
 def instruction_sets() -> list[str]: ...
 
 class Format(enum.Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    bfloat16_pairs = 3
+    int8 = 4
 
 class Processor:
     def __init__(self, instruction_set: str, num_threads: int, /) -> None: ...
+    @property
+    def takes_pairs(self) -> bool: ...
     def padded(self, width: int, /) -> int: ...
 
 class Matrix:
@@ -25,11 +31,14 @@ class Matrix:
         into: _Bytes,
         weights: _Bytes,
         format: Format,
+        num_inputs: int,
         gated: bool,
         gelu: bool,
         bias: _Floats | None,
         /,
     ) -> None: ...
+    @property
+    def narrow_width(self) -> int: ...
     @property
     def num_inputs(self) -> int: ...
     @property
@@ -55,6 +64,7 @@ class Program:
     def norm_parts(self, x: _Floats, weights: _Floats, epsilon: float, /) -> None: ...
     def add(self, out: _Floats, x: _Floats, /) -> None: ...
     def rms_norm(self, out: _Floats, x: _Floats, weight: _Floats, epsilon: float, /) -> None: ...
+    def narrow_inputs(self, out: _Floats, x: _Floats, weights: Matrix, /) -> None: ...
     def linear(self, out: _Floats, x: _Floats, weights: Matrix, add_to_out: bool, /) -> None: ...
     def attention(
         self,

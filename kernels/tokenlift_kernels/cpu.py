@@ -6,10 +6,12 @@ from functools import partial
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import functional
 
 from tokenlift_kernels import _native
 from tokenlift_kernels.memory import Arena
 from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Shape
+from tokenlift_kernels.quantizing import GROUP_INPUTS, in_groups, quantize
 from tokenlift_kernels.recording import Eager, Floats, Recorder
 from tokenlift_kernels.state import SAMPLE, Chunks, Masks, State
 
@@ -33,12 +35,15 @@ class CpuBackend(HostBackend):
         num_threads: int,
         instruction_set: str | None = None,
         allocate: Callable[[int], NDArray[np.uint8]] | None = None,
+        multiplies_in_bfloat16: bool = False,
     ) -> None:
+        """With the last, bf16 weights get bf16 activations, if the processor multiplies those."""
         instruction_set = instruction_set or instruction_sets()[0]
         self.name = f"cpu ({instruction_set}, {num_threads} thread{'s' * (num_threads > 1)})"
         self._processor = _native.Processor(instruction_set, num_threads)
         self._allocate = allocate or Arena()
         self._num_threads = num_threads
+        self._uses_pairs = multiplies_in_bfloat16 and self._processor.takes_pairs
 
     def matrix(
         self,
@@ -46,12 +51,18 @@ class CpuBackend(HostBackend):
         gated: bool = False,
         gelu: bool = False,
         bias: torch.Tensor | None = None,
+        int8: bool = False,
     ) -> _native.Matrix:
-        source = weights.contiguous().view(torch.uint8).numpy()
+        if int8:
+            kind, source = _native.Format.int8, _int8_columns(weights)
+        elif self._uses_pairs and weights.dtype == torch.bfloat16:
+            kind, source = _native.Format.bfloat16_pairs, _in_whole_blocks(weights)
+        else:
+            kind, source = _FORMATS[weights.dtype], weights.contiguous().view(torch.uint8).numpy()
         num_columns = self._processor.padded(len(source))
         into = self._allocate(num_columns * source.shape[1])
         padded = None if bias is None else np.pad(bias.numpy(), (0, num_columns - len(bias)))
-        layout = _FORMATS[weights.dtype], gated, gelu, padded
+        layout = kind, weights.shape[1], gated, gelu, padded
         return _native.Matrix(self._processor, into, source, *layout)
 
     def caches(self, shape: CacheShape) -> list[_native.Cache]:
@@ -98,6 +109,21 @@ class CpuBackend(HostBackend):
             return Result(samples[:num_samples].copy())
 
         return lambda chunks: partial(run, chunks)  # nothing could overlap, so it stays one call
+
+
+def _in_whole_blocks(weights: torch.Tensor) -> NDArray[np.uint8]:
+    if num_missing := -weights.shape[1] % _native.BLOCK_INPUTS:
+        weights = functional.pad(weights, (0, num_missing))
+    return weights.contiguous().view(torch.uint8).numpy()
+
+
+def _int8_columns(weights: torch.Tensor) -> NDArray[np.uint8]:
+    """As kernels.h describes them."""
+    values, scales = quantize(weights)
+    scale_bytes = scales.unsqueeze(2).view(torch.int8)
+    columns = torch.cat([scale_bytes, in_groups(values).bitwise_xor_(-128)], dim=2).flatten(1)
+    num_spare = -weights.shape[1] % GROUP_INPUTS // _native.BLOCK_INPUTS * _native.BLOCK_INPUTS
+    return columns[:, : columns.shape[1] - num_spare].contiguous().view(torch.uint8).numpy()
 
 
 def _bytes_of(records: NDArray[np.void]) -> NDArray[np.uint8]:

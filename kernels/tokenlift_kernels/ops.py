@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     has_part_norms: bool = False
     has_window: bool = False
     has_softcap: bool = False
+    is_int8: bool = False
     is_eager: bool = False  # it is written against EagerOps
 
 
@@ -137,8 +138,9 @@ class Backend(Protocol):
         gated: bool = False,
         gelu: bool = False,
         bias: torch.Tensor | None = None,
+        int8: bool = False,
     ) -> Matrix:
-        """Take [outputs, inputs] weights.
+        """Take [outputs, inputs] weights, and keep them as they are or in int8.
 
         A gated matrix has its gates, then its values, and no bias: it gives `silu(gates) * values`.
         GELU, in its form with tanh, takes SiLU's place or, without gates, acts on each output.

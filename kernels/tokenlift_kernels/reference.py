@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Sampler, Shape
+from tokenlift_kernels.quantizing import quantize
 from tokenlift_kernels.state import NONE_ALLOWED, NOT_FINITE, SAMPLE, Chunks, Masks, Samples, State
 
 
@@ -25,9 +26,14 @@ class ReferenceBackend(HostBackend):
     name = "reference (torch)"
 
     def matrix(
-        self, weights: Tensor, gated: bool = False, gelu: bool = False, bias: Tensor | None = None
+        self,
+        weights: Tensor,
+        gated: bool = False,
+        gelu: bool = False,
+        bias: Tensor | None = None,
+        int8: bool = False,
     ) -> _Matrix:
-        return _Matrix(weights.float(), gated, gelu, bias)
+        return _Matrix(quantize(weights).widened() if int8 else weights.float(), gated, gelu, bias)
 
     def caches(self, shape: CacheShape) -> list[Tensor]:
         size = (2, shape.num_pages, shape.page_size, shape.num_heads, shape.head_size)

@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tokenlift_kernels.cuda import fused, sampling
+from tokenlift_kernels.cuda import fused, int8, sampling
 from tokenlift_kernels.cuda.attention import TritonAttention
 from tokenlift_kernels.ops import Shape
 
@@ -55,6 +55,18 @@ def launch_everything(dtype, device):
     for size in (14_336, 1000):
         for gated, gelu in [(True, False), (True, True), (False, True)]:
             fused.activate(meta(8, 2 * size, dtype=dtype), gated, gelu)
+    for outputs, inputs, has_bias in [
+        (4096, 14_336, False),
+        (50_257, 768, False),
+        (960, 576, True),
+    ]:
+        weights = (
+            meta(outputs, inputs, dtype=torch.int8),
+            meta(outputs, -(-inputs // 128), dtype=floats),
+        )
+        for rows in (8, 40, 500):
+            bias = meta(outputs, dtype=dtype) if has_bias else None
+            int8.int8_linear(meta(rows, inputs, dtype=dtype), *weights, bias)
     for size in VOCAB_SIZES:
         sampling.sample(words, meta(8, size, dtype=dtype), step, words)
 

@@ -8,7 +8,7 @@ import pytest
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # the most for one block
 KERNELS = {"_attend", "_merge", "_sample", "_add_and_norm", "_activate", "_rotate_and_store"}
-KERNELS |= {"_norm_parts"}
+KERNELS |= {"_norm_parts", "_int8_linear"}
 
 
 @pytest.mark.timeout(900)

@@ -1,5 +1,7 @@
 """Each family on the CUDA back end, against transformers in fp32."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests import tiny
@@ -10,14 +12,20 @@ from tokenlift.config import parse_settings
 from tokenlift.engine import gpu
 from tokenlift.engine.start import start_engine
 from tokenlift.sizing import make_plan
+from tokenlift_kernels.reference import ReferenceBackend
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": 128}
 
 
-def plan_of(folder, family, num_shards=1, **engine):
+def plan_of(folder, family, num_shards=1, quantization="none", **engine):
     variants.save(folder, family, window=9, trained=16, num_key_value_heads=1, **SMALL)
     args = {
-        "model": {"id": str(folder), "dtype": "float32", "tensor_parallel": num_shards},
+        "model": {
+            "id": str(folder),
+            "dtype": "float32",
+            "tensor_parallel": num_shards,
+            "quantization": quantization,
+        },
         "engine": {"device": "cuda", "max_batch_size": 1, "max_step_tokens": 24, **engine},
         "autoscaling": {"max_replicas": 1},
         "speculation": {"method": "none"},
@@ -43,6 +51,24 @@ def test_each_family_matches_past_its_window(tmp_path, monkeypatch, family):
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "gemma2"])
 def test_the_torch_kernels_carry_each_feature_too(tmp_path, family):
     assert_matches(start_engine(plan_of(tmp_path, family, gpu_kernels="torch")), tmp_path)
+
+
+@pytest.mark.parametrize(("family", "kernels"), [("gpt2", "triton"), ("qwen2", "torch")])
+def test_int8_gives_what_the_reference_makes_of_the_same_rounded_weights(
+    tmp_path, monkeypatch, family, kernels
+):
+    monkeypatch.setattr(gpu, "find_device", TapeDevice)
+    plan = plan_of(tmp_path, family, 1, "int8", gpu_kernels=kernels, strict_kernels=True)
+    one = request(0, random_tokens(22, 1), 3, num_logprobs=0, score_prompt=True)
+    found, expected = (
+        [logprobs.chosen for logprobs in result.prompt_logprobs + result.logprobs]
+        for engine in (
+            start_engine(plan),
+            start_engine(replace(plan, num_pages=2), ReferenceBackend()),
+        )
+        for result in generate(engine, [one])
+    )
+    assert found == pytest.approx(expected, abs=1e-3)
 
 
 def test_two_shards_match(sharded, tmp_path):

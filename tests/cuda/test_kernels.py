@@ -45,6 +45,9 @@ class TestTritonMatchesTheReference:
     def test_row_by_row(self, place, size, dtype):
         try_out(place, "triton", Shape(size, size, 0, 1, 1, 16), dtype)
 
+    def test_with_int8_weights(self, dtype):
+        try_out("int8_linear", "triton", Shape(128, 200, 0, 1, 1, 16), dtype)
+
     @pytest.mark.parametrize("place", ["rotate_and_store", "decode_attention", "prompt_attention"])
     @pytest.mark.parametrize("heads", HEADS, ids=str)
     def test_on_shuffled_pages_with_poisoned_slots(self, place, heads, dtype):

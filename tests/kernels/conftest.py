@@ -9,6 +9,7 @@ def poisoned(num_bytes):
     return np.full(num_bytes, 0xFF, np.uint8)
 
 
-@pytest.fixture(params=instruction_sets())
+@pytest.fixture(params=[name for name in instruction_sets() if "+" not in name])
 def make_native(request):
+    """The others differ only in their dot products, which test_dots.py has."""
     return lambda num_threads=3: CpuBackend(num_threads, request.param, poisoned)

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdio>
+#include <cstring>
 #include <random>
 #include <string>
 
@@ -29,14 +30,20 @@ struct Weights {
     std::mt19937 random(outputs);
     std::vector<float> floats;
     std::vector<uint16_t> halves;
-    for (int i = 0; i < matrix.num_columns() * kHidden; ++i) {
+    for (int i = 0; i < matrix.num_columns() * matrix.num_lines(); ++i) {
       floats.push_back(static_cast<float>(random() % 2001) / 4000 - 0.25f);
       const uint32_t bits = std::bit_cast<uint32_t>(floats.back());
       halves.push_back(format == Format::kBFloat16 ? bits >> 16 : (random() & 0x83ff) | 0x2c00);
+      if (format != Format::kInt8) continue;
+      uint32_t bytes = 0;
+      for (int j = 0; j < 4; ++j) bytes = bytes << 8 | (1 + random() % 255);
+      const bool is_scale = i % matrix.num_lines() % (kGroupBlocks * kBlockInputs / 4 + 1) == 0;
+      const uint32_t word = !is_scale ? bytes : std::bit_cast<uint32_t>(0.002f);
+      std::memcpy(&floats.back(), &word, sizeof word);
     }
     memory.resize((matrix.num_columns() + kernels.panel_width) * kHidden * bytes_of(format));
     matrix.panels = memory.data();
-    const bool is_wide = format == Format::kFloat32;
+    const bool is_wide = bytes_of(format) == 4;
     const void* source = is_wide ? static_cast<void*>(floats.data()) : halves.data();
     pool.run([&](Member& team) { kernels.pack(team, matrix, source); });
   }
@@ -94,6 +101,23 @@ Result run(const Kernels& kernels, Format format, Format stored, int chunk_size,
   return result;
 }
 
+// Integer sums are exact, so a lone layer leaves room for no more than the last bits of a float.
+std::vector<float> run_int8(const Kernels& kernels, int chunk_size) {
+  ThreadPool pool(2);
+  const Weights weights(kernels, pool, Format::kInt8, kVocab, false);
+  std::vector<float> x(kLength * kStride), narrow(x.size()), out(x.size());
+  for (size_t i = 0; i < x.size(); ++i) x[i] = std::sin(static_cast<float>(i));
+  for (int start = 0; start < kLength; start += chunk_size) {
+    const int count = std::min(chunk_size, kLength - start), first = start * kStride;
+    const Rows bytes{&narrow[first], weights.matrix.input_width(), kStride};
+    pool.run([&](Member& team) {
+      kernels.narrow_inputs(team, count, bytes, {&x[first], kHidden, kStride}, Format::kInt8);
+      kernels.linear(team, count, {&out[first], kVocab, kStride}, bytes, weights.matrix, false);
+    });
+  }
+  return out;
+}
+
 }  // namespace
 
 // The one argument names the instruction set that must be chosen.
@@ -123,6 +147,15 @@ int main(int argc, char** argv) {
         chosen.name, static_cast<int>(format), static_cast<int>(stored), num_far, num_other_tokens,
         is_invariant ? "changes nothing" : "CHANGES THE RESULT");
     passed = passed && num_far == 0 && num_other_tokens == 0 && is_invariant;
+  }
+  const std::vector<float> expected = run_int8(*all.back(), kLength);
+  for (const Kernels* kernels : all) {
+    const std::vector<float> whole = run_int8(*kernels, kLength);
+    const auto is_near = [](float a, float b) { return std::fabs(a - b) < 1e-5f; };
+    const bool is_right = std::ranges::equal(whole, expected, is_near) && whole[0] != 0 &&
+                          whole == run_int8(*kernels, 7);
+    std::printf("%s, int8: %s\n", kernels->name, is_right ? "as portable" : "DIFFERS");
+    passed = passed && is_right;
   }
   return passed ? 0 : 1;
 }

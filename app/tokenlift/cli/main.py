@@ -70,6 +70,9 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", choices=["bfloat16", "float16", "float32"], help="(that of the shape's model)"
     )
     selftest.add_argument(
+        "--quantization", default="none", choices=["none", "int8"], help="(%(default)s)"
+    )
+    selftest.add_argument(
         "--kernels",
         default="triton",
         choices=["triton", "xformers", "torch"],

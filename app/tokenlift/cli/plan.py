@@ -139,11 +139,13 @@ def _why_none(replica: Replica, lone: Estimate, question: Question) -> str:
 
 
 def _as_settings(replica: Replica, args: dict[str, Any]) -> str:
+    model: dict[str, Any] = {"quantization": "int8"} if replica.quantization == "int8" else {}
     if replica.num_shards > 1:
-        args = {"model": {"tensor_parallel": replica.num_shards}, **args}
+        model["tensor_parallel"] = replica.num_shards
+    args = {"model": model, **args} if model else args
     text = yaml.safe_dump(args, default_flow_style=None, sort_keys=False)
-    if replica.quantization != "none":
-        text += "# This version of the server has no quantization.\n"
+    if replica.quantization == "int4":
+        text += "# This version of the server has no int4.\n"
     return text
 
 

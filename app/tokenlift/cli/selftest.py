@@ -17,11 +17,12 @@ from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS
 _BATCH_SIZES, _LENGTH, _NUM_STEPS = (1, 64, 128), 2000, 64
 
 
-def selftest(shape: str, dtype: str | None, kernels: str) -> None:
+def selftest(shape: str, dtype: str | None, quantization: str, kernels: str) -> None:
     log_to_terminal()
     device, spec = open_device(), SHAPES[shape]
-    spec = replace(spec, weight_dtype=dtype or spec.weight_dtype)
-    print(f"{shape} in {spec.weight_dtype} on {device.name}, torch {torch.__version__}", flush=True)
+    spec = replace(spec, weight_dtype=dtype or spec.weight_dtype, quantization=quantization)
+    kind = spec.weight_dtype + " with int8 weights" * spec.is_int8
+    print(f"{shape} in {kind} on {device.name}, torch {torch.__version__}", flush=True)
     sizes, length, num_steps = (
         ((1, 3), 20, 4) if shape == "tiny" else (_BATCH_SIZES, _LENGTH, _NUM_STEPS)
     )

@@ -36,6 +36,7 @@ applications:
       chat_template: null     # a Jinja template or its file, in place of the model's own
       max_context: auto       # the model's own, or what the cache holds if that is less
       dtype: auto             # as stored; or float32, bfloat16, float16
+      quantization: none      # or int8: half the memory and faster, made at load time
       tensor_parallel: 1      # shards of each Decoder, on one machine; each has a GPU, or `threads`
       trust_remote_code: false   # true: a model that transformers doesn't know may run its own code
     engine:

@@ -40,7 +40,7 @@ def load(plan: Blueprint, backend: Backend) -> Loaded:
         )
     with out_of_memory(
         "loading the weights",
-        "Choose a smaller model.id, a 16-bit model.dtype, or more model.tensor_parallel.",
+        "Choose a smaller model.id, model.quantization: int8, or more model.tensor_parallel.",
     ):
         models = [_model(plan, plan.model, backend, plan.shards)]
         models += [_model(plan, plan.draft_model, backend, None)] if plan.draft_model else []

@@ -31,7 +31,7 @@ def backend_for(plan: Plan) -> Backend:
         )
     from tokenlift_kernels.cpu import CpuBackend
 
-    return CpuBackend(plan.threads)
+    return CpuBackend(plan.threads, multiplies_in_bfloat16=plan.model.dtype == "bfloat16")
 
 
 def start_engine(

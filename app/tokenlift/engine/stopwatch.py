@@ -48,7 +48,8 @@ class Roofline(NamedTuple):
         num_weights = spec.num_layer_weights + spec.num_output_weights
         read_s = spec.bytes_per_weight / self.bytes_per_s
         matmul_s = num_weights * max(read_s, 2 * num_requests / self.flops_per_s)
-        return matmul_s + num_requests * length * spec.num_cached_values * read_s
+        cache_bytes = num_requests * length * spec.num_cached_values * spec.bytes_per_float
+        return matmul_s + cache_bytes / self.bytes_per_s
 
 
 class Timing(NamedTuple):

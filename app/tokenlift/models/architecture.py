@@ -8,6 +8,8 @@ from tokenlift.models.families import FAMILIES, Family
 
 FALLBACK = "transformers"  # in place of a native family
 
+_BYTES_PER_INT8 = 1 + 4 / 128  # with its share of a scale
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -25,6 +27,7 @@ class Architecture:
     rope: Mapping[str, Any]  # empty for none
     tied_embeddings: bool
     _: KW_ONLY
+    quantization: str = "none"
     family_name: str = "llama"
     windows: tuple[int, ...] = ()  # the keys that each layer sees; 0, or none given, for all
     window_rope: Mapping[str, Any] = field(default_factory=dict)  # if those layers have their own
@@ -53,7 +56,19 @@ class Architecture:
         return has_whole_groups and self.num_heads % count == self.mlp_size % count == 0
 
     @property
-    def bytes_per_weight(self) -> int:
+    def is_int8(self) -> bool:
+        return self.quantization == "int8"
+
+    @property
+    def has_int8_tables(self) -> bool:
+        return self.is_int8 and not self.family.has_exact_tables
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return _BYTES_PER_INT8 if self.is_int8 else self.bytes_per_float
+
+    @property
+    def bytes_per_float(self) -> int:
         return 4 if self.weight_dtype == "float32" else 2
 
     @property
@@ -69,7 +84,8 @@ class Architecture:
     @property
     def weight_bytes(self) -> int:
         tables = self.num_output_weights * (1 if self.tied_embeddings else 2)
-        return (self.num_layer_weights + tables) * self.bytes_per_weight
+        size = self.bytes_per_weight if self.has_int8_tables else self.bytes_per_float
+        return round(self.num_layer_weights * self.bytes_per_weight + tables * size)
 
     @property
     def cache_dtype(self) -> str:

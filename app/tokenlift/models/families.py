@@ -25,6 +25,7 @@ class Family:
     has_gelu: bool = False
     has_layer_norm: bool = False
     norm_offset: float = 0.0  # added to each norm's weights
+    has_exact_tables: bool = False  # int8 leaves its embeddings and output layer as they are
     scales_embeddings: bool = False  # by the root of the hidden size
     biased: tuple[str, ...] = ()  # whatever the config says
     reads: tuple[str, ...] = ()  # the optional keys of a config that the family obeys
@@ -57,6 +58,7 @@ FAMILIES = {
     "gpt2": Family(
         embedding="wte",
         positions="wpe",
+        has_exact_tables=True,  # rounding its output layer raises perplexity by 5%
         layer="h.{}",
         attention_norm="ln_1",
         qkv=("attn.c_attn",),

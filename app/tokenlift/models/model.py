@@ -24,6 +24,7 @@ def shape_of(spec: Architecture, vocab_size: int) -> Shape:
         has_part_norms=bool(family.head_norms or family.result_norms),
         has_window=any(spec.windows),
         has_softcap=bool(spec.softcap),
+        is_int8=spec.is_int8,
         is_eager=is_eager,
     )
 

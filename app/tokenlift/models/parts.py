@@ -1,6 +1,7 @@
 """Loads one shard's part of each matrix and norm, and hands it to the back end."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -55,6 +56,7 @@ class Parts:
     ) -> None:
         self._spec, self._weights, self._backend = spec, weights, backend
         self._own, self._rank, self._count = spec.shard(count), rank, count
+        self._pack = partial(backend.matrix, int8=spec.is_int8)
 
     def table(self, name: str, num_stored: int, first: int, count: int) -> Matrix:
         """Rows past those that are stored are zeros."""
@@ -62,7 +64,7 @@ class Parts:
         rows = self._weights.read(f"{name}.weight", shape, index)
         if num_missing := count - len(rows):
             rows = torch.cat([rows, rows.new_zeros(num_missing, shape[1])])
-        return self._backend.matrix(rows)
+        return self._backend.matrix(rows, int8=self._spec.has_int8_tables)
 
     def norm(self, name: str) -> Norm:
         size, bias = self._spec.hidden_size, None
@@ -90,7 +92,7 @@ class Parts:
         )
         names, runs = [prefix + name for name in family.up], [mlp] * (1 + family.is_gated)
         up, bias = self._inward(names, runs, "mlp" in spec.biased)
-        packed = self._backend.matrix(up, family.is_gated, family.has_gelu, bias)
+        packed = self._pack(up, family.is_gated, family.has_gelu, bias)
         del up
         down = self._outward(prefix + family.down, mlp, "mlp" in spec.biased)
         mlp_norm = self.norm(prefix + family.mlp_norm)
@@ -111,7 +113,7 @@ class Parts:
             for rows in (one for one in (weights, bias) if one is not None):
                 for head in rows[: -runs[-1].size].split(len(order)):
                     head.copy_(head[order])
-        return self._backend.matrix(weights, bias=bias)
+        return self._pack(weights, bias=bias)
 
     def _inward(
         self, names: Sequence[str], runs: Sequence[_Run], has_bias: bool
@@ -140,7 +142,7 @@ class Parts:
         if has_bias and self._rank == 0:
             bias = self._weights.read(f"{name}.bias", (hidden,), (_ALL,))
         own = slice(run.first, run.first + run.size)
-        return self._backend.matrix(self._matrix(name, (hidden, run.total), (_ALL, own)), bias=bias)
+        return self._pack(self._matrix(name, (hidden, run.total), (_ALL, own)), bias=bias)
 
     def _matrix(self, name: str, shape: tuple[int, int], index: tuple[slice, slice]) -> Tensor:
         if self._spec.family.is_transposed:

@@ -42,6 +42,10 @@ def describe_model(settings: ModelSettings) -> ModelSpec:
         sizes = _sizes(folder, stored, settings.trust_remote_code)
     except _Refusal as error:
         raise SetupError(f"model.id: {settings.id} can't be served: {error}.") from None
+    if settings.quantization != "none" and (why := sizes.get("why_fallback")):
+        raise SetupError(
+            f"model.quantization is for the native families, and {why}: set it to none."
+        )
 
     generation_file = folder / "generation_config.json"
     generation = _read_json(generation_file) if generation_file.exists() else {}
@@ -55,6 +59,7 @@ def describe_model(settings: ModelSettings) -> ModelSpec:
         files_identity=files.identity(),
         dtype=settings.dtype,
         weight_dtype=dtype,
+        quantization=settings.quantization,
         eos_tokens=tuple(sorted(token for token in eos if 0 <= token < sizes["vocab_size"])),
         chat_sampling={k: generation[k] for k in _SAMPLING_KEYS if generation.get(k) is not None},
         **sizes,
@@ -68,7 +73,7 @@ class _Refusal(Exception):
 def _sizes(folder: Path, stored: Mapping[str, Any], is_trusted: bool) -> dict[str, Any]:
     kind = str(stored.get("model_type"))
     if "quantization_config" in stored:
-        raise _Refusal("its weights are quantized; use the original ones")
+        raise _Refusal("its weights are quantized; use the original ones, with model.quantization")
     with torch_hidden():
         from transformers import CONFIG_MAPPING, AutoConfig
 

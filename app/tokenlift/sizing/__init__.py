@@ -56,9 +56,9 @@ class Plan:
         each = "a GPU" if device == "cuda" else f"{self.threads} thread(s)"
         each = f"{self.num_shards} shards, each with {each}," if self.num_shards > 1 else each
         where = " on a GPU at most" if device == "cuda" and self.num_shards > 1 else ""
-        why = self.model.why_fallback
+        why, kind = self.model.why_fallback, "int8 " * self.model.is_int8 + "weights"
         return (
-            f"{self.settings.model.id}: {gib(size.weight_bytes)} of weights{where}, a context of "
+            f"{self.settings.model.id}: {gib(size.weight_bytes)} of {kind}{where}, a context of "
             f"{self.max_context:,} tokens; {' to '.join(map(str, counts))} Decoder(s) "
             f"with {each} and a cache of {cache}"
             + (f"; {len(self.ban.phrases):,} banned phrase(s)" if self.ban else "")
@@ -90,6 +90,7 @@ def make_plan(settings: Settings, machine: Machine | None = None, num_machines: 
         settings, Footprint.of(model, draft_model, device, num_shards), machine, num_machines
     )
     identity = f"{model.files_identity}/{model.dtype}" + f"/{num_shards} shards" * (num_shards > 1)
+    identity += "/int8" * model.is_int8
     if ban := operators_ban(settings.safety):  # in a redeploy, no request may meet an older list
         identity += f"/{hashlib.sha256(repr(ban).encode()).hexdigest()[:16]}"
     return Plan(

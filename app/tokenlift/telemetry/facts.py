@@ -18,7 +18,7 @@ def server_facts(plan: Plan, census: Census | None) -> dict[str, Any]:
         "runtime_version": _VERSION,
         "model_revision": plan.model.files_identity,
         "precision": plan.model.weight_dtype,
-        "quantization": "none",
+        "quantization": plan.model.quantization,
         "tensor_parallel": plan.num_shards,
         "replicas": len(reports),
         "hardware": ", ".join(sorted({report.hardware for report in reports})) or None,

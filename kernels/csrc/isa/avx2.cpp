@@ -6,11 +6,12 @@
 BEGIN_TARGET("avx2,fma,f16c")
 namespace tokenlift::avx2 {
 
-constexpr const char* kName = "avx2";
 constexpr int kLanes = 8;
 constexpr int kMatmulRows = 5, kMatmulVecs = 2;
+constexpr int kByteRows = 4;
 constexpr int kAttentionRows = 6, kAttentionVecs = 2;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
 INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -22,7 +23,30 @@ INLINE void store(uint16_t* halves, Vec v) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(halves), bits);
 }
 
+// Pairs of products are summed in 16 bits, which holds them only once the weights are within 127.
+struct PlainDots {
+  static constexpr bool kKeepsBias = false;
+  static INLINE Ints bytes(Ints sums, Ints weights, Ints inputs) {
+    const __m256i w = (__m256i)weights ^ _mm256_set1_epi8(-128);
+    const __m256i with_signs = _mm256_sign_epi8((__m256i)inputs, w);
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), with_signs);
+    return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  }
+};
+
+// In assembly, so that no other code here is compiled for processors that have it.
+struct VnniDots {
+  static constexpr bool kKeepsBias = true;
+  static INLINE Ints bytes(Ints sums, Ints weights, Ints inputs) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
+    return sums;
+  }
+};
+
 #include "../ops/all.h"
+
+extern const Kernels kKernels = kernels_with<PlainDots>("avx2");
+extern const Kernels kWithVnni = kernels_with<VnniDots>("avx2+vnni");
 
 }  // namespace tokenlift::avx2
 END_TARGET

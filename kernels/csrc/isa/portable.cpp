@@ -2,11 +2,12 @@
 
 namespace tokenlift::portable {
 
-constexpr const char* kName = "portable";
 constexpr int kLanes = 4;
 constexpr int kMatmulRows = 4, kMatmulVecs = 2;
+constexpr int kByteRows = 2;
 constexpr int kAttentionRows = 4, kAttentionVecs = 2;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
 INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
@@ -37,6 +38,19 @@ INLINE void store(uint16_t* halves, Vec v) {
   for (int lane = 0; lane < kLanes; ++lane) halves[lane] = narrow(v[lane]);
 }
 
+struct PlainDots {
+  static constexpr bool kKeepsBias = true;
+  static INLINE Ints bytes(Ints sums, Ints weights, Ints inputs) {
+    UNROLL
+    for (int shift = 0; shift < 32; shift += 8) {
+      sums += (weights >> shift & 0xff) * (((inputs >> shift & 0xff) ^ 0x80) - 0x80);
+    }
+    return sums;
+  }
+};
+
 #include "../ops/all.h"
+
+extern const Kernels kKernels = kernels_with<PlainDots>("portable");
 
 }  // namespace tokenlift::portable

@@ -1,8 +1,10 @@
 // The kernels, written once. Each file in isa/ includes this inside its own namespace, after
-// defining Vec, splat, fma, the fp16 load and store, and the sizes of its register tiles.
+// defining Vec, Ints, splat, fma, the fp16 load and store, and the sizes of its register tiles.
 
 // clang-format off
 #include "vec.h"
+#include "panels.h"
+#include "narrow.h"
 #include "matmul.h"
 #include "norm.h"
 #include "cache.h"
@@ -11,7 +13,13 @@
 #include "sampling.h"
 // clang-format on
 
-extern const Kernels kKernels;
-const Kernels kKernels = {kName,          kPanelWidth, pack,       embed, add_positions,
-                          rms_norm,       layer_norm,  norm_parts, add,   linear,
-                          rope_and_store, attend,      sample};
+// `Dots` has the dot products, which differ between processors of one instruction set:
+// - `bytes(sums, weights, inputs)` adds four products to each lane. Each weight is stored with 128
+//   added, which goes into the products too if `kKeepsBias`.
+// - `pairs(a, b, sums)`, if it is there, adds two products of bf16 to each lane.
+template <class Dots>
+constexpr Kernels kernels_with(const char* name) {
+  return {name,          kPanelWidth,  kHasPairs<Dots>, pack,       embed,
+          add_positions, rms_norm,     layer_norm,      norm_parts, add,
+          narrow_inputs, linear<Dots>, rope_and_store,  attend,     sample};
+}

@@ -1,7 +1,6 @@
 // Vector arithmetic that is the same on every instruction set.
 
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -77,7 +76,7 @@ INLINE Vec log(Vec x) {
 }
 
 // The inner loop of matmul and attention: sums[r][v] += x[r][k] * vectors(k)[v], k by k.
-template <int kRows, int kVecs, class Vectors>
+template <Vec (*kMultiplyAdd)(Vec, Vec, Vec) = fma, int kRows, int kVecs, class Vectors>
 INLINE void accumulate(Vec (&sums)[kRows][kVecs], const float* x, std::ptrdiff_t stride, int depth,
                        const Vectors& vectors) {
   for (int k = 0; k < depth; ++k) {
@@ -87,7 +86,7 @@ INLINE void accumulate(Vec (&sums)[kRows][kVecs], const float* x, std::ptrdiff_t
     for (int r = 0; r < kRows; ++r) {
       const Vec factor = splat(x[r * stride + k]);
       UNROLL
-      for (int v = 0; v < kVecs; ++v) sums[r][v] = fma(factor, w[v], sums[r][v]);
+      for (int v = 0; v < kVecs; ++v) sums[r][v] = kMultiplyAdd(factor, w[v], sums[r][v]);
     }
   }
 }

@@ -14,6 +14,7 @@ from tokenlift_kernels.cuda.passes import GRAPH_SIZES, DevicePass
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE
 from tokenlift_kernels.ops import CacheShape, Forward, Pass, Shape
+from tokenlift_kernels.quantizing import quantize
 from tokenlift_kernels.state import Chunks, State
 
 _MARGIN_BYTES = 1 << 30  # for the graphs themselves, workspaces, and gaps between allocations
@@ -53,11 +54,19 @@ class CudaBackend:
         return values.to(self._device.torch_device)
 
     def matrix(
-        self, weights: Tensor, gated: bool = False, gelu: bool = False, bias: Tensor | None = None
+        self,
+        weights: Tensor,
+        gated: bool = False,
+        gelu: bool = False,
+        bias: Tensor | None = None,
+        int8: bool = False,
     ) -> Matrix:
         there = self.torch_device, self.dtype
         bias = None if bias is None else bias.to(*there)
-        return Matrix(weights.to(*there).contiguous(), gated, gelu, bias)
+        if not int8:
+            return Matrix(weights.to(*there).contiguous(), gated, gelu, bias, self.dtype)
+        values, scales = quantize(weights.to(self.torch_device))
+        return Matrix(values, gated, gelu, bias, self.dtype, scales)
 
     def caches(self, shape: CacheShape) -> list[Tensor]:
         """Keys, then values, of [pages, slots, heads, size]. Page 0 takes what padding writes."""

@@ -19,6 +19,7 @@ class Kernels(NamedTuple):
         plain.add_and_norm
     )
     norm_parts: Callable[[Tensor, Tensor, float], Tensor] = ReferenceOps.norm_parts
+    int8_linear: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor] = plain.int8_linear
     activate: Callable[[Tensor, bool, bool], Tensor] = activate
     rotate_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None] = (
         plain.rotate_and_store
@@ -34,7 +35,8 @@ Maker = Callable[[Device], Any]
 
 def places(shape: Shape) -> list[str]:
     """The fields of Kernels that a model of this shape uses."""
-    return [place for place in Kernels._fields if place != "norm_parts" or shape.has_part_norms]
+    is_used = {"norm_parts": shape.has_part_norms, "int8_linear": shape.is_int8}
+    return [place for place in Kernels._fields if is_used.get(place, True)]
 
 
 def candidates(place: str, preference: str, shape: Shape, dtype: torch.dtype) -> dict[str, Maker]:
@@ -47,7 +49,9 @@ def candidates(place: str, preference: str, shape: Shape, dtype: torch.dtype) ->
         if place.endswith("attention"):
             is_wide = place == "prompt_attention"
             return module("attention").TritonAttention(shape, dtype, device, is_wide)
-        return getattr(module("sampling" if place == "sample" else "fused"), place)
+        return getattr(
+            module({"sample": "sampling", "int8_linear": "int8"}.get(place, "fused")), place
+        )
 
     found: dict[str, Maker] = {}
     if preference != "torch":

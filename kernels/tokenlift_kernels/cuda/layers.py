@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.step import Attend, Step
+from tokenlift_kernels.quantizing import Quantized
 
 
 class Matrix(NamedTuple):
@@ -17,6 +18,14 @@ class Matrix(NamedTuple):
     gated: bool
     gelu: bool
     bias: Tensor | None
+    dtype: torch.dtype  # of the activations
+    scales: Tensor | None = None  # if the weights are int8
+
+    def rows(self, indices: Tensor) -> Tensor:
+        rows = self.weights.index_select(0, indices)
+        if self.scales is None:
+            return rows
+        return Quantized(rows, self.scales.index_select(0, indices)).widened().to(self.dtype)
 
 
 @dataclass
@@ -44,10 +53,10 @@ class DeviceOps:
 
     def embed(self, table: Matrix, scale: float = 1.0, positions: Matrix | None = None) -> _Hidden:
         tokens, places, _ = self.inputs()
-        rows = table.weights.index_select(0, tokens)
+        rows = table.rows(tokens)
         if scale == 1 and not positions:
             return _Hidden(torch.zeros_like(rows, dtype=torch.float32), rows, rows.dtype)
-        delta = positions.weights.index_select(0, places) if positions else None
+        delta = positions.rows(places) if positions else None
         return _Hidden(scale * rows.float(), delta, rows.dtype)
 
     def rms_norm(self, x: _Hidden, weight: Tensor, epsilon: float) -> Tensor:
@@ -60,7 +69,10 @@ class DeviceOps:
         return self._kernels.norm_parts(x, weights, epsilon)
 
     def linear(self, x: Tensor, weights: Matrix, add_to: _Hidden | None = None) -> Tensor | _Hidden:
-        out = functional.linear(x, weights.weights, weights.bias)
+        if weights.scales is None:
+            out = functional.linear(x, weights.weights, weights.bias)
+        else:
+            out = self._kernels.int8_linear(x, weights.weights, weights.scales, weights.bias)
         if weights.gated or weights.gelu:
             out = self._kernels.activate(out, weights.gated, weights.gelu)
         return out if add_to is None else self.add(out, add_to)

@@ -59,7 +59,7 @@ class PassTrial(Bench):
             num_outputs: int, num_inputs: int, gain: float = 1, gated: bool = False
         ) -> Matrix:
             weights = self._random(num_outputs, num_inputs, scale=gain * num_inputs**-0.5)
-            return backend.matrix(weights, gated)
+            return backend.matrix(weights, gated, int8=self._shape.is_int8)
 
         table, norm = backend.matrix(self._random(64, hidden)), backend.constant(torch.ones(hidden))
         qkv, mixing = matrix(self._qkv_width, hidden), matrix(hidden, queries, gain=4)

@@ -2,15 +2,18 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
+from tokenlift_kernels.quantizing import Quantized
 from tokenlift_kernels.reference import attend, is_seen, rotate
 from tokenlift_kernels.state import Chunks
 
 _QUERIES_AT_ONCE = 128  # bounds the mask
+_WEIGHTS_AT_ONCE = 1 << 25
 
 
 def add_and_norm(
@@ -25,6 +28,15 @@ def add_and_norm(
     else:
         out = functional.layer_norm(residual.add_(delta), weight.shape, weight, bias, epsilon)
     return out.to(delta.dtype)
+
+
+def int8_linear(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    """Widens the weights at each call."""
+    count, parts = max(1, _WEIGHTS_AT_ONCE // values.shape[1]), []
+    for own in map(Quantized, values.split(count), scales.split(count)):
+        parts.append(functional.linear(x, own.widened().to(x.dtype)))
+    out = torch.cat(parts, dim=1)
+    return out if bias is None else out + bias
 
 
 def rotate_and_store(

@@ -9,6 +9,7 @@ from tokenlift_kernels.cuda.bench import LENGTH, Bench, Mismatch
 from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, Size, Step, new_step, send_masks
+from tokenlift_kernels.quantizing import quantize
 from tokenlift_kernels.reference import ReferenceOps, activate, rotate
 from tokenlift_kernels.state import MAX_TOP_LOGPROBS, SAMPLE, Chunks, State
 
@@ -64,6 +65,18 @@ class Trials(Bench):
             x, weights = self._random(5, width), self._random(*size)
             out = kernels.norm_parts(self._there(x), self._there(weights, torch.float32), 1.0)
             self._compare("the norm", out, ReferenceOps.norm_parts(x, weights, 1.0))
+
+    def int8_linear(self, kernels: Kernels) -> None:
+        """With each size of tile, and ragged edges."""
+        for num_inputs in (self._shape.hidden_size, self._shape.mlp_size):
+            weights, bias = quantize(self._random(144, num_inputs, scale=0.05)), self._random(144)
+            there = [one.to(self._device.torch_device) for one in weights]
+            for num_rows, has_bias in [(3, False), (37, True), (130, False)]:
+                x = self._random(num_rows, num_inputs)
+                out = kernels.int8_linear(
+                    self._there(x), there[0], there[1], self._there(bias) if has_bias else None
+                )
+                self._compare("the output", out, x @ weights.widened().T + has_bias * bias)
 
     def activate(self, kernels: Kernels) -> None:
         kind = self._shape.is_gated, self._shape.has_gelu

@@ -1,0 +1,116 @@
+// Packing weights into panels, and reading them back.
+
+constexpr int kPanelWidth = kMatmulVecs * kLanes;
+
+// Where a column sits in a line of a panel. A 32-bit word holds the same lane of
+// two bf16 vectors, so that a shift and a mask widen both.
+INLINE int slot_in_panel(Format format, int column) {
+  if (format != Format::kBFloat16) return column;
+  const int vec = column / kLanes, lane = column % kLanes;
+  return vec / 2 * 2 * kLanes + 2 * lane + vec % 2;
+}
+
+template <class Word>
+void pack_panel(const Matrix& out, const Word* weights, int panel) {
+  const std::ptrdiff_t depth = out.num_lines();
+  Word* packed = static_cast<Word*>(out.panels) + panel * depth * kPanelWidth;
+  for (int i = 0; i < kPanelWidth; ++i) {
+    const int column = panel * kPanelWidth + i, vec = column / kLanes;
+    const int output = out.gated ? vec / 2 * kLanes + column % kLanes : column;
+    const int source = out.gated && vec % 2 ? out.num_outputs + output : output;
+    Word* to = packed + slot_in_panel(out.format, i);
+    for (std::ptrdiff_t k = 0; k < depth; ++k) {
+      to[k * kPanelWidth] = output < out.num_outputs ? weights[source * depth + k] : 0;
+    }
+  }
+}
+
+void pack(Member& team, const Matrix& out, const void* weights) {
+  team.for_each(ceil_div(out.num_columns(), kPanelWidth), [&](int panel) {
+    if (bytes_of(out.format) == 4) {
+      pack_panel(out, static_cast<const uint32_t*>(weights), panel);
+    } else {
+      pack_panel(out, static_cast<const uint16_t*>(weights), panel);
+    }
+  });
+}
+
+template <Format kFormat>
+struct Panel {
+  static constexpr int kBytesPerLine = kPanelWidth * bytes_of(kFormat);
+
+  const char* weights;
+  // Weights that will be needed soon. An integer, because it may point past the matrix.
+  uintptr_t upcoming = 0;
+  int upcoming_stride = 0;
+
+  static Panel of(const Matrix& matrix, std::ptrdiff_t index) {
+    return {static_cast<const char*>(matrix.panels) + index * matrix.num_lines() * kBytesPerLine};
+  }
+
+  INLINE void get(std::ptrdiff_t k, Vec (&w)[kMatmulVecs]) const {
+    const char* at = weights + k * kBytesPerLine;
+    UNROLL
+    for (int byte = 0; byte < kBytesPerLine; byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(upcoming + k * upcoming_stride + byte), 0,
+                         2);
+    }
+    UNROLL
+    for (int v = 0; v < kMatmulVecs; ++v) {
+      if constexpr (kFormat == Format::kBFloat16) {
+        const Bits pair = load_bytes<Bits>(at + v / 2 * sizeof(Bits));
+        w[v] = (Vec)(v % 2 ? pair & 0xffff0000u : pair << 16);
+      } else if constexpr (kFormat == Format::kFloat16) {
+        w[v] = load(reinterpret_cast<const uint16_t*>(at) + v * kLanes);
+      } else {
+        w[v] = load(reinterpret_cast<const float*>(at) + v * kLanes);
+      }
+    }
+  }
+};
+
+template <class Body>
+INLINE void with_format(Format format, const Body& body) {
+  with_constant<kNumFormats>(static_cast<int>(format) + 1, [&](auto number) {
+    body(std::integral_constant<Format, static_cast<Format>(number.value - 1)>{});
+  });
+}
+
+// Reads an embedding out of the packed matrix, so that a tied output layer needs no copy.
+template <class Take>
+INLINE void read_row(const Matrix& table, int row, const Take& take) {
+  with_format(table.format, [&](auto format) {
+    auto panel = Panel<format.value>::of(table, row / kPanelWidth);
+    panel.upcoming = reinterpret_cast<uintptr_t>(panel.weights);
+    const auto word = [&](int line) {
+      Vec w[kMatmulVecs];
+      panel.get(line, w);
+      return ((Bits)w[row % kPanelWidth / kLanes])[row % kLanes];
+    };
+    for (int k = 0; k < table.num_inputs; ++k) {
+      if constexpr (format.value == Format::kInt8) {
+        constexpr int kGroupInputs = kGroupBlocks * kBlockInputs;
+        const int group = k / kGroupInputs;
+        const float scale = std::bit_cast<float>(word(group * (kGroupInputs / 4 + 1)));
+        take(k, scale * (static_cast<float>(word(group + 1 + k / 4) >> k % 4 * 8 & 0xff) - 128));
+      } else if constexpr (format.value == Format::kBFloat16Pairs) {
+        take(k, std::bit_cast<float>(word(k / 2) >> k % 2 * 16 << 16));
+      } else {
+        take(k, std::bit_cast<float>(word(k)));
+      }
+    }
+  });
+}
+
+void embed(Member& team, const Step& step, Rows out, const Matrix& table, float scale) {
+  for_each_row(team, step.num_tokens(), [&](int i) {
+    const int token = step.tokens[step.places[i].row][step.places[i].position];
+    read_row(table, token, [&](int k, float value) { out[i][k] = scale * value; });
+  });
+}
+
+void add_positions(Member& team, const Step& step, Rows out, const Matrix& table) {
+  for_each_row(team, step.num_tokens(), [&](int i) {
+    read_row(table, step.places[i].position, [&](int k, float value) { out[i][k] += value; });
+  });
+}

@@ -1,0 +1,100 @@
+"""The int8 and bf16 dot products of each instruction set, against the same sums in torch."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.kernels.conftest import poisoned
+from tests.kernels.test_ops import Probe, randn
+from tokenlift_kernels.cpu import CpuBackend, instruction_sets
+from tokenlift_kernels.quantizing import quantize
+from tokenlift_kernels.reference import activate
+
+SHAPES = [(1, 7, False), (101, 96, False), (74, 2500, True)]
+
+
+@pytest.fixture(params=instruction_sets())
+def backend(request):
+    return CpuBackend(3, request.param, poisoned, multiplies_in_bfloat16=True)
+
+
+def probe(backend, x, weights, **options):
+    matrix = backend.matrix(weights, **options)
+    return Probe(backend, x, lambda ops, rows: ops.linear(rows, matrix))
+
+
+def in_bytes(x):
+    """Each run of 32, rounded to 255 levels of its own."""
+    blocks = functional.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+    peaks = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    levels = (blocks * torch.full_like(peaks, 127).div(peaks)).round()
+    return (levels * peaks / 127).flatten(1)[:, : x.shape[1]]
+
+
+def test_a_quantized_weight_is_within_half_a_level_of_its_own_group():
+    weights = randn(3000, 200) * torch.logspace(-6, 3, 3000)[:, None]
+    weights[:, 128:] /= 50
+    weights[7] = 0
+    kept, quantized = weights.clone(), quantize(weights)
+    level = (
+        torch.cat(
+            [part.abs().amax(1, keepdim=True).expand_as(part) for part in weights.split(128, 1)], 1
+        )
+        / 127
+    )
+    assert ((quantized.widened() - weights).abs() <= 0.501 * level).all()
+    assert quantized.values.min() == -127
+    assert torch.equal(weights, kept)
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "gated"), SHAPES)
+def test_int8_gives_the_product_of_what_was_rounded(backend, outputs, inputs, gated):
+    x, weights = randn(150, inputs), 3 * randn(outputs, inputs, seed=1) / inputs**0.5
+    x[::2, 5] *= 300
+    x[3] = 0
+    bias = None if gated else randn(outputs, seed=2)
+    expected = functional.linear(in_bytes(x), quantize(weights).widened(), bias)
+    expected = activate(expected) if gated else expected
+    native = probe(backend, x, weights, gated=gated, bias=bias, int8=True)
+    for count in [*range(1, 15), 150]:
+        torch.testing.assert_close(native((0, 0, count)), expected[:count], atol=1e-3, rtol=1e-4)
+
+
+def test_the_largest_bytes_of_either_sign_saturate_nothing(backend):
+    signs = torch.tensor([[1.0], [-1.0]]).expand(2, 256)
+    out = probe(backend, signs, signs, int8=True)((0, 0, 2))
+    torch.testing.assert_close(out, torch.tensor([[256.0, -256.0], [-256.0, 256.0]]))
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "gated"), SHAPES)
+def test_bf16_rounds_its_inputs_where_the_processor_multiplies_them(
+    backend, outputs, inputs, gated
+):
+    x, weights = randn(150, inputs), (3 * randn(outputs, inputs, seed=1) / inputs**0.5).bfloat16()
+    expected = (x.bfloat16().float() if "bf16" in backend.name else x) @ weights.float().T
+    expected = activate(expected) if gated else expected
+    native = probe(backend, x, weights, gated=gated)
+    for count in [*range(1, 15), 150]:
+        torch.testing.assert_close(native((0, 0, count)), expected[:count], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("int8", [True, False])
+class TestEitherFormat:
+    def test_a_row_has_the_same_bits_in_any_batch(self, backend, int8):
+        native = probe(backend, randn(150, 2500), randn(64, 2500, seed=1).bfloat16(), int8=int8)
+        together = native((0, 0, 150))
+        for start, count in [(0, 1), (149, 1), (3, 7), (60, 13)]:
+            assert torch.equal(native((0, start, count)), together[start : start + count])
+
+    @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+    def test_what_is_not_finite_shows_in_its_own_row_and_output(self, backend, int8, bad):
+        x, weights = randn(3, 70), randn(5, 70, seed=1).bfloat16()
+        x[1, 69] = weights[2, 0] = bad
+        expected = torch.ones(3, 5, dtype=torch.bool)
+        expected[1] = expected[:, 2] = False
+        assert torch.equal(probe(backend, x, weights, int8=int8)((0, 0, 3)).isfinite(), expected)
+
+    def test_embeddings_come_back_as_they_are_kept(self, backend, int8):
+        matrix = backend.matrix(table := randn(77, 300).bfloat16(), int8=int8)
+        out = Probe(backend, randn(77, 1), lambda ops, _: ops.embed(matrix))((0, 0, 77))
+        assert torch.equal(out, quantize(table).widened() if int8 else table.float())

@@ -1,0 +1,82 @@
+"""`model.quantization: int8`, from the settings to the tokens."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.engine.test_speculation import steady_costs  # noqa: F401
+from tests.generate import generate, random_tokens, request
+from tests.models import variants
+from tests.models.test_parity import errors
+from tokenlift.bench.quality import PROSE
+from tokenlift.config import parse_settings
+from tokenlift.engine.start import start_engine
+from tokenlift.errors import SetupError
+from tokenlift.machine import Machine
+from tokenlift.sizing import make_plan
+from tokenlift_kernels.cpu import CpuBackend
+
+
+def plan_of(folder, engine=None, speculation=None, **model):
+    args = {
+        "model": {"id": str(folder), "quantization": "int8", **model},
+        "engine": {"kv_cache_tokens": 1024, "threads": 2, **(engine or {})},
+        "speculation": speculation or {"method": "none"},
+    }
+    return make_plan(parse_settings(args), Machine(4, 4, 2**34))
+
+
+@pytest.mark.parametrize("family", variants.NATIVE)
+def test_each_family_stays_near_transformers(tmp_path, family):
+    """Random weights magnify rounding. A misplaced scale or bias moves logprobs by about 1."""
+    folder = variants.save(tmp_path, family)
+    own, _ = errors(start_engine(plan_of(folder)), folder, random_tokens(100, 1))
+    assert 1e-3 < own.mean() < 0.1
+
+
+def test_two_shards_stay_near_transformers(sharded, tiny_model):
+    with sharded(plan_of(tiny_model, {"threads": 1}, tensor_parallel=2)) as engine:
+        assert 1e-3 < errors(engine, tiny_model, random_tokens(100, 1))[0].mean() < 0.1
+
+
+def test_perplexity_on_prose_rises_by_under_a_percent(smol_model):
+    tokens = AutoTokenizer.from_pretrained(smol_model).encode(PROSE.read_text())
+    pieces = [
+        request(first, tokens[first : first + 400], 1, num_logprobs=0, score_prompt=True)
+        for first in range(0, len(tokens), 400)
+    ]
+
+    def loss(quantization):
+        results = generate(start_engine(plan_of(smol_model, quantization=quantization)), pieces)
+        return -sum(one.chosen for r in results for one in r.prompt_logprobs) / len(tokens)
+
+    assert 0 < abs(loss("int8") - loss("none")) < 0.00995
+
+
+@pytest.mark.parametrize("model", [{}, {"quantization": "none", "dtype": "bfloat16"}], ids=str)
+def test_output_is_bit_identical_in_a_crowd_with_drafts_and_preemption(tiny_model, model):
+    requests = [
+        request(n, random_tokens(9 + 30 * n, n), 60, temperature=0.3 * n, seed=n, num_logprobs=2)
+        for n in range(5)
+    ]
+    plan = plan_of(tiny_model, **model)
+    lone = start_engine(plan, CpuBackend(1, multiplies_in_bfloat16=bool(model)))
+    expected = [generate(lone, [one])[0] for one in requests]
+    cramped = {"kv_cache_tokens": 256, "max_batch_size": 5, "max_step_tokens": 37}
+    drafts = {"method": "draft", "draft_model": str(tiny_model)}
+    engine = start_engine(plan_of(tiny_model, cramped, drafts, **model))
+    results = generate(engine, requests) + generate(engine, requests[:1])
+    assert results == expected + expected[:1]
+    assert results[-1].num_accepted > 0 < engine.stats.num_preemptions
+
+
+def test_both_models_take_half_the_memory_and_no_stream_moves_to_other_weights(tiny_model):
+    drafts = {"method": "draft", "draft_model": str(tiny_model)}
+    small, whole = (plan_of(tiny_model, None, drafts, quantization=q) for q in ("int8", "none"))
+    assert small.model.weight_bytes / whole.model.weight_bytes == pytest.approx(0.5156, abs=1e-3)
+    assert small.draft_model.weight_bytes == small.model.weight_bytes
+    assert small.build.weights != whole.build.weights
+
+
+def test_the_fallback_refuses_it_with_the_reason(tmp_path):
+    with pytest.raises(SetupError, match=r"model\.quantization is for the native.*mixtral"):
+        plan_of(variants.save(tmp_path, "mixtral"))
