@@ -207,6 +207,26 @@ def test_a_wait_has_the_tenants_limit_unless_the_reply_has_begun():
     assert [list(queue.tick(now)) for now in (59, 61, 101, 999)] == [[], ["0"], ["nightly"], []]
 
 
+def test_time_without_a_decoder_is_no_part_of_the_wait_for_a_place():
+    queue = make_queue([10], num_requests=6)
+    assert queue.tick(1) == queue.tick(40) == {}
+    queue.forget("a")
+    assert queue.tick(41) == queue.tick(140) == {}
+    queue.update(Report("b", load(6)))
+    assert [list(queue.tick(now)) for now in (141, 159, 161)] == [[], [], ["0"]]
+
+
+def test_a_tick_looks_only_at_the_requests_that_are_new_or_due(monkeypatch):
+    queue, seen = make_queue([10] * 9, num_requests=6), []
+    queue.tick(1)
+    monkeypatch.setattr(queue.decoders["a"], "can_run", lambda t: not seen.append(t.request_id))
+    queue.add(Ticket("new", 10), 2)
+    for index in range(8):
+        queue.withdraw(str(index))
+    assert queue.tick(3) == queue.tick(4) == {} and seen == ["new"]
+    assert [list(queue.tick(now)) for now in (61, 63)] == [["8"], ["new"]]
+
+
 def test_without_a_decoder_requests_wait_for_a_start_and_learn_why_it_fails():
     queue = make_queue([10], decoders="")
     assert queue.tick(599) == {}

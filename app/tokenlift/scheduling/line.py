@@ -16,8 +16,18 @@ class Entry:
     # Both are guesses, made as it arrives.
     num_uncached_tokens: int
     num_new_tokens: int
-    waited_s: float = 0.0  # for a place
+    waited_s: float  # for a place
+    counted_at: float  # both waits are counted up to then
     stranded_s: float = 0.0  # for a Decoder
+    is_stranded: bool = False
+
+    def count_wait(self, until: float) -> None:
+        elapsed_s = max(0.0, until - self.counted_at)
+        self.counted_at += elapsed_s
+        if self.is_stranded:
+            self.stranded_s += elapsed_s
+        else:
+            self.waited_s += elapsed_s
 
 
 class Line:

@@ -1,12 +1,24 @@
 """The one queue of any length: admits requests, and grants each a place in a Decoder."""
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from itertools import islice
 
 from tokenlift.config import Settings
-from tokenlift.protocol import Census, Grant, Refused, Report, Ticket, Totals, Unavailable, Waiting
+from tokenlift.protocol import (
+    Build,
+    Census,
+    Grant,
+    Refused,
+    Report,
+    Ticket,
+    Totals,
+    Unavailable,
+    Waiting,
+)
 from tokenlift.scheduling.admission import num_ahead, predicted_wait_s, retry_after_s
+from tokenlift.scheduling.deadlines import Deadlines
 from tokenlift.scheduling.demand import Demand
 from tokenlift.scheduling.fairness import Lines
 from tokenlift.scheduling.line import Entry, Line
@@ -26,7 +38,9 @@ class Queue:
         self._settings = settings
         self._lines = Lines(settings.scheduling.ageing_s)
         self._line_of: dict[str, Line] = {}
-        self._ticked_at: float | None = None
+        self._ticked_at = -math.inf
+        self._deadlines = Deadlines()
+        self._reviewed_under: tuple[set[Build], str | None] = set(), None
 
     def __len__(self) -> int:
         return len(self._line_of)
@@ -43,14 +57,17 @@ class Queue:
         if ticket.request_id not in rejections:
             uncached = [c.num_uncached_tokens(ticket) for c in self.decoders.values()]
             guesses = min(uncached, default=ticket.num_tokens), line.expected_length(ticket)
-            self._lines.join(line, Entry(ticket, now - ticket.waited_s, *guesses, ticket.waited_s))
+            entry = Entry(ticket, now - ticket.waited_s, *guesses, ticket.waited_s, now)
+            self._lines.join(line, entry)
             self._line_of[ticket.request_id] = line
+            self._deadlines.set(ticket.request_id, now)
             self.demand.note_use(now)
         return self._rejected(rejections)
 
     def withdraw(self, request_id: str) -> None:
         if line := self._line_of.pop(request_id, None):
             line.remove(request_id)
+            self._deadlines.discard(request_id)
 
     def update(self, report: Report) -> None:
         if report.decoder_id not in self.decoders:
@@ -137,15 +154,12 @@ class Queue:
             shares.append(max(capacity.fullness, capacity.report.work_share))
         self.demand.observe(depth, shares, now)
 
-        elapsed_s = 0.0 if self._ticked_at is None else now - self._ticked_at
+        due = self._deadlines.pop_due(now)
+        builds = {capacity.report.build for capacity in self.decoders.values()}
+        if (builds, self.start_failure) != self._reviewed_under:
+            self._reviewed_under, due = (builds, self.start_failure), list(self._line_of)
+        rejections = {name: why for name in due if (why := self._review(name, now))}
         self._ticked_at = now
-        rejections: Rejections = {}
-        for line in self._lines.waiting():
-            for request_id, entry in line.entries.items():
-                is_served = any(c.can_run(entry.ticket) for c in self.decoders.values())
-                wait = self._wait if is_served else self._wait_stranded
-                if rejection := wait(entry, min(elapsed_s, now - entry.arrived_at)):
-                    rejections[request_id] = rejection
         return self._rejected(rejections)
 
     def _refresh(self, now: float) -> None:
@@ -189,17 +203,27 @@ class Queue:
         reason = f"The queue is full (scheduling.max_queued is {max_queued})."
         return {ticket.request_id: self._refusal(self._lines.by_name[ticket.tenant.name], reason)}
 
-    def _wait(self, entry: Entry, elapsed_s: float) -> Refused | None:
-        entry.waited_s += elapsed_s
-        tenant = entry.ticket.tenant
-        if entry.ticket.is_admitted or entry.waited_s <= tenant.max_wait_s:
+    def _review(self, request_id: str, now: float) -> Refused | Unavailable | None:
+        """Count its wait, and say when to look again. A change counts from the last tick."""
+        line = self._line_of[request_id]
+        entry, ticket = line.entries[request_id], line.entries[request_id].ticket
+        entry.count_wait(self._ticked_at)
+        entry.is_stranded = not any(c.can_run(ticket) for c in self.decoders.values())
+        entry.count_wait(now)
+        if entry.is_stranded:
+            left_s = self._settings.autoscaling.start_timeout_s - entry.stranded_s
+            self._deadlines.set(request_id, now + left_s)
+            return self._why_stranded(entry)
+        if ticket.is_admitted:
             return None
-        reason = f"No place came free within max_queue_wait_s ({tenant.max_wait_s:g})."
-        return self._refusal(self._lines.by_name[tenant.name], reason)
+        if (left_s := ticket.tenant.max_wait_s - entry.waited_s) >= 0:
+            self._deadlines.set(request_id, now + left_s)
+            return None
+        reason = f"No place came free within max_queue_wait_s ({ticket.tenant.max_wait_s:g})."
+        return self._refusal(line, reason)
 
-    def _wait_stranded(self, entry: Entry, elapsed_s: float) -> Unavailable | None:
+    def _why_stranded(self, entry: Entry) -> Unavailable | None:
         """While no Decoder has a request's weights, its wait is not the queue's fault."""
-        entry.stranded_s += elapsed_s
         if any(c.report.build.made_at > entry.ticket.build.made_at for c in self.decoders.values()):
             return Unavailable("The model was changed while this request waited. Send it again.")
         # A reply that has begun can't be sent again, so it waits for Serve's next attempts.
