@@ -38,7 +38,7 @@ if(TOKENLIFT_ISA_CHECK)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
     kernels/csrc/module.cpp
     kernels/csrc/phrases/bindings.cpp)
   target_link_libraries(_native PRIVATE kernels)

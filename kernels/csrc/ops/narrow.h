@@ -10,7 +10,6 @@ struct ByteBlock {
 static_assert(sizeof(ByteBlock) == 4 * kBlockWords);
 
 INLINE void round_to_bytes(float* to, const float* from) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
   constexpr float kRound = 0x1.8p23f;
   Vec peaks = splat(1e-30f), zeros = {}, sums = {};
   UNROLL
@@ -19,14 +18,16 @@ INLINE void round_to_bytes(float* to, const float* from) {
     zeros += load(from + i) * 0.f;
   }
   const float peak = max_of(peaks), factor = 127 / peak;
+  uint32_t levels[kBlockInputs];
   UNROLL
   for (int i = 0; i < kBlockInputs; i += kLanes) {
     const Vec scaled = load(from + i) * factor;
     const Vec shifted = (scaled == scaled ? scaled : Vec{}) + kRound;
-    const Bytes bytes = __builtin_convertvector((Ints)shifted, Bytes);
-    std::memcpy(reinterpret_cast<char*>(to) + i, &bytes, sizeof bytes);
+    std::memcpy(levels + i, &shifted, sizeof shifted);
     sums += shifted - kRound;
   }
+  // GCC vectorizes this loop, and not a conversion of vectors.
+  for (int i = 0; i < kBlockInputs; ++i) reinterpret_cast<unsigned char*>(to)[i] = levels[i];
   const int32_t offset = -128 * static_cast<int32_t>(sum_of(sums));
   to[offsetof(ByteBlock, scale) / 4] = peak / 127 + sum_of(zeros);
   std::memcpy(to + offsetof(ByteBlock, offset) / 4, &offset, sizeof offset);
