@@ -89,6 +89,10 @@ void multiply_panel(float* out, Rows x, int num_rows, const Matrix& matrix, int 
   panel.upcoming = reinterpret_cast<uintptr_t>(panel.weights);
   panel.upcoming += num_tiles == 1 ? kLookaheadBytes : panel_bytes;
   panel.upcoming_stride = ceil_div(panel.kBytesPerLine, num_tiles);
+#if defined(__x86_64__)
+  // A step of one row is a tenth faster that way on an EPYC. Other makers treat the hint otherwise.
+  panel.is_streamed = num_rows <= 4 && __builtin_cpu_is("amd");
+#endif
   for (int tile = 0; tile < num_tiles; ++tile) {
     const int first = num_rows * tile / num_tiles, end = num_rows * (tile + 1) / num_tiles;
     with_constant<kMaxRows>(end - first, [&](auto rows) {

@@ -43,6 +43,7 @@ struct Panel {
   // Weights that will be needed soon. An integer, because it may point past the matrix.
   uintptr_t upcoming = 0;
   int upcoming_stride = 0;
+  bool is_streamed = false;  // they are fetched past the outer caches
 
   static Panel of(const Matrix& matrix, std::ptrdiff_t index) {
     return {static_cast<const char*>(matrix.panels) + index * matrix.num_lines() * kBytesPerLine};
@@ -52,8 +53,8 @@ struct Panel {
     const char* at = weights + k * kBytesPerLine;
     UNROLL
     for (int byte = 0; byte < kBytesPerLine; byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(upcoming + k * upcoming_stride + byte), 0,
-                         2);
+      const void* ahead = reinterpret_cast<const void*>(upcoming + k * upcoming_stride + byte);
+      is_streamed ? __builtin_prefetch(ahead, 0, 0) : __builtin_prefetch(ahead, 0, 2);
     }
     UNROLL
     for (int v = 0; v < kMatmulVecs; ++v) {
