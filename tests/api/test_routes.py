@@ -69,5 +69,7 @@ def test_the_fingerprint_changes_with_the_output_and_with_nothing_else(tiny_mode
     first = fingerprint()
     assert fingerprint({"threads": 1, "prefix_cache": False}, served_name="x") == first
     others = [fingerprint(dtype="float32"), fingerprint(chat_template="{{ 1 }}")]
+    others.append(fingerprint(quantization="int8"))
+    others.append(fingerprint({"threads": 1}, tensor_parallel=2))
     tiny.save_model(folder, initializer_range=0.1)
-    assert len({first, *others, fingerprint()}) == 4
+    assert len({first, *others, fingerprint()}) == 6

@@ -153,6 +153,8 @@ def _fingerprint(plan: Plan) -> str:
     facts = [
         files.commit or sorted((name, s.st_size, s.st_mtime_ns) for name, s in stats.items()),
         plan.model.dtype,
+        plan.model.quantization,
+        plan.num_shards,
         plan.chat_template,
         plan.ban,
         plan.max_context,
