@@ -1,7 +1,6 @@
 """Where the cores' time goes under a workload: python benchmarks/shares.py URL PID WORKLOAD
 
-PID is the command that started the server. It needs Linux's `perf`, and kernels that keep their
-names: pip install -e . -C cmake.build-type=RelWithDebInfo
+PID is the command that started the server. It needs Linux's `perf`.
 """
 
 import argparse
