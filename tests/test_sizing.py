@@ -7,11 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.models import variants
 from tokenlift.config import parse_settings
 from tokenlift.errors import SetupError
 from tokenlift.machine import Machine, suits_cuda, this_machine
 from tokenlift.models.weights import Weights
 from tokenlift.sizing import make_plan, wants_gpus
+from tokenlift.sizing.sizes import Footprint
 
 GIB = 2**30
 
@@ -156,6 +158,19 @@ def test_shards_share_a_decoders_cores_or_take_a_gpu_each(plan, smol_model):
     assert make_plan(settings, Machine(8, 16, 16 * GIB, 8), 2).max_replicas == 4
     with pytest.raises(SetupError, match="as many GPUs on one machine"):
         make_plan(settings, Machine(8, 16, 16 * GIB, 2), 2)
+
+
+def test_shards_hold_tied_embeddings_twice(plan):
+    model = plan().model
+    one, three = (Footprint.of(model, None, "cpu", count).weight_bytes for count in (1, 3))
+    assert three - one == 2 * 49152 * 576
+
+
+def test_gemma_is_refused_in_float16_on_a_gpu_alone(plan, gpu_plan, tmp_path):
+    model = {"id": str(variants.save(tmp_path, "gemma3_text")), "dtype": "float16"}
+    assert plan(model=model).model.weight_dtype == "float16"
+    with pytest.raises(SetupError, match="overflows float16"):
+        gpu_plan(model=model)
 
 
 def test_an_automatic_context_shrinks_to_the_cache(plan):

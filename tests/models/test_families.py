@@ -34,9 +34,23 @@ def test_each_family_matches_past_its_window(make_engine, tmp_path, family):
 
 def test_a_short_context_takes_the_short_factors(tmp_path):
     folder = variants.save(tmp_path, "phi3")
-    model = {"id": str(folder), "dtype": "float32", "max_context": 64}
-    engine = start_engine(make_plan(parse_settings({"model": model})))
-    assert torch.cat(errors(engine, folder, random_tokens(30, 1))).max() < 1e-3
+    model = {"id": str(folder), "dtype": "float32"}
+    short, shorter, long = (
+        make_plan(parse_settings({"model": {**model, "max_context": size}}))
+        for size in (64, 63, 65)
+    )
+    assert torch.cat(errors(start_engine(short), folder, random_tokens(30, 1))).max() < 1e-3
+    assert shorter.build.weights == short.build.weights != long.build.weights
+
+
+def test_a_mistral_may_have_windows_in_some_layers_only(make_engine, tmp_path):
+    kinds = ["full_attention", "sliding_attention"]
+    tiny.save_model(tmp_path, family="ministral", head_dim=16, sliding_window=20, layer_types=kinds)
+    config = json.loads((file := tmp_path / "config.json").read_text())
+    file.write_text(json.dumps({**config, "model_type": "mistral"}))
+    assert describe_model(ModelSettings(id=str(tmp_path))).windows == (0, 20)
+    engine = make_engine(tmp_path, "float32")
+    assert torch.cat(errors(engine, tmp_path, random_tokens(100, 1))).max() < 1e-3
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2"])

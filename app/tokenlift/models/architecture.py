@@ -42,6 +42,11 @@ class Architecture:
     def window_of(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
 
+    def takes_long_factors(self, max_context: int) -> bool:
+        """Whether `longrope` turns every key by its second set of factors."""
+        trained: int = self.rope.get("original_max_position_embeddings", self.max_positions)
+        return self.rope.get("rope_type") == "longrope" and max_context > trained
+
     def shard(self, count: int) -> Self:
         """One shard's heads and MLP. With more shards than heads of keys, those are repeated."""
         return replace(

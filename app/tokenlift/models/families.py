@@ -26,6 +26,7 @@ class Family:
     has_layer_norm: bool = False
     norm_offset: float = 0.0  # added to each norm's weights
     has_exact_tables: bool = False  # int8 leaves its embeddings and output layer as they are
+    overflows_float16: bool = False  # its activations pass 65,504
     scales_embeddings: bool = False  # by the root of the hidden size
     biased: tuple[str, ...] = ()  # whatever the config says
     reads: tuple[str, ...] = ()  # the optional keys of a config that the family obeys
@@ -36,7 +37,7 @@ _HEAD_NORMS = "self_attn.q_norm", "self_attn.k_norm"
 # By a config's model_type.
 FAMILIES = {
     "llama": Family(reads=("attention_bias", "mlp_bias")),
-    "mistral": Family(reads=("sliding_window",)),
+    "mistral": Family(reads=("sliding_window", "layer_types")),
     "qwen2": Family(biased=("qkv",), reads=("sliding_window", "layer_types")),
     "qwen3": Family(
         head_norms=_HEAD_NORMS, reads=("attention_bias", "sliding_window", "layer_types")
@@ -52,6 +53,7 @@ FAMILIES = {
         result_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
         has_gelu=True,
         norm_offset=1.0,
+        overflows_float16=True,
         scales_embeddings=True,
         reads=("attention_bias", "sliding_window", "layer_types", "query_pre_attn_scalar"),
     ),

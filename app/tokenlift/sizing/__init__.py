@@ -85,12 +85,16 @@ def make_plan(settings: Settings, machine: Machine | None = None, num_machines: 
     model = describe_model(settings.model)
     _check_shards(model, num_shards := settings.model.tensor_parallel)
     draft_model = describe_draft_model(settings, model)
+    if device == "cuda" and model.weight_dtype == "float16" and model.family.overflows_float16:
+        raise SetupError(
+            f"{settings.model.id} overflows float16 on a GPU: set model.dtype to bfloat16."
+        )
     size = size_for_gpus if device == "cuda" else size_for_cpus
     sizes = size(
         settings, Footprint.of(model, draft_model, device, num_shards), machine, num_machines
     )
     identity = f"{model.files_identity}/{model.dtype}" + f"/{num_shards} shards" * (num_shards > 1)
-    identity += "/int8" * model.is_int8
+    identity += "/int8" * model.is_int8 + "/long" * model.takes_long_factors(sizes.max_context)
     if ban := operators_ban(settings.safety):  # in a redeploy, no request may meet an older list
         identity += f"/{hashlib.sha256(repr(ban).encode()).hexdigest()[:16]}"
     return Plan(

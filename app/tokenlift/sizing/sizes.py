@@ -29,6 +29,8 @@ class Footprint(NamedTuple):
     def of(
         cls, target: ModelSpec, draft: ModelSpec | None, device: str, num_shards: int = 1
     ) -> "Footprint":
+        if num_shards > 1:  # the first has all embeddings, and each a slice of the output layer
+            target = replace(target, tied_embeddings=False)
         first = target.shard(num_shards)
         models = [first if device == "cuda" else target, *filter(None, [draft])]
         repeats = (
