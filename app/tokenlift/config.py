@@ -3,7 +3,7 @@
 import difflib
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from tokenlift.errors import SetupError
 from tokenlift.fields import (
@@ -127,7 +127,7 @@ class LimitSettings(Section):
 
 
 class SafetySettings(Section):
-    banned_phrases: Annotated[tuple[str, ...] | str, PlainValidator(_phrases_or_file)] = ()
+    banned_phrases: Annotated[tuple[str, ...] | str, BeforeValidator(_phrases_or_file)] = ()
     whole_words: bool = False
 
 

@@ -32,6 +32,7 @@ def check(folder, tmp_path, capsys):
     return run
 
 
+@pytest.mark.filterwarnings("error")
 def test_init_writes_every_default_and_overwrites_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["init"]) == 0
