@@ -84,7 +84,10 @@ def test_the_real_gpt2_matches(make_engine):
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
-    [({"attention_bias": True}, "lack .*q_proj.bias"), ({"vocab_size": 320}, r"calls for .*320")],
+    [
+        ({"attention_bias": True}, r"lack model\.layers\.0\.self_attn\.q_proj\.bias"),
+        ({"vocab_size": 320}, r"calls for .*320"),
+    ],
 )
 def test_weights_that_differ_from_the_config_are_named(make_engine, tmp_path, change, complaint):
     config = tiny.save_model(tmp_path) / "config.json"

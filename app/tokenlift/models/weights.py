@@ -37,7 +37,8 @@ class Weights:
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> torch.Tensor:
         stored = next((p + name for p in _PREFIXES if p + name in self._file_of), None)
         if stored is None:
-            raise SetupError(f"The weights of {self._location} lack {name}: fetch them again.")
+            lost = name if name.startswith("lm_head") else self._usual_prefix() + name
+            raise SetupError(f"The weights of {self._location} lack {lost}: fetch them again.")
         # A file that stayed open would keep every page read from it in this process's memory.
         with safe_open(self._file_of[stored], framework="pt") as tensors:
             whole = tensors.get_slice(stored)
@@ -50,6 +51,10 @@ class Weights:
         if len(shape) == 1:
             return part.to(torch.float32, copy=True)
         return part.to(self._dtype or part.dtype)
+
+    def _usual_prefix(self) -> str:
+        counts = {p: sum(name.startswith(p) for name in self._file_of) for p in _PREFIXES}
+        return max((p for p in _PREFIXES if 2 * counts[p] >= len(self._file_of)), key=len)
 
     def module(self, dtype: torch.dtype) -> torch.nn.Module:
         from transformers import AutoModelForCausalLM
