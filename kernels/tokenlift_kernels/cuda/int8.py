@@ -15,7 +15,8 @@ _WIDE_TILE = 128, 128, 32
 
 def int8_linear(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     (num_outputs, num_inputs), out = values.shape, x.new_empty(len(x), len(values))
-    tile = next((tile for most, tile in _TILES if len(x) <= most), _WIDE_TILE)
+    widest = _TILES[-1][1] if num_outputs % 16 else _WIDE_TILE  # unaligned stores would spill
+    tile = next((tile for most, tile in _TILES if len(x) <= most), widest)
     if x.itemsize == 4:  # without tensor cores, a tile takes many more registers
         tile = 16, 32, 32
     _int8_linear[triton.cdiv(len(x), tile[0]), triton.cdiv(num_outputs, tile[1])](
