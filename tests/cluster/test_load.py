@@ -76,7 +76,8 @@ def test_a_lone_user_never_trips_the_breaker(server):
 def test_the_metrics_count_what_runs_and_what_waits(server):
     def gauges():
         text = server.call("/metrics", headers={"x-api-key": "light-secret"}).text
-        return {one.name: one.samples[0].value for one in text_string_to_metric_families(text)}
+        families = text_string_to_metric_families(text)
+        return {one.name: one.samples[0].value for one in families if one.samples}
 
     assert server.call("/metrics").status == 401
     eventually(lambda: gauges()["tokenlift_kv_cache_usage_ratio"] == 0)

@@ -140,7 +140,7 @@ def test_xformers_decodes_and_checks_drafts_in_graphs(plan, device, expected, mo
 
 def plant(monkeypatch, owner, name, spoil):
     right = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: spoil(right, *args))
+    monkeypatch.setattr(owner, name, lambda *args, **named: spoil(right, *args, **named))
 
 
 def one_key_short(right, self, chunks, num_tokens):
@@ -204,7 +204,7 @@ def test_a_kernel_that_wrecks_the_device_is_named(plan, device, monkeypatch):
         backend_for(plan())
 
 
-def run_out(right, *args):
+def run_out(right, *args, **named):
     if right.__name__ == "record":  # as the driver says it
         raise RuntimeError("CUDA error: out of memory")
     raise torch.OutOfMemoryError
