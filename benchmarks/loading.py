@@ -19,7 +19,7 @@ def resident_bytes(field: str) -> int:
 
 if __name__ == "__main__":
     spec = describe_model(ModelSettings(id=sys.argv[1]))
-    weights, backend = Weights(spec), CpuBackend(2)
+    weights, backend = Weights(spec), CpuBackend(2, multiplies_in_int16=True)
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before, started = resident_bytes("VmRSS"), time.perf_counter()
     model = Transformer(spec, weights, backend, spec.max_positions, spec.vocab_size)

@@ -25,7 +25,7 @@ _SAMPLES_PER_S = 997
 _ROLES = {"Decoder": "Decoder", "Ingress": "HTTP", "haproxy": "HTTP", "Scheduler": "Scheduler"}
 # The first that matches a Decoder's function and library.
 _PARTS = {
-    "matmul": r"multiply_|linear<|narrow_inputs",
+    "matmul": r"multiply_|linear<|narrow",
     "attention": r"attend|KeyBlock|rope_and_store",
     "sampler": r"::sample|Logits",
     "threads that wait": r"Member::share\(|Member::share |ThreadPool|vdso",

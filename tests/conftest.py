@@ -2,6 +2,7 @@ import contextlib
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,6 @@ from tokenlift.engine.start import backend_for, run_follower, start_engine
 from tokenlift.models.files import find_model
 from tokenlift.models.shards import Shards
 from tokenlift.sizing import make_plan
-from tokenlift_kernels.cpu import CpuBackend
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -43,6 +43,7 @@ def make_engine(tiny_model):
         slo=None,
         scheduling=None,
         speculation=None,
+        threads=2,
         **engine,
     ):
         args = {"model": {"id": str(folder), "dtype": dtype}, "engine": engine}
@@ -51,7 +52,8 @@ def make_engine(tiny_model):
             "scheduling": scheduling,
             "speculation": speculation or {"method": "none"},
         }
-        return start_engine(make_plan(parse_settings(args)), backend or CpuBackend(2), depth)
+        plan = make_plan(parse_settings(args))
+        return start_engine(plan, backend or backend_for(replace(plan, threads=threads)), depth)
 
     return make
 

@@ -18,12 +18,17 @@ constexpr int kMaxBiases = 1024;
 constexpr int kMaxStopTokens = 256;
 constexpr int kNotFinite = -1, kNoneAllowed = -2;  // in place of a sample's token
 
-// The last two hold several of a column's weights in each 32-bit word, for instructions that
+// The last three hold several of a column's weights in each 32-bit word, for instructions that
 // multiply them all at once. A column is padded with zeros to whole blocks of inputs. In int8 each
-// weight has 128 added, and each group of blocks starts with a word that holds its scale.
-enum class Format { kFloat32, kFloat16, kBFloat16, kBFloat16Pairs, kInt8 };
-constexpr int kNumFormats = 5;
-constexpr int kBlockInputs = 32, kGroupBlocks = 4;
+// weight has 128 added, and each group of blocks starts with a word that holds its scale. In int16
+// the column starts with its one scale, and no group's norm is above kMaxWeightNorm.
+enum class Format { kFloat32, kFloat16, kBFloat16, kBFloat16Pairs, kInt8, kInt16 };
+constexpr int kNumFormats = 6;
+constexpr int kBlockInputs = 32, kGroupBlocks = 4, kGroupInputs = kGroupBlocks * kBlockInputs;
+// A dot product is at most the product of two norms, so a group's sum of int16 products fits in 32
+// bits. Rounding adds less than 6 to either norm.
+constexpr int kMaxWeightNorm = 65000, kMaxInputNorm = 32700;
+static_assert(int64_t{kMaxWeightNorm + 6} * (kMaxInputNorm + 6) <= INT32_MAX);
 constexpr int kBlockWords = kBlockInputs / 4 + 2;  // of activations that are rounded to bytes
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -58,14 +63,18 @@ struct Matrix {
 
   int num_columns() const { return gated ? 2 * num_outputs : num_outputs; }
   int num_blocks() const { return ceil_div(num_inputs, kBlockInputs); }
+  int num_groups() const { return ceil_div(num_inputs, kGroupInputs); }
+  int num_pairs() const { return num_blocks() * kBlockInputs / 2; }
   int num_lines() const {
-    if (format == Format::kInt8)
-      return num_blocks() * kBlockInputs / 4 + ceil_div(num_blocks(), kGroupBlocks);
-    return format == Format::kBFloat16Pairs ? num_blocks() * kBlockInputs / 2 : num_inputs;
+    if (format == Format::kInt8) return num_pairs() / 2 + num_groups();
+    if (format == Format::kInt16) return 1 + num_pairs();
+    return format == Format::kBFloat16Pairs ? num_pairs() : num_inputs;
   }
-  // Of the rows that `linear` takes.
-  int input_width() const {
-    return format == Format::kInt8 ? num_blocks() * kBlockWords : num_lines();
+  // Of a row of narrow inputs, in words.
+  int narrow_width() const {
+    if (format == Format::kInt16) return num_pairs() + num_groups();
+    if (format == Format::kInt8) return num_blocks() * kBlockWords;
+    return format == Format::kBFloat16Pairs ? num_pairs() : 0;
   }
 };
 
@@ -149,6 +158,7 @@ struct Kernels {
   const char* name;
   int panel_width;
   bool takes_pairs;  // of bf16
+  bool takes_int16;
 
   // `weights` is [column][line]; a gated matrix has all its gates first.
   void (*pack)(Member&, const Matrix& out, const void* weights);
@@ -161,9 +171,9 @@ struct Kernels {
   void (*norm_parts)(Member&, int num_rows, Rows x, int num_parts, Table<const float> weights,
                      float epsilon);
   void (*add)(Member&, int num_rows, Rows out, Rows x);
-  // For a matrix whose format has narrow inputs, `linear` takes what this makes of them.
-  void (*narrow_inputs)(Member&, int num_rows, Rows out, Rows x, Format);
-  void (*linear)(Member&, int num_rows, Rows out, Rows x, const Matrix&, bool add_to_out);
+  // For a matrix whose format has narrow inputs, `narrow` is room for them.
+  void (*linear)(Member&, int num_rows, Rows out, Rows x, Rows narrow, const Matrix&,
+                 bool add_to_out);
   // Rotates the queries in place, and writes the rotated keys and the values to the cache.
   void (*rope_and_store)(Member&, const Step&, Rows qkv, Table<const float> cos_sin, const Cache&);
   void (*attend)(Member&, const Step&, Rows out, Rows qkv, const Cache&, Reach);

@@ -71,6 +71,8 @@ struct PackedMatrix {
             "a column has the wrong size for its format");
     require(format != Format::kBFloat16Pairs || processor.kernels.takes_pairs,
             "this instruction set doesn't multiply pairs");
+    require(format != Format::kInt16 || processor.kernels.takes_int16,
+            "this instruction set doesn't multiply int16");
     require(!bias.is_valid() || (!gated && extent(bias, 0) == processor.padded(matrix.num_outputs)),
             "a bias is padded to whole panels, and a gated matrix has none");
     require(into.size() == processor.padded(matrix.num_columns()) * weights.shape(1),
@@ -172,24 +174,18 @@ class Program {
     });
   }
 
-  void narrow_inputs(Activations out, Activations x, PackedMatrix weights) {
+  void linear(Activations out, Activations x, Activations narrow, PackedMatrix weights,
+              bool add_to_out) {
     const Matrix& matrix = weights.matrix;
-    require(has_narrow_inputs(matrix.format), "this matrix takes its inputs as they are");
-    const Rows to = rows(out, matrix.input_width()), from = rows(x, matrix.num_inputs);
-    ops_.push_back(
-        [this, out, x, to, from, format = matrix.format, selected = selected_](Member& team) {
-          kernels_.narrow_inputs(team, num_rows(selected), to, from, format);
-        });
-  }
-
-  void linear(Activations out, Activations x, PackedMatrix weights, bool add_to_out) {
-    require(!(add_to_out && weights.matrix.gated), "a gated layer can't add to its output");
-    const Rows to = rows(out, weights.matrix.num_outputs),
-               from = rows(x, weights.matrix.input_width());
-    ops_.push_back(
-        [this, out, x, to, from, weights, add_to_out, selected = selected_](Member& team) {
-          kernels_.linear(team, num_rows(selected), to, from, weights.matrix, add_to_out);
-        });
+    require(!(add_to_out && matrix.gated), "a gated layer can't add to its output");
+    require(narrow.is_valid() == has_narrow_inputs(matrix.format),
+            "narrow inputs need room, and no others do");
+    const Rows to = rows(out, matrix.num_outputs), from = rows(x, matrix.num_inputs);
+    const Rows room = narrow.is_valid() ? rows(narrow, matrix.narrow_width()) : Rows{};
+    ops_.push_back([this, out, x, narrow, to, from, room, weights, add_to_out,
+                    selected = selected_](Member& team) {
+      kernels_.linear(team, num_rows(selected), to, from, room, weights.matrix, add_to_out);
+    });
   }
 
   void attention(Activations out, Activations qkv, Dense<const float, 2> cos_sin, LayerCache layer,
@@ -311,11 +307,14 @@ NB_MODULE(_native, module) {
       .value("float16", Format::kFloat16)
       .value("bfloat16", Format::kBFloat16)
       .value("bfloat16_pairs", Format::kBFloat16Pairs)
-      .value("int8", Format::kInt8);
+      .value("int8", Format::kInt8)
+      .value("int16", Format::kInt16);
+  module.attr("MAX_WEIGHT_NORM") = kMaxWeightNorm;
   module.attr("BLOCK_INPUTS") = kBlockInputs;
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("takes_pairs", [](const Processor& self) { return self.kernels.takes_pairs; })
+      .def_prop_ro("takes_int16", [](const Processor& self) { return self.kernels.takes_int16; })
       .def("padded", &Processor::padded);
   nb::class_<PackedMatrix>(module, "Matrix")
       .def(nb::init<Processor&, Dense<uint8_t, 1>, Dense<const uint8_t, 2>, Format, int, bool, bool,
@@ -323,9 +322,7 @@ NB_MODULE(_native, module) {
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg().none())
       .def_prop_ro("narrow_width",
-                   [](const PackedMatrix& self) {
-                     return has_narrow_inputs(self.matrix.format) ? self.matrix.input_width() : 0;
-                   })
+                   [](const PackedMatrix& self) { return self.matrix.narrow_width(); })
       .def_prop_ro("num_inputs", [](const PackedMatrix& self) { return self.matrix.num_inputs; })
       .def_prop_ro("num_outputs", [](const PackedMatrix& self) { return self.matrix.num_outputs; });
   nb::class_<LayerCache>(module, "Cache")
@@ -344,8 +341,7 @@ NB_MODULE(_native, module) {
       .def("norm_parts", &Program::norm_parts)
       .def("add", &Program::add)
       .def("add_positions", &Program::add_positions)
-      .def("narrow_inputs", &Program::narrow_inputs)
-      .def("linear", &Program::linear)
+      .def("linear", &Program::linear, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("attention", &Program::attention)
       .def("select_logit_rows", &Program::select_logit_rows)
       .def("sample", &Program::sample)

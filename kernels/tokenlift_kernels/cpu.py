@@ -11,7 +11,7 @@ from torch.nn import functional
 from tokenlift_kernels import _native
 from tokenlift_kernels.memory import Arena
 from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Shape
-from tokenlift_kernels.quantizing import GROUP_INPUTS, in_groups, quantize
+from tokenlift_kernels.quantizing import GROUP_INPUTS, in_groups, quantize, widened_parts
 from tokenlift_kernels.recording import Eager, Floats, Recorder
 from tokenlift_kernels.state import SAMPLE, Chunks, Masks, State
 
@@ -36,14 +36,16 @@ class CpuBackend(HostBackend):
         instruction_set: str | None = None,
         allocate: Callable[[int], NDArray[np.uint8]] | None = None,
         multiplies_in_bfloat16: bool = False,
+        multiplies_in_int16: bool = False,
     ) -> None:
-        """With the last, bf16 weights get bf16 activations, if the processor multiplies those."""
+        """The last two are for 16-bit weights, and apply where the processor has such products."""
         instruction_set = instruction_set or instruction_sets()[0]
         self.name = f"cpu ({instruction_set}, {num_threads} thread{'s' * (num_threads > 1)})"
         self._processor = _native.Processor(instruction_set, num_threads)
         self._allocate = allocate or Arena()
         self._num_threads = num_threads
         self._uses_pairs = multiplies_in_bfloat16 and self._processor.takes_pairs
+        self._uses_int16 = multiplies_in_int16 and self._processor.takes_int16
 
     def matrix(
         self,
@@ -57,6 +59,8 @@ class CpuBackend(HostBackend):
             kind, source = _native.Format.int8, _int8_columns(weights)
         elif self._uses_pairs and weights.dtype == torch.bfloat16:
             kind, source = _native.Format.bfloat16_pairs, _in_whole_blocks(weights)
+        elif self._uses_int16 and weights.dtype.itemsize == 2:
+            kind, source = _native.Format.int16, _int16_columns(weights)
         else:
             kind, source = _FORMATS[weights.dtype], weights.contiguous().view(torch.uint8).numpy()
         num_columns = self._processor.padded(len(source))
@@ -124,6 +128,20 @@ def _int8_columns(weights: torch.Tensor) -> NDArray[np.uint8]:
     columns = torch.cat([scale_bytes, in_groups(values).bitwise_xor_(-128)], dim=2).flatten(1)
     num_spare = -weights.shape[1] % GROUP_INPUTS // _native.BLOCK_INPUTS * _native.BLOCK_INPUTS
     return columns[:, : columns.shape[1] - num_spare].contiguous().view(torch.uint8).numpy()
+
+
+def _int16_columns(weights: torch.Tensor) -> NDArray[np.uint8]:
+    """As kernels.h describes them. Scales are powers of two, so most bf16 weights stay exact."""
+    num_outputs, num_inputs = weights.shape
+    width = num_inputs + -num_inputs % _native.BLOCK_INPUTS
+    columns = torch.empty(num_outputs, 2 + width, dtype=torch.int16)
+    for own, wide in widened_parts(weights):
+        by_norm = torch.linalg.vector_norm(wide, dim=2).amax(1) / _native.MAX_WEIGHT_NORM
+        by_peak = wide.abs().amax((1, 2)) / torch.iinfo(torch.int16).max
+        scales = by_norm.maximum(by_peak).clamp_(min=1e-30).log2_().ceil_().exp2_().unsqueeze(1)
+        columns[own, :2] = scales.view(torch.int16)
+        columns[own, 2:] = wide.flatten(1).div_(scales).round_()[:, :width]
+    return columns.view(torch.uint8).numpy()
 
 
 def _bytes_of(records: NDArray[np.void]) -> NDArray[np.uint8]:

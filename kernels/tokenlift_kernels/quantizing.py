@@ -1,5 +1,6 @@
 """Rounds weights to int8, in the same way for every back end."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -28,16 +29,21 @@ def in_groups(weights: Tensor) -> Tensor:
     return weights.reshape(len(weights), -1, GROUP_INPUTS)
 
 
+def widened_parts(weights: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Some outputs at a time, and a copy of their groups in fp32."""
+    at_once = _WEIGHTS_AT_ONCE_ON_A_GPU if weights.is_cuda else _WEIGHTS_AT_ONCE
+    count = max(1, at_once // weights.shape[1])
+    for first in range(0, len(weights), count):
+        own = slice(first, first + count)
+        yield own, in_groups(weights[own]).to(torch.float32, copy=True)
+
+
 def quantize(weights: Tensor) -> Quantized:
     """A group with a weight that isn't finite gets a scale that isn't either."""
     num_outputs, num_inputs = weights.shape
     values = weights.new_empty(weights.shape, dtype=torch.int8)
     scales = weights.new_empty(num_outputs, -(-num_inputs // GROUP_INPUTS), dtype=torch.float32)
-    at_once = _WEIGHTS_AT_ONCE_ON_A_GPU if weights.is_cuda else _WEIGHTS_AT_ONCE
-    count = max(1, at_once // num_inputs)
-    for first in range(0, num_outputs, count):
-        own = slice(first, first + count)
-        wide = in_groups(weights[own]).to(torch.float32, copy=True)
+    for own, wide in widened_parts(weights):
         scales[own] = wide.abs().amax(2).clamp_(min=1e-30) / 127
         values[own] = wide.div_(scales[own].unsqueeze(2)).round_().flatten(1)[:, :num_inputs]
     return Quantized(values, scales)

@@ -72,10 +72,9 @@ class Recorder:
 
     def linear(self, x: _Rows, weights: Matrix, add_to: _Rows | None = None) -> _Rows:
         out = add_to or self._rows(weights.num_outputs)
-        if weights.narrow_width:
-            wide, x = x, self._rows(weights.narrow_width)
-            self.last_program.narrow_inputs(x.array, wide.array, weights)
-        self.last_program.linear(out.array, x.array, weights, add_to is not None)
+        narrow = self._rows(weights.narrow_width) if weights.narrow_width else None
+        room = narrow.array if narrow else None
+        self.last_program.linear(out.array, x.array, room, weights, add_to is not None)
         return out
 
     def add(self, x: _Rows, add_to: _Rows) -> _Rows:

@@ -25,7 +25,7 @@ from tokenlift_kernels.cpu import CpuBackend
 
 class LocalDecoders:
     def __init__(self, plan):
-        self.engine = start_engine(plan, CpuBackend(1))
+        self.engine = start_engine(plan, CpuBackend(1, multiplies_in_int16=True))
         self.requests = []
         self.is_saturated = False
         self.before_admission = self.before_start = lambda: asyncio.sleep(0)

@@ -9,7 +9,6 @@ from tests import tiny
 from tests.generate import collect, generate, random_tokens, request
 from tokenlift.engine.runner import Runner
 from tokenlift.protocol import Tenant
-from tokenlift_kernels.cpu import CpuBackend
 
 RULES = [
     {},
@@ -38,14 +37,14 @@ def requests():
 
 @pytest.fixture(scope="module")
 def alone(make_engine, requests):
-    engine = make_engine(prefix_cache=False, backend=CpuBackend(1))
+    engine = make_engine(prefix_cache=False, threads=1)
     return [generate(engine, [one])[0] for one in requests]
 
 
 @pytest.mark.parametrize("depth", [1, 2])
 class TestTokensAndLogprobsAreBitIdentical:
     def test_in_a_crowd(self, make_engine, requests, alone, depth):
-        assert generate(make_engine(depth=depth, backend=CpuBackend(3)), requests) == alone
+        assert generate(make_engine(depth=depth, threads=3), requests) == alone
 
     @pytest.mark.parametrize("step_tokens", [3, 16, 37])
     def test_chunked_any_way(self, make_engine, requests, alone, depth, step_tokens):

@@ -85,12 +85,12 @@ Result run(const Kernels& kernels, Format format, Format stored, int chunk_size,
       kernels.layer_norm(team, count, b, a, ones.data(), ones.data(), 1e-5f);
       kernels.add(team, count, a, b);
       kernels.rms_norm(team, count, b, a, ones.data(), 1e-5f);
-      kernels.linear(team, count, qkv, b, to_qkv.matrix, false);
+      kernels.linear(team, count, qkv, b, {}, to_qkv.matrix, false);
       kernels.norm_parts(team, count, qkv, 2, {ones.data(), kHeadSize, 0}, 1e-5f);
       kernels.rope_and_store(team, step, qkv, {cos_sin.data(), kHeadSize, kHeadSize}, cache);
       kernels.attend(team, step, a, qkv, cache, reach);
-      kernels.linear(team, count, b, a, mlp.matrix, false);
-      kernels.linear(team, count, logits, b, table.matrix, false);
+      kernels.linear(team, count, b, a, {}, mlp.matrix, false);
+      kernels.linear(team, count, logits, b, {}, table.matrix, false);
       kernels.sample(team, step, samples.data(), logits);
     });
     for (int i = 0; i < count; ++i) {
@@ -109,10 +109,10 @@ std::vector<float> run_int8(const Kernels& kernels, int chunk_size) {
   for (size_t i = 0; i < x.size(); ++i) x[i] = std::sin(static_cast<float>(i));
   for (int start = 0; start < kLength; start += chunk_size) {
     const int count = std::min(chunk_size, kLength - start), first = start * kStride;
-    const Rows bytes{&narrow[first], weights.matrix.input_width(), kStride};
+    const Rows bytes{&narrow[first], weights.matrix.narrow_width(), kStride};
     pool.run([&](Member& team) {
-      kernels.narrow_inputs(team, count, bytes, {&x[first], kHidden, kStride}, Format::kInt8);
-      kernels.linear(team, count, {&out[first], kVocab, kStride}, bytes, weights.matrix, false);
+      kernels.linear(team, count, {&out[first], kVocab, kStride}, {&x[first], kHidden, kStride},
+                     bytes, weights.matrix, false);
     });
   }
   return out;

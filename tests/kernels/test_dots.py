@@ -1,4 +1,4 @@
-"""The int8 and bf16 dot products of each instruction set, against the same sums in torch."""
+"""The int8, int16 and bf16 dot products of each instruction set, against the same sums in torch."""
 
 import pytest
 import torch
@@ -16,6 +16,11 @@ SHAPES = [(1, 7, False), (101, 96, False), (74, 2500, True)]
 @pytest.fixture(params=instruction_sets())
 def backend(request):
     return CpuBackend(3, request.param, poisoned, multiplies_in_bfloat16=True)
+
+
+@pytest.fixture(params=instruction_sets())
+def in_int16(request):
+    return CpuBackend(3, request.param, poisoned, multiplies_in_int16=True)
 
 
 def probe(backend, x, weights, **options):
@@ -76,6 +81,58 @@ def test_bf16_rounds_its_inputs_where_the_processor_multiplies_them(
     native = probe(backend, x, weights, gated=gated)
     for count in [*range(1, 15), 150]:
         torch.testing.assert_close(native((0, 0, count)), expected[:count], atol=1e-4, rtol=1e-4)
+
+
+class TestInt16:
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+    @pytest.mark.parametrize(("outputs", "inputs"), [(1, 7), (101, 96), (74, 128), (40, 2500)])
+    def test_products_of_any_size_are_near_the_exact_ones(self, in_int16, dtype, outputs, inputs):
+        x = randn(150, inputs) * torch.logspace(-6, 6, 150)[:, None]
+        weights = (randn(outputs, inputs, seed=1) * torch.logspace(-2, 3, outputs)[:, None]).to(
+            dtype
+        )
+        x[::2, 5] *= 300
+        x[3] = 0
+        expected = x.double() @ weights.double().T
+        # Half of fp16's last place, of the size that such a product has by chance.
+        bound = 2**-11 * x.norm(dim=1, keepdim=True) * weights.float().norm(dim=1) / inputs**0.5
+        native = probe(in_int16, x, weights)
+        for count in [*range(1, 15), 150]:
+            assert ((native((0, 0, count)) - expected[:count]).abs() <= bound[:count]).all()
+
+    def test_it_is_used_where_it_is_faster_and_never_for_fp32(self, in_int16):
+        is_faster = "vnni" in in_int16.name or "avx2" in in_int16.name
+        assert bool(in_int16.matrix(randn(5, 70).bfloat16()).narrow_width) == is_faster
+        assert not in_int16.matrix(randn(5, 70)).narrow_width
+
+    @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 127, 128, 512])
+    def test_inputs_in_line_with_the_weights_overflow_nothing(self, in_int16, count):
+        sizes = torch.linspace(1, 2, 129)  # every bf16 from one scale to the next
+        weights = functional.pad(torch.cat([sizes, -sizes])[:, None].expand(-1, count), (0, 3))
+        out = probe(in_int16, weights[:1], weights.bfloat16())((0, 0, 1))
+        torch.testing.assert_close(out[0], weights.sum(1), atol=0, rtol=2e-4)
+
+    def test_a_row_has_the_same_bits_in_any_batch(self, in_int16):
+        native = probe(in_int16, randn(150, 2500), randn(64, 2500, seed=1).bfloat16(), gated=True)
+        together = native((0, 0, 150))
+        for start, count in [(0, 1), (149, 1), (3, 7), (60, 13)]:
+            assert torch.equal(native((0, start, count)), together[start : start + count])
+
+    @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+    def test_what_is_not_finite_shows_in_its_own_row_and_output(self, in_int16, bad):
+        x, weights = randn(3, 270), randn(5, 270, seed=1).bfloat16()
+        x[1, 269] = weights[2, 130] = bad
+        expected = torch.ones(3, 5, dtype=torch.bool)
+        expected[1] = expected[:, 2] = False
+        assert torch.equal(probe(in_int16, x, weights)((0, 0, 3)).isfinite(), expected)
+
+    def test_only_the_smallest_embeddings_are_rounded(self, in_int16):
+        table = randn(77, 300).bfloat16()
+        table[4] = 0
+        matrix = in_int16.matrix(table)
+        out = Probe(in_int16, randn(77, 1), lambda ops, _: ops.embed(matrix))((0, 0, 77))
+        assert torch.equal(out[table.abs() > 1 / 16], table[table.abs() > 1 / 16].float())
+        torch.testing.assert_close(out, table.float(), atol=2**-12, rtol=0)
 
 
 @pytest.mark.parametrize("int8", [True, False])

@@ -60,7 +60,7 @@ def test_output_is_identical_however_it_is_batched(make_engine, tmp_path, family
         request(n, random_tokens(length, n), 20, temperature=1.0, seed=n, num_logprobs=2)
         for n, length in enumerate([5, 345, 620])
     ]
-    alone = make_engine(folder, backend=CpuBackend(1), max_batch_size=1, max_step_tokens=7)
+    alone = make_engine(folder, threads=1, max_batch_size=1, max_step_tokens=7)
     assert generate(make_engine(folder), requests) == generate(alone, requests)
 
 

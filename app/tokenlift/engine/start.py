@@ -31,7 +31,11 @@ def backend_for(plan: Plan) -> Backend:
         )
     from tokenlift_kernels.cpu import CpuBackend
 
-    return CpuBackend(plan.threads, multiplies_in_bfloat16=plan.model.dtype == "bfloat16")
+    return CpuBackend(
+        plan.threads,
+        multiplies_in_bfloat16=plan.model.dtype == "bfloat16",
+        multiplies_in_int16=plan.model.dtype == "auto",
+    )
 
 
 def start_engine(

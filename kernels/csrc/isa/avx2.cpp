@@ -32,6 +32,12 @@ struct PlainDots {
     const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), with_signs);
     return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
   }
+  // In assembly, or GCC takes all of a tile's products first, and spills its sums.
+  static INLINE Vec shorts(Vec a, Vec b, Vec sums) {
+    Vec products;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=x"(products) : "x"(a), "x"(b));
+    return sums;
+  }
 };
 
 // In assembly, so that no other code here is compiled for processors that have it.
@@ -39,6 +45,10 @@ struct VnniDots {
   static constexpr bool kKeepsBias = true;
   static INLINE Ints bytes(Ints sums, Ints weights, Ints inputs) {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
+    return sums;
+  }
+  static INLINE Vec shorts(Vec a, Vec b, Vec sums) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
     return sums;
   }
 };

@@ -45,6 +45,10 @@ struct VnniDots {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
     return sums;
   }
+  static INLINE Vec shorts(Vec a, Vec b, Vec sums) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+  }
 };
 
 struct BFloat16Dots : VnniDots {

@@ -17,9 +17,11 @@
 // - `bytes(sums, weights, inputs)` adds four products to each lane. Each weight is stored with 128
 //   added, which goes into the products too if `kKeepsBias`.
 // - `pairs(a, b, sums)`, if it is there, adds two products of bf16 to each lane.
+// - `shorts(a, b, sums)`, if it is faster than floats, adds two products of int16 to each lane. Its
+//   vectors hold the bits of integers.
 template <class Dots>
 constexpr Kernels kernels_with(const char* name) {
-  return {name,          kPanelWidth,  kHasPairs<Dots>, pack,       embed,
-          add_positions, rms_norm,     layer_norm,      norm_parts, add,
-          narrow_inputs, linear<Dots>, rope_and_store,  attend,     sample};
+  return {name,  kPanelWidth,   kHasPairs<Dots>, kHasShorts<Dots>, pack,
+          embed, add_positions, rms_norm,        layer_norm,       norm_parts,
+          add,   linear<Dots>,  rope_and_store,  attend,           sample};
 }

@@ -38,12 +38,12 @@ INLINE void multiply_bytes(float* out, Rows x, Panel<Format::kInt8> panel) {
   clear_tile(sums);
   store_tile(out, kPanelWidth, sums);
   for (int block = 0, line = 0; block < num_blocks;) {
-    const int scale_line = line++, end = std::min(num_blocks, block + kGroupBlocks);
+    const int end = std::min(num_blocks, block + kGroupBlocks);
+    panel.get(line++, scales);
     clear_tile(sums);
     for (; block < end; ++block, line += kBlockInputs / 4) {
       accumulate_block<Dots>(sums, {x.data + block * kBlockWords, 0, x.stride}, panel, line);
     }
-    panel.get(scale_line, scales);
     UNROLL
     for (int r = 0; r < kRows; ++r) {
       UNROLL
@@ -55,8 +55,46 @@ INLINE void multiply_bytes(float* out, Rows x, Panel<Format::kInt8> panel) {
   }
 }
 
+// Each group of `x` is a scale and pairs of int16. Its products are summed exactly, in integers.
+template <class Dots, int kRows>
+INLINE void multiply_shorts(float* out, Rows x, Panel<Format::kInt16> panel) {
+  constexpr int kLines = kGroupInputs / 2;
+  Vec sums[kRows][kMatmulVecs], scales[kMatmulVecs];
+  clear_tile(sums);
+  store_tile(out, kPanelWidth, sums);
+  panel.get(0, scales);
+  panel.skip(1);
+  for (int start = 0; start < x.width; start += 1 + kLines, panel.skip(kLines)) {
+    clear_tile(sums);
+    const int depth = std::min(kLines, x.width - start - 1);
+    accumulate<Dots::shorts>(sums, x.data + start + 1, x.stride, depth, panel);
+    UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      UNROLL
+      for (int v = 0; v < kMatmulVecs; ++v) {
+        float* total = out + r * kPanelWidth + v * kLanes;
+        const Vec dots = __builtin_convertvector((Ints)sums[r][v], Vec);
+        store(total, fma(dots, splat(x[r][start]), load(total)));
+      }
+    }
+  }
+  UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    UNROLL
+    for (int v = 0; v < kMatmulVecs; ++v) {
+      float* total = out + r * kPanelWidth + v * kLanes;
+      store(total, load(total) * scales[v]);
+    }
+  }
+}
+
 template <class Dots>
 constexpr bool kHasPairs = requires { &Dots::pairs; };
+template <class Dots>
+constexpr bool kHasShorts = requires { &Dots::shorts; };
+template <class Dots, Format kFormat>
+constexpr bool kMultiplies = (kFormat != Format::kBFloat16Pairs || kHasPairs<Dots>) &&
+                             (kFormat != Format::kInt16 || kHasShorts<Dots>);
 
 struct Floats {};  // in place of the dot products, for the formats that need none
 
@@ -64,6 +102,8 @@ template <class Dots, int kRows, Format kFormat>
 __attribute__((noinline)) void multiply_tile(float* out, Rows x, Panel<kFormat> panel) {
   if constexpr (kFormat == Format::kInt8) {
     multiply_bytes<Dots, kRows>(out, x, panel);
+  } else if constexpr (kFormat == Format::kInt16) {
+    multiply_shorts<Dots, kRows>(out, x, panel);
   } else {
     Vec sums[kRows][kMatmulVecs];
     clear_tile(sums);
@@ -81,7 +121,7 @@ __attribute__((noinline)) void multiply_tile(float* out, Rows x, Panel<kFormat> 
 // a little ahead of itself.
 template <class Dots, Format kFormat>
 void multiply_panel(float* out, Rows x, int num_rows, const Matrix& matrix, int index) {
-  constexpr int kLookaheadBytes = 4096;
+  constexpr int kLookaheadBytes = 3072;
   constexpr int kMaxRows = kFormat == Format::kInt8 ? kByteRows : kMatmulRows;
   auto panel = Panel<kFormat>::of(matrix, index);
   const int num_tiles = ceil_div(num_rows, kMaxRows);
@@ -90,8 +130,9 @@ void multiply_panel(float* out, Rows x, int num_rows, const Matrix& matrix, int 
   panel.upcoming += num_tiles == 1 ? kLookaheadBytes : panel_bytes;
   panel.upcoming_stride = ceil_div(panel.kBytesPerLine, num_tiles);
 #if defined(__x86_64__)
-  // A step of one row is a tenth faster that way on an EPYC. Other makers treat the hint otherwise.
-  panel.is_streamed = num_rows <= 4 && __builtin_cpu_is("amd");
+  // That makes a step of one row a tenth faster on Zen 5, and as much slower on Zen 4.
+  panel.is_streamed = num_rows <= 4 && __builtin_cpu_is("amd") && !__builtin_cpu_is("amdfam17h") &&
+                      !__builtin_cpu_is("amdfam19h");
 #endif
   for (int tile = 0; tile < num_tiles; ++tile) {
     const int first = num_rows * tile / num_tiles, end = num_rows * (tile + 1) / num_tiles;
@@ -119,7 +160,9 @@ INLINE void gate(float* out, const float* sums, bool is_gelu) {
 constexpr int kBlockBytes = 400 << 10, kMinTiles = 4, kMaxTiles = 16;
 
 template <class Dots>
-void linear(Member& team, int num_rows, Rows out, Rows x, const Matrix& matrix, bool add_to_out) {
+void linear(Member& team, int num_rows, Rows out, Rows x, Rows narrow, const Matrix& matrix,
+            bool add_to_out) {
+  if (has_narrow_inputs(matrix.format)) x = narrowed(team, num_rows, narrow, x, matrix.format);
   const int tiles_per_block =
       std::clamp(kBlockBytes / (4 * x.width * kMatmulRows), kMinTiles, kMaxTiles);
   const int num_tiles = ceil_div(num_rows, kMatmulRows);
@@ -131,7 +174,7 @@ void linear(Member& team, int num_rows, Rows out, Rows x, const Matrix& matrix, 
     const int end = std::min(num_rows, num_tiles * (block + 1) / num_blocks * kMatmulRows);
     alignas(64) float block_sums[kMaxTiles * kMatmulRows * kPanelWidth];
     with_format(matrix.format, [&](auto format) {
-      if constexpr (format.value != Format::kBFloat16Pairs || kHasPairs<Dots>) {
+      if constexpr (kMultiplies<Dots, format.value>) {
         using Used = std::conditional_t<has_narrow_inputs(format.value), Dots, Floats>;
         const Rows own{x[first], x.width, x.stride};
         multiply_panel<Used, format.value>(block_sums, own, end - first, matrix, panel);

@@ -49,6 +49,11 @@ struct Panel {
     return {static_cast<const char*>(matrix.panels) + index * matrix.num_lines() * kBytesPerLine};
   }
 
+  INLINE void skip(int num_lines) {
+    weights += num_lines * kBytesPerLine;
+    upcoming += num_lines * upcoming_stride;
+  }
+
   INLINE void get(std::ptrdiff_t k, Vec (&w)[kMatmulVecs]) const {
     const char* at = weights + k * kBytesPerLine;
     UNROLL
@@ -90,10 +95,12 @@ INLINE void read_row(const Matrix& table, int row, const Take& take) {
     };
     for (int k = 0; k < table.num_inputs; ++k) {
       if constexpr (format.value == Format::kInt8) {
-        constexpr int kGroupInputs = kGroupBlocks * kBlockInputs;
         const int group = k / kGroupInputs;
         const float scale = std::bit_cast<float>(word(group * (kGroupInputs / 4 + 1)));
         take(k, scale * (static_cast<float>(word(group + 1 + k / 4) >> k % 4 * 8 & 0xff) - 128));
+      } else if constexpr (format.value == Format::kInt16) {
+        const auto level = static_cast<int16_t>(word(1 + k / 2) >> k % 2 * 16);
+        take(k, std::bit_cast<float>(word(0)) * level);
       } else if constexpr (format.value == Format::kBFloat16Pairs) {
         take(k, std::bit_cast<float>(word(k / 2) >> k % 2 * 16 << 16));
       } else {

@@ -128,10 +128,10 @@ INLINE void with_constant(int count, const Body& body) {
   }
 }
 
-// Calls body(row) for every row, in tasks big enough to be worth handing to another thread.
+constexpr int kRowsPerTask = 8;  // enough to be worth handing to another thread
+
 template <class Body>
 void for_each_row(Member& team, int num_rows, const Body& body) {
-  constexpr int kRowsPerTask = 8;
   team.for_each(ceil_div(num_rows, kRowsPerTask), [&](int task) {
     const int end = std::min(num_rows, (task + 1) * kRowsPerTask);
     for (int row = task * kRowsPerTask; row < end; ++row) body(row);
