@@ -7,6 +7,8 @@ from typing import NamedTuple
 from tokenlift.machine import suits_cuda, this_machine
 from tokenlift.models.shapes import SHAPES
 
+_NUM_LAYERS, _NUM_ROWS, _SIZE = 20, 192, 1536  # of the trial of a CPU
+
 
 class Device(NamedTuple):
     name: str
@@ -36,14 +38,36 @@ def measure_this_machine() -> Device:
         gpu = open_device()
         return Device(gpu.name, *Roofline.measure(gpu, SHAPES["llama-3-8b"]), machine.gpu_bytes)
     torch.set_num_threads(machine.num_cores)
-    large, square = torch.ones(min(1 << 28, machine.available_bytes // 16)), torch.ones(1536, 1536)
+    large = torch.ones(min(1 << 28, machine.available_bytes // 16))
     return Device(
         f"{machine.num_cores} core(s) of this machine",
         large.nbytes / _best_s(lambda: large.dot(large)),
-        2 * len(square) ** 3 / _best_s(lambda: square @ square),
+        _kernel_flops_per_s(machine.num_cores),
         machine.available_bytes,
         is_gpu=False,
     )
+
+
+def _kernel_flops_per_s(num_threads: int) -> float:
+    """Of the engine's own matmul, which is several times as fast as torch's on some processors."""
+    import numpy as np
+    import torch
+
+    from tokenlift_kernels.cpu import CpuBackend
+    from tokenlift_kernels.ops import Ops, Rows
+
+    backend = CpuBackend(num_threads, multiplies_in_int16=True)
+    square = backend.matrix(torch.eye(_SIZE, dtype=torch.bfloat16))
+
+    def forward(ops: Ops) -> Rows:
+        rows = ops.embed(square)
+        for _ in range(_NUM_LAYERS):
+            rows = ops.linear(rows, square)
+        return rows
+
+    run = backend.record(forward, backend.state(1, _NUM_ROWS, 16), _NUM_ROWS)
+    seconds = _best_s(run(np.array([(0, 0, _NUM_ROWS, 0)], np.int32)))
+    return 2 * _NUM_LAYERS * _NUM_ROWS * _SIZE**2 / seconds
 
 
 def _best_s(work: Callable[[], object]) -> float:
