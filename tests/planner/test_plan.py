@@ -148,3 +148,9 @@ def test_calibration_predicts_a_workload_that_it_has_not_seen():
     assert got.output_tokens_per_s == pytest.approx(wanted.output_tokens_per_s, rel=0.05)
     assert got.p95_ms("ttft") == pytest.approx(wanted.p95_ms("ttft"), rel=0.1)
     assert plain.output_tokens_per_s > 1.4 * wanted.output_tokens_per_s
+
+
+def test_a_simulated_prefill_leaves_out_the_way_to_the_engine():
+    replica = replace(ON_H100, fit=Fit(*ON_H100.roofline, 0.02))
+    latency_ms = simulate(replica, {}, prompt_tokens=3000, output_tokens=2).latency_ms
+    assert latency_ms["ttft"].mean - latency_ms["prefill"].mean == pytest.approx(20, abs=0.01)

@@ -75,5 +75,7 @@ def _schedule(record: Record) -> Schedule:
 
 
 def _signature(figures: Figures) -> _Vector:
-    means = [spread.mean if (spread := figures.latency_ms[k]) else 1 for k in ("ttft", "tpot")]
+    """Prefill tells the cost of a prompt's tokens from the wait before them."""
+    spreads = [figures.latency_ms[name] for name in ("ttft", "prefill", "tpot")]
+    means = [spread.mean if spread else 1 for spread in spreads]
     return np.log(np.maximum([figures.duration_s, *means], 1e-6))

@@ -82,6 +82,17 @@ class Replica:
             pair=2 * model.num_layers * model.num_heads * model.head_size * product_s,
         )
 
+    @property
+    def first_estimates(self) -> Terms:
+        """What its engine believes at first: it times a step and a token, and infers the rest."""
+        if not self.fit:
+            return self.roofline
+        step, token, logit_row, key, pair = self.roofline
+        memory, compute = self.fit.step / step, self.fit.token / token
+        return Terms(
+            self.fit.step, self.fit.token, compute * logit_row, memory * key, compute * pair
+        )
+
     def step_s(self, work: Terms) -> float:
         if self.fit:
             return self.fit.step_s(work)

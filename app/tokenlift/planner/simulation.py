@@ -12,7 +12,7 @@ from tokenlift.bench.schedule import Call, Schedule
 from tokenlift.config import Settings
 from tokenlift.engine.batcher import Batcher
 from tokenlift.engine.budget import Pace
-from tokenlift.engine.cost import StepCost, Terms, work_of
+from tokenlift.engine.cost import StepCost, work_of
 from tokenlift.engine.policy import Policy
 from tokenlift.engine.sequence import Batch, Sample
 from tokenlift.errors import SetupError
@@ -47,6 +47,7 @@ class _Flight:
     result: Result
     then: Callable[[], object]
     decoder: _Decoder | None = None
+    first_step_at: float = 0.0
 
 
 class Simulation:
@@ -172,7 +173,7 @@ class Simulation:
         page_size, most = (GPU_PAGE_SIZE, GPU_STEP_TOKENS)
         if not replica.device.is_gpu:
             page_size, most = cpu.PAGE_SIZE, cpu.STEP_TOKENS
-        cost = StepCost(Terms(*replica.fit[:5]) if replica.fit else replica.roofline)
+        cost = StepCost(replica.first_estimates)
         pace = Pace(cost, *settings.slo.seconds, step_tokens(settings, most))
         num_pages, has_cache = -(-self._cache_tokens // page_size), settings.engine.prefix_cache
         return _Decoder(
@@ -198,6 +199,9 @@ class Simulation:
     def _land(self, decoder: _Decoder, batch: Batch, step_s: float) -> None:
         self.busy_s += step_s
         decoder.cost.observe(batch, step_s)
+        for chunk in batch:
+            if (flight := self._flights.get(chunk.sequence.request.id)) and chunk.is_first:
+                flight.first_step_at = self.now - step_s
         progress = decoder.batcher.commit([_ANY_TOKEN * chunk.num_logits for chunk in batch])
         for one in progress:
             self._take(one)
@@ -214,6 +218,7 @@ class Simulation:
         elif flight := self._flights.get(progress.request_id):
             if not flight.result.token_times:
                 flight.result.num_cached_tokens = progress.num_cached_tokens
+                flight.result.timings["prefill_ms"] = 1000 * (self.now - flight.first_step_at)
             flight.result.token_times.append(self.now)
             if progress.finish:
                 self._end(progress.request_id, "completed")
