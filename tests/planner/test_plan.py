@@ -133,16 +133,31 @@ def test_the_fewest_replicas_that_meet_the_slo_are_found(plan):
     assert re.search(rf"min_replicas: {found['replicas']}\b", plan(line))
 
 
+RECORDED = read_record(Path(__file__).parents[1] / "bench/record-1.json")
+
+
+def record_of(replica, users, length):
+    flags = {"concurrency": users, "prompt_tokens": length, "output_tokens": 20}
+    figures = dict(simulate(replica, settings_of(RECORDED).model_dump(), **flags))
+    workload = load_workload(None, flags).model_dump(mode="json")
+    return RECORDED.model_copy(update={**figures, "workload": workload})
+
+
+def test_a_machine_that_drifts_between_records_does_not_make_keys_free():
+    usual, quick = (
+        replace(ON_H100, fit=Fit(*(factor * s for s in ON_H100.roofline), 0.02))
+        for factor in (1, 0.85)
+    )
+    records = [record_of(usual, 1, 50), record_of(usual, 32, 50), record_of(quick, 2, 3000)]
+    fitted, _ = calibrate(ON_H100, records)
+    assert fitted.fit.key == pytest.approx(usual.fit.key, rel=0.2)
+
+
 def test_calibration_predicts_a_workload_that_it_has_not_seen():
-    recorded = read_record(Path(__file__).parents[1] / "bench/record-1.json")
-    args = settings_of(recorded).model_dump()
+    args = settings_of(RECORDED).model_dump()
     slower = [factor * s for factor, s in zip([1.5, 3, 9, 2, 2], ON_H100.roofline, strict=True)]
-    true, records = replace(ON_H100, fit=Fit(*slower, 0.02)), []
-    for users, length in [(1, 50), (32, 50), (2, 3000)]:
-        flags = {"concurrency": users, "prompt_tokens": length, "output_tokens": 20}
-        workload = load_workload(None, flags).model_dump(mode="json")
-        figures = dict(simulate(true, args, **flags))
-        records.append(recorded.model_copy(update={**figures, "workload": workload}))
+    true = replace(ON_H100, fit=Fit(*slower, 0.02))
+    records = [record_of(true, *shape) for shape in [(1, 50), (32, 50), (2, 3000)]]
     fitted, _ = calibrate(ON_H100, records)
     wanted, got, plain = (simulate(one, args, name="chat8") for one in (true, fitted, ON_H100))
     assert got.output_tokens_per_s == pytest.approx(wanted.output_tokens_per_s, rel=0.05)

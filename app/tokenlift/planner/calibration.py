@@ -19,6 +19,9 @@ from tokenlift.planner.simulation import Simulation
 NUM_ROUNDS = 5
 _NUDGE = 0.15  # large, because a simulation moves in jumps
 _PULL = 0.03  # toward the roofline, which settles what the records don't exercise
+# Keys and weights come from the same memory. Few workloads read enough keys to time them through
+# a machine's noise, so their cost is held near the weights' for each byte.
+_TIE = 0.5
 _FIRST_REQUEST_S = 0.01
 
 _Vector = NDArray[np.float64]
@@ -49,7 +52,9 @@ def calibrate(
         for schedule, settings, num_replicas in runs:
             results = Simulation(fitted, settings, num_replicas).play(schedule)
             simulated.append(_signature(summarize(results, schedule.workload, None)))
-        return np.concatenate([np.concatenate(simulated) - measured, _PULL * (logs - start)])
+        moved = Fit(*(logs - start))
+        priors = [*(_PULL * one for one in moved), _TIE * (moved.key - moved.step)]
+        return np.concatenate([np.concatenate(simulated) - measured, priors])
 
     # Gauss-Newton on logarithms, so that every cost stays positive.
     logs, left = start, errors(start)

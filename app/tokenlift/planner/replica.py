@@ -12,7 +12,7 @@ from tokenlift.planner.devices import Device
 BYTES_PER_WEIGHT = {"none": None, "int8": 1.0, "int4": 0.5}
 _BANDWIDTH_SHARE, _COMPUTE_SHARE, _MEMORY_SHARE = 0.8, 0.6, 0.9
 _OVERHEAD_S = 0.0002
-_OVERLAP = 3
+_OVERLAP = 2
 
 
 class Fit(NamedTuple):
