@@ -1,19 +1,26 @@
+import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.client import Stream, eventually
 from tests.servers import BIN, launch, serve_run, write_config
+from tokenlift.cli.config_file import default_text, serve_mode
 from tokenlift.config import parse_settings
 from tokenlift.deployments.status import _greet
 from tokenlift.sizing import make_plan
 
 
-def tokenlift_serve(folder):
-    return launch(lambda home, port: [BIN / "tokenlift", "serve", folder, "--port", str(port)])
+def tokenlift_serve(folder, **variables):
+    return launch(
+        lambda home, port: [BIN / "tokenlift", "serve", folder, "--port", str(port)], **variables
+    )
 
 
 @pytest.mark.parametrize(
@@ -51,6 +58,26 @@ def test_a_decoder_that_cannot_start_says_why_and_ends_the_command(tmp_path):
     with tokenlift_serve(tmp_path) as server:
         assert server.process.wait(240) == 1
         assert "lack model.norm.weight" in server.log
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray brings HAProxy only on Linux")
+def test_a_proxy_that_cannot_start_is_reported_in_plain_words(tiny_model):
+    with tokenlift_serve(tiny_model, RAY_SERVE_HAPROXY_BINARY_PATH="/bin/false") as server:
+        assert server.process.wait(240) == 1
+        assert f"proxy failed to start on 127.0.0.1:{server.port}" in server.log
+        assert "in serve_until_interrupted" not in server.log
+
+
+def test_a_slow_proxy_is_not_killed_while_the_start_still_waits_for_it():
+    code = (
+        "from ray.serve._private.constants import *;"
+        "print(PROXY_HEALTH_CHECK_UNHEALTHY_THRESHOLD * PROXY_READY_CHECK_TIMEOUT_S,"
+        " HTTP_PROXY_TIMEOUT)"
+    )
+    variables = os.environ | serve_mode(yaml.safe_load(default_text()))
+    printed = subprocess.check_output([sys.executable, "-c", code], env=variables)
+    killed_after_s, awaited_s = map(float, printed.split())
+    assert killed_after_s >= awaited_s
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ controller_options:
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"   # a frozen replica is replaced, not drained
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"   # Ray's polling takes cores from the engine
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"   # or a busy machine's proxy is killed as it starts
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "600"   # streams outlive a change of Ingresses this long
       RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "120"   # closes a connection that neither sends nor reads
       # While HAProxy splices a request's body, it misses that the client has left. Ray has no

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.config import ControllerOptions
 
 from tokenlift.deployments.application import bind
@@ -28,10 +29,7 @@ def serve_until_interrupted(
     try:
         ray.init(address="local", runtime_env={"env_vars": dict(variables)})
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's own
-        serve.start(
-            http_options={"host": host, "port": port},
-            controller_options=ControllerOptions(runtime_env={"env_vars": dict(variables)}),
-        )
+        _start_proxy(host, port, variables)
         try:
             serve.run(bind(plan), name=_NAME, logging_config={"enable_access_log": False})
         except RuntimeError:
@@ -46,6 +44,19 @@ def serve_until_interrupted(
         for stop in _STOPS:  # a stop cut short would leave processes
             signal.signal(stop, signal.SIG_IGN)
         ray.shutdown()
+
+
+def _start_proxy(host: str, port: int, variables: Mapping[str, str]) -> None:
+    try:
+        serve.start(
+            http_options={"host": host, "port": port},
+            controller_options=ControllerOptions(runtime_env={"env_vars": dict(variables)}),
+        )
+    except (RayError, TimeoutError) as error:
+        cause = str(getattr(error, "cause", error)).strip().rpartition("\n")[2]
+        raise SetupError(
+            f"Ray Serve's proxy failed to start on {host}:{port}, or took too long: {cause}"
+        ) from None
 
 
 async def _stop(grace_s: float) -> None:
