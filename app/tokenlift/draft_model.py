@@ -1,5 +1,7 @@
 """Finds the draft model, and checks that its token ids mean what the target's do."""
 
+from dataclasses import replace
+
 from tokenlift.config import ModelSettings, Settings
 from tokenlift.errors import SetupError
 from tokenlift.models.spec import ModelSpec, describe_model
@@ -26,6 +28,8 @@ def describe_draft_model(settings: Settings, target: ModelSpec) -> ModelSpec | N
             f"{settings.model.id} in {len(differing):,} token(s). Token {first} is {there} in the "
             f"first and {here} in the second. Choose a smaller model of the same family."
         )
+    if settings.engine.device == "cpu" and not draft.why_fallback:
+        return replace(draft, quantization="int8")  # it guesses faster, and decides no token
     return draft
 
 

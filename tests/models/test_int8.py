@@ -9,6 +9,7 @@ from tests.models import variants
 from tests.models.test_parity import errors
 from tokenlift.bench.quality import PROSE
 from tokenlift.config import parse_settings
+from tokenlift.draft_model import describe_draft_model
 from tokenlift.engine.start import start_engine
 from tokenlift.errors import SetupError
 from tokenlift.machine import Machine
@@ -75,6 +76,21 @@ def test_both_models_take_half_the_memory_and_no_stream_moves_to_other_weights(t
     assert small.model.weight_bytes / whole.model.weight_bytes == pytest.approx(0.5156, abs=1e-3)
     assert small.draft_model.weight_bytes == small.model.weight_bytes
     assert small.build.weights != whole.build.weights
+
+
+def test_a_cpu_drafts_in_int8_for_any_target_and_a_gpu_only_for_one_in_int8(tiny_model):
+    drafts = {"method": "draft", "draft_model": str(tiny_model)}
+    plan = plan_of(tiny_model, None, drafts, quantization="none")
+    assert plan.draft_model.is_int8 and not plan.model.is_int8
+    for quantization in ("none", "int8"):
+        model = {"id": str(tiny_model), "quantization": quantization}
+        on_gpu = {"model": model, "engine": {"device": "cuda"}, "speculation": drafts}
+        assert describe_draft_model(parse_settings(on_gpu), plan.model).quantization == quantization
+
+
+def test_a_draft_model_on_the_fallback_keeps_its_weights(tiny_model, tmp_path):
+    drafts = {"method": "draft", "draft_model": str(variants.save(tmp_path, "mixtral"))}
+    assert not plan_of(tiny_model, None, drafts, quantization="none").draft_model.is_int8
 
 
 def test_the_fallback_refuses_it_with_the_reason(tmp_path):
