@@ -129,7 +129,12 @@ def _download_description(repo: str, revision: str | None) -> Path:
         wanted = [name for name in _DESCRIPTION if name in names]
         # A model's own code is fetched with it, and runs only under model.trust_remote_code.
         wanted += [name for name in names if name.endswith(".py") and "/" not in name]
-        return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=wanted))
+        # The first file decides the commit. snapshot_download would take it from the model's
+        # metadata, which on a mirror can name a newer one than the mirror holds.
+        folder = Path(hub.hf_hub_download(repo, "config.json", revision=revision)).parent
+        for name in wanted:
+            hub.hf_hub_download(repo, name, revision=folder.name)
+        return folder
 
 
 @contextlib.contextmanager
