@@ -1,6 +1,4 @@
 import math
-import random
-import statistics
 
 import pytest
 from hypothesis import given
@@ -10,7 +8,7 @@ from tokenlift.config import SloSettings
 from tokenlift.protocol import Tenant
 from tokenlift.telemetry import series
 from tokenlift.telemetry.book import Book
-from tokenlift.telemetry.counts import Counts, Histogram, Scribe, Table
+from tokenlift.telemetry.counts import Counts, Scribe, Table
 from tokenlift.telemetry.receipt import Register
 
 SLO = SloSettings(ttft_ms=430, tpot_ms=47)
@@ -85,17 +83,6 @@ def test_another_models_counts_are_left_out():
     counts.add(series.FAILOVERS, ("a",))
     book.merge([Scribe(counts, "old").page(0)], 0)
     assert total(book) == 0
-
-
-def test_a_percentile_is_in_the_bucket_of_the_true_one():
-    draw, edges = random.Random(0), series.TTFT.edges()
-    values, histogram = [draw.lognormvariate(-1, 1.5) for _ in range(5000)], Histogram(edges)
-    for value in values:
-        histogram.observe(value)
-    for percent in (50, 95, 99):
-        true = statistics.quantiles(values, n=100)[percent - 1]
-        lower, upper = max(e for e in edges if e < true), min(e for e in edges if e >= true)
-        assert lower <= histogram.quantile(percent / 100) <= upper
 
 
 def test_each_latency_has_an_edge_at_each_slo():

@@ -19,7 +19,7 @@ from tokenlift.sizing import Plan
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Table
 from tokenlift.telemetry.diagnosis import diagnose
-from tokenlift.telemetry.exposition import counts_text, gauges_text
+from tokenlift.telemetry.exposition import counts_text, gauges_text, percentiles_text
 from tokenlift.telemetry.facts import server_facts, settled_settings
 from tokenlift.telemetry.history import LONGEST_WINDOW_S
 from tokenlift.telemetry.monitor import Cluster, Monitor
@@ -36,14 +36,14 @@ _PAGE_HEADERS = {
 }
 _WRITING_SHARE = 0.05  # of the time, at most, goes to writing out counts for eager scrapers
 _SHARED_LOOK_S = 0.4  # consoles that ask within this time get the same look at the Decoders
-_RATES_S = 10
+_RATES_S, _PERCENTILES_S = 10, 60
 
 _Look = tuple[Census | None, Mapping[str, Sequence[Lane]]]
 
 
 class _Text(NamedTuple):
     body: asyncio.Future[bytes]
-    num_changes: int
+    version: tuple[int, float]  # of the counts, and of the history
     begun_at: float
 
 
@@ -102,23 +102,26 @@ class Operations:
         return census, await self._cluster.lanes() if census and census.reports else {}
 
     def _counts_text(self, tenant: str | None) -> asyncio.Future[bytes]:
-        book, text, now = self._monitor.book, self._texts.get(tenant), time.monotonic()
+        book, history = self._monitor.book, self._monitor.history
+        text, now = self._texts.get(tenant), time.monotonic()
+        version = book.num_changes, history.noted_at
         if text is None or (
-            text.num_changes != book.num_changes
+            text.version != version
             and text.body.done()
             and now - text.begun_at > self._writing_s / _WRITING_SHARE
         ):
-            cells = dict(book.total.cells)
+            cells, recent = dict(book.total.cells), history.window(_PERCENTILES_S, tenant).table
+            slos_s, model = self._plan.settings.slo.seconds, self._plan.served_name
 
             def write() -> bytes:
                 started = time.thread_time()
-                table = Table(cells, self._plan.settings.slo.seconds, tenant)
-                body = counts_text(table, self._plan.served_name)
+                body = counts_text(Table(cells, slos_s, tenant), model)
+                body += percentiles_text(recent, model)
                 self._writing_s = time.thread_time() - started
                 return body
 
             body = asyncio.get_running_loop().run_in_executor(None, write)
-            text = self._texts[tenant] = _Text(body, book.num_changes, now)
+            text = self._texts[tenant] = _Text(body, version, now)
         return text.body
 
 

@@ -20,5 +20,8 @@ export const count = (number) => Math.round(number).toLocaleString("en");
 
 export const percent = (share) => `${Math.round(100 * share)}%`;
 
+// Three significant digits, so that rounding adds little to a percentile's error.
+const figure = (number) => (number < 100 ? Number(number.toPrecision(3)) : Math.round(number));
+
 export const duration = (seconds) =>
-  seconds < 0.9995 ? `${Math.round(1000 * seconds)} ms` : `${seconds.toFixed(1)} s`;
+  seconds < 0.9995 ? `${figure(1000 * seconds)} ms` : `${figure(seconds)} s`;

@@ -1,52 +1,16 @@
 """Counters and histograms as one sparse table, which adds up across processes."""
 
-import bisect
-import math
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from tokenlift.protocol import Cell, Page
+from tokenlift.telemetry.histogram import Histogram, edge_of
 from tokenlift.telemetry.series import Series
 
 SUM = -1.0  # in place of a bucket's edge: a counter's value, or the sum of a histogram's
 QUIET_S = 600.0  # a page that stays the same for this long is never changed again
-
-
-class Histogram:
-    def __init__(self, edges: Sequence[float]) -> None:
-        self.edges = edges
-        self.counts = [0.0] * len(edges)
-        self.sum = 0.0
-
-    def observe(self, value: float, count: int = 1) -> None:
-        self.counts[bisect.bisect_left(self.edges, value)] += count
-        self.sum += value * count
-
-    def add_cell(self, edge: float, value: float) -> None:
-        """An edge that an earlier SLO made counts toward the next."""
-        if edge == SUM:
-            self.sum += value
-        else:
-            self.counts[bisect.bisect_left(self.edges, edge)] += value
-
-    @property
-    def count(self) -> float:
-        return sum(self.counts)
-
-    @property
-    def mean(self) -> float:
-        return self.sum / max(1, self.count)
-
-    def quantile(self, share: float) -> float:
-        """By Prometheus's rule: a bucket's values are spread evenly over it. 0 if it is empty."""
-        rank, lower = share * self.count, 0.0
-        for edge, count in zip(self.edges, self.counts, strict=True):
-            if count and rank <= count:
-                return lower if edge == math.inf else lower + (edge - lower) * rank / count
-            rank, lower = rank - count, edge
-        return 0.0
 
 
 class Counts:
@@ -62,13 +26,12 @@ class Counts:
     def observe(
         self, series: Series, labels: tuple[str, ...], edges: Sequence[float], value: float
     ) -> None:
-        self.cells[series.name, labels, edges[bisect.bisect_left(edges, value)]] += 1
+        self.cells[series.name, labels, edge_of(value, edges)] += 1
         self.add(series, labels, value)
 
     def add_histogram(self, series: Series, labels: tuple[str, ...], histogram: Histogram) -> None:
-        for edge, count in zip(histogram.edges, histogram.counts, strict=True):
-            if count:
-                self.cells[series.name, labels, edge] += count
+        for edge, count in histogram.counts.items():
+            self.cells[series.name, labels, edge] += count
         self.add(series, labels, histogram.sum)
 
     def update(self, cells: Mapping[Cell, float]) -> None:
@@ -101,10 +64,13 @@ class Table:
         return self.totals(series, *labels)[tuple(labels.values())]
 
     def histograms(self, series: Series, *by: str) -> defaultdict[tuple[str, ...], Histogram]:
-        edges = series.edges(self._slos_s)
-        found = defaultdict[tuple[str, ...], Histogram](lambda: Histogram(edges))
+        edges, is_whole = series.edges(self._slos_s), not series.is_time
+        found = defaultdict[tuple[str, ...], Histogram](lambda: Histogram(edges, is_whole))
         for labels, edge, value in self._select(series, by):
-            found[labels].add_cell(edge, value)
+            if edge == SUM:
+                found[labels].sum += value
+            else:
+                found[labels].counts[edge] += value
         return found
 
     def histogram(self, series: Series) -> Histogram:

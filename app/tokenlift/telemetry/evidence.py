@@ -10,7 +10,9 @@ _LEAST_QUEUED_READINGS = 3
 
 
 def duration(seconds: float) -> str:
-    return f"{1000 * seconds:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+    """With three significant digits, so that rounding adds little to a percentile's error."""
+    value, unit = (1000 * seconds, "ms") if seconds < 0.9995 else (seconds, "s")
+    return f"{value:.3g} {unit}" if value < 100 else f"{value:.0f} {unit}"
 
 
 class Evidence:

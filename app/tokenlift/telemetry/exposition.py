@@ -21,10 +21,22 @@ _ALIASES = {
     "requests_running": "vllm:num_requests_running",
     "kv_cache_usage_ratio": "vllm:kv_cache_usage_perc",
 }
+# Percentiles can't be added up, so there is a series for each split that the dashboard shows.
+_SPLITS: dict[series.Series, list[tuple[str, ...]]] = {
+    one: [(), ("tenant",)] for one in series.LATENCIES
+}
+_SPLITS[series.TTFT] += [("prompt_length",), ("tenant", "prompt_length")]
+_SPLITS[series.END_TO_END] += [("output_length",), ("tenant", "output_length")]
 
 
 def counts_text(table: Table, model: str) -> bytes:
     return generate_latest(_Families([_family(one, table, model) for one in series.ALL]))
+
+
+def percentiles_text(recent: Table, model: str) -> bytes:
+    """Prometheus could only interpolate these inside the wide `le` buckets."""
+    histograms = (one for one in series.ALL if one.ladder)
+    return generate_latest(_Families([_percentiles(one, recent, model) for one in histograms]))
 
 
 def gauges_text(census: Census | None, recent: Sequence[Moment], plan: Plan) -> bytes:
@@ -69,9 +81,21 @@ def _family(one: series.Series, table: Table, model: str) -> Metric:
     for values, histogram in table.histograms(one, *one.labels).items():
         edges, counts = (
             map(floatToGoString, histogram.edges),
-            itertools.accumulate(histogram.counts),
+            itertools.accumulate(histogram.published_counts()),
         )
         family.add_metric([model, *values], list(zip(edges, counts, strict=True)), histogram.sum)
+    return family
+
+
+def _percentiles(one: series.Series, table: Table, model: str) -> Metric:
+    meaning = f"{one.meaning} Percentiles of the last minute."
+    family = GaugeMetricFamily(f"tokenlift_recent_{one.name}", meaning)
+    for by in _SPLITS.get(one, [()]):
+        for values, histogram in table.histograms(one, *by).items():
+            labels = {"model": model, **dict(zip(by, values, strict=True))}
+            for share in series.SHARES if histogram.count else ():
+                own = {**labels, "percentile": f"{100 * share:.0f}"}
+                family.add_sample(family.name, own, histogram.quantile(share))
     return family
 
 

@@ -1,15 +1,16 @@
 """The last few minutes, second by second."""
 
 import statistics
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tokenlift.protocol import Cell, Census
 from tokenlift.telemetry import series
-from tokenlift.telemetry.counts import SUM, Counts, Table
+from tokenlift.telemetry.counts import SUM, Table
 
 LONGEST_WINDOW_S = 300
+_MAX_SLIDING_SUMS = 8
 
 
 class Reading(NamedTuple):
@@ -77,24 +78,55 @@ class Window(NamedTuple):
         return [moment.reading for moment in self.moments if moment.reading]
 
 
+class _SlidingSum:
+    """The news of a window. A poll pays only for the moments that have entered or left it."""
+
+    def __init__(self) -> None:
+        self._moments: dict[float, Moment] = {}
+        self._cells: dict[Cell, float] = {}
+        self._num_terms = Counter[Cell]()
+
+    def of(self, moments: Sequence[Moment]) -> Mapping[Cell, float]:
+        before, self._moments = self._moments, {moment.at: moment for moment in moments}
+        for at in before.keys() - self._moments.keys():
+            self._add(before[at], -1)
+        for at in sorted(self._moments.keys() - before.keys()):
+            self._add(self._moments[at], 1)
+        return self._cells
+
+    def _add(self, moment: Moment, sign: int) -> None:
+        cells, num_terms = self._cells, self._num_terms
+        for cell, value in moment.news.items():
+            if count := num_terms.get(cell, 0) + sign:
+                cells[cell], num_terms[cell] = cells.get(cell, 0.0) + sign * value, count
+            else:
+                del cells[cell], num_terms[cell]
+
+
 class History:
     def __init__(self, slos_s: Sequence[float], now: float) -> None:
+        self.noted_at = now
         self._slos_s = slos_s
         self._moments: deque[Moment] = deque()
-        self._noted_at = now
+        self._sums: dict[Hashable, _SlidingSum] = {}
 
     def note(self, census: Census | None, news: Mapping[Cell, float], now: float) -> None:
         reading = Reading.of(census) if census else None
-        self._moments.append(Moment(now, now - self._noted_at, reading, news))
-        self._noted_at = now
+        self._moments.append(Moment(now, now - self.noted_at, reading, news))
+        self.noted_at = now
         while now - self._moments[0].at > LONGEST_WINDOW_S:
             self._moments.popleft()
 
     def last(self, seconds: float) -> list[Moment]:
-        return [one for one in self._moments if self._noted_at - one.at + one.seconds / 2 < seconds]
+        return [one for one in self._moments if self.noted_at - one.at + one.seconds / 2 < seconds]
 
     def window(self, seconds: float, tenant: str | None = None) -> Window:
-        moments, counts = self.last(seconds), Counts()
-        for moment in moments:
-            counts.update(moment.news)
-        return Window(moments, Table(counts.cells, self._slos_s, tenant))
+        moments = self.last(seconds)
+        return Window(moments, self._table(seconds, moments, tenant))
+
+    def _table(self, kind: Hashable, moments: Sequence[Moment], tenant: str | None) -> Table:
+        """Windows of one kind share a sum."""
+        if kind not in self._sums and len(self._sums) >= _MAX_SLIDING_SUMS:
+            self._sums.clear()
+        cells = self._sums.setdefault(kind, _SlidingSum()).of(moments)
+        return Table(cells, self._slos_s, tenant)

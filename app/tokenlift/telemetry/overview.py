@@ -6,8 +6,9 @@ from typing import Any
 from tokenlift.protocol import Census, Lane, Report
 from tokenlift.sizing import Plan
 from tokenlift.telemetry import series
-from tokenlift.telemetry.counts import Histogram, Table
+from tokenlift.telemetry.counts import Table
 from tokenlift.telemetry.diagnosis import diagnose
+from tokenlift.telemetry.histogram import Histogram
 from tokenlift.telemetry.history import Reading, Window, tokens_per_s
 from tokenlift.telemetry.receipt import tenant_label
 
@@ -106,4 +107,4 @@ def _cohorts(table: Table, by: str) -> list[Json]:
 
 
 def _percentiles(histogram: Histogram) -> list[float] | None:
-    return [histogram.quantile(share) for share in (0.5, 0.95, 0.99)] if histogram.count else None
+    return [histogram.quantile(share) for share in series.SHARES] if histogram.count else None

@@ -7,7 +7,8 @@ from typing import Literal
 from tokenlift.config import SloSettings
 from tokenlift.protocol import Tenant
 from tokenlift.telemetry import series
-from tokenlift.telemetry.counts import Counts, Histogram
+from tokenlift.telemetry.counts import Counts
+from tokenlift.telemetry.histogram import Histogram
 
 Outcome = Literal["completed", "refused", "cancelled", "failed", "invalid"]
 Verdict = Literal["met", "missed", "none"]

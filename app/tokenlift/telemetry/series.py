@@ -12,10 +12,14 @@ class Series(NamedTuple):
     name: str
     meaning: str
     labels: tuple[str, ...] = ()
-    ladder: tuple[float, ...] = ()  # a histogram's bucket edges
+    ladder: tuple[float, ...] = ()  # a histogram's `le` buckets
+
+    @property
+    def is_time(self) -> bool:
+        return self.name.endswith("_seconds")
 
     def edges(self, slos_s: Sequence[float] = ()) -> tuple[float, ...]:
-        extra = slos_s if self.name.endswith("_seconds") else ()
+        extra = slos_s if self.is_time else ()
         return tuple(sorted({*self.ladder, *extra, math.inf}))
 
 
@@ -44,6 +48,8 @@ class Bands:
 PROMPT_BANDS = Bands(128, 512, 2048, 8192)
 OUTPUT_BANDS = Bands(64, 512)
 BATCH_BANDS = Bands(1, 2, 4, 8, 16, 32, 64, 128)
+
+SHARES = (0.5, 0.95, 0.99)  # the percentiles that are shown
 
 _TENANT = ("tenant",)
 COHORT = ("tenant", "priority", "prompt_length", "output_length")
