@@ -46,8 +46,19 @@ class Watched(Simulation):
             self._note_a_second()
         return self
 
-    def diagnosis(self):
-        return diagnose(self.history.window(60), self.settings)
+    def idle(self, seconds):
+        return self.offer(1e-9, seconds)
+
+    def drain(self):
+        while self._receipts:
+            self.idle(1)
+        return self
+
+    def diagnosis(self, window_s=60):
+        return diagnose(self.history.busy_window(window_s), self.settings)
+
+    def causes(self, window_s=60):
+        return [finding.pattern for finding in self.diagnosis(window_s).findings]
 
     def _note_a_second(self):
         for counts in (self.counts, *(meter.counts for meter in self._meters.values())):
@@ -194,3 +205,58 @@ def test_a_fault_is_named_even_while_requests_meet_the_slo():
     assert (finding.pattern, finding.figures) == ("faults", ["3 request(s) lost their Decoder."])
     watched.history.note(None, {}, watched.now + 1)
     assert "The Scheduler doesn't answer." in watched.diagnosis().findings[0].figures
+
+
+PATIENT = ANYONE._replace(max_wait_s=600)
+
+
+def overloaded(idle_before_s=0):
+    """Short prompts pile up behind a long one, which itself finds the server empty."""
+    watched = Watched(places=16, slo={"tpot_ms": 500}).idle(idle_before_s)
+    watched.send(PATIENT, prompt=3000, output=1500)
+    watched.idle(1).send(PATIENT, prompt=100, output=20, count=120)
+    return watched
+
+
+def test_an_overload_keeps_its_cause_and_its_figures_while_idle_time_follows():
+    watched = overloaded().drain()
+    findings = watched.diagnosis().findings
+    assert watched.causes() == ["saturation"]
+    ended_at = watched.now
+    while watched.idle(1).now < ended_at + 59:
+        assert watched.diagnosis().findings == findings
+    assert watched.idle(2).diagnosis() == ("All is well. No request ended in the last 60 s.", [])
+
+
+def test_an_overload_keeps_its_cause_while_a_few_requests_break_the_idle_time():
+    watched = overloaded().drain()
+    for _ in range(11):
+        watched.send(ANYONE, output=5)
+        assert watched.idle(5).causes() == ["saturation"]
+
+
+def test_idle_time_before_an_overload_changes_neither_its_cause_nor_its_throughput():
+    def throughput(watched):
+        (finding,) = watched.drain().diagnosis(300).findings
+        return finding.pattern, int(re.search(r"wrote (\d+)", str(finding.figures))[1])
+
+    pattern, tokens_per_s = throughput(overloaded())
+    assert throughput(overloaded(100)) == (pattern, pytest.approx(tokens_per_s, rel=0.05))
+
+
+def test_the_utilization_of_the_idle_time_before_a_short_overload_is_left_out():
+    watched = Watched(places=16).idle(5)
+    watched.send(PATIENT, count=66)
+    assert watched.drain().causes() == ["saturation"]
+
+
+@pytest.mark.parametrize("window_s", [5, 20, 60])
+def test_prefill_is_never_blamed_beside_a_longer_wait_in_the_queue(window_s):
+    watched, blamed = overloaded(), set()
+    for _ in range(50):
+        blamed.update(watched.idle(1).causes(window_s))
+        for finding in watched.diagnosis(window_s).findings:
+            waits = re.findall(r"([\d.]+) s in the queue, and", str(finding.figures))
+            prefills = re.findall(r"([\d.]+) s of prefill", str(finding.figures))
+            assert max(map(float, waits), default=0) <= max(map(float, prefills), default=0)
+    assert "saturation" in blamed and "idle_device" not in blamed

@@ -18,7 +18,7 @@ from tokenlift.protocol import Census, Lane, Unavailable
 from tokenlift.sizing import Plan
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Table
-from tokenlift.telemetry.diagnosis import diagnose
+from tokenlift.telemetry.diagnosis import Diagnosis, diagnose
 from tokenlift.telemetry.exposition import counts_text, gauges_text, percentiles_text
 from tokenlift.telemetry.facts import server_facts, settled_settings
 from tokenlift.telemetry.history import LONGEST_WINDOW_S
@@ -76,8 +76,7 @@ class Operations:
         if _confined_to(request):
             message = "The diagnosis needs the key of a tenant that has `operator: true`."
             raise ApiError(message, status=403, code="not_an_operator")
-        window = self._monitor.history.window(_window_s(request))
-        return JSONResponse(diagnose(window, self._plan.settings).to_json())
+        return JSONResponse(self._diagnose(_window_s(request)).to_json())
 
     async def server_info(self, request: Request) -> Response:
         """The version, the weights and the hardware; and, for an operator, the settings."""
@@ -88,13 +87,17 @@ class Operations:
     async def console_state(self, request: Request) -> Response:
         if (by := request.query_params.get("by", "prompt_length")) not in series.COHORT:
             raise ApiError(f"by must be one of {', '.join(series.COHORT)}.", "by")
-        tenant = _confined_to(request)
-        window = self._monitor.history.window(_window_s(request), tenant)
+        tenant, window_s = _confined_to(request), _window_s(request)
+        window = self._monitor.history.window(window_s, tenant)
+        diagnosis = None if tenant else self._diagnose(window_s)
         is_stale = time.monotonic() - self._looked_at > _SHARED_LOOK_S
         if self._look is None or (self._look.done() and is_stale):
             self._look, self._looked_at = asyncio.create_task(self._take_a_look()), time.monotonic()
         census, lanes = await asyncio.shield(self._look)
-        return JSONResponse(overview(self._plan, census, lanes, window, by, tenant))
+        return JSONResponse(overview(self._plan, census, lanes, window, by, tenant, diagnosis))
+
+    def _diagnose(self, window_s: int) -> Diagnosis:
+        return diagnose(self._monitor.history.busy_window(window_s), self._plan.settings)
 
     async def _take_a_look(self) -> _Look:
         census = await self._monitor.refresh(self._cluster)

@@ -1,11 +1,12 @@
 """Names what is wrong, the figures that show it, and the setting to try."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tokenlift.config import Settings
 from tokenlift.telemetry import series
 from tokenlift.telemetry.evidence import Evidence, duration
-from tokenlift.telemetry.history import Window, tokens_per_s
+from tokenlift.telemetry.history import BusyWindow, Moment, Reading, tokens_per_s
 
 _BUSY = 0.7  # utilization
 _FULL = 0.85  # of the places, or of the cache
@@ -13,6 +14,12 @@ _TOLERATED_MISSES = 0.05
 _TOLERATED_PREEMPTIONS = 0.02  # for each request
 _LEAST_FOR_A_TAIL = 20  # requests
 _MORE_DECODERS = "autoscaling.max_replicas, on more devices"
+_FOR_BURSTS = (
+    "Bursts queue. Raise autoscaling.min_replicas, give the tenant that can't wait a higher "
+    "priority, or refuse sooner with a lower scheduling.max_queue_wait_s."
+)
+
+_Mean = Callable[[Callable[[Reading], float]], float]  # `while_active` or `while_queued`
 
 
 class Finding(NamedTuple):
@@ -30,7 +37,7 @@ class Diagnosis(NamedTuple):
         return {"summary": self.summary, "findings": [one._asdict() for one in self.findings]}
 
 
-def diagnose(window: Window, settings: Settings) -> Diagnosis:
+def diagnose(window: BusyWindow, settings: Settings) -> Diagnosis:
     e = Evidence(window, settings)
     waiting = _cache_pressure(e) or _idle_device(e) or _saturation(e) or _long_prompts(e)
     pace = _slow_model(e) or _crowded_batch(e)
@@ -47,12 +54,12 @@ def diagnose(window: Window, settings: Settings) -> Diagnosis:
 
 
 def _faults(e: Evidence) -> Finding | None:
-    last = e.window.moments[-1].reading if e.window.moments else None
+    last = e.window.latest.reading if e.window.latest else None
     is_missing = last and not last.num_decoders and e.settings.autoscaling.min_replicas
     num_failed = e.table.total(series.REQUESTS, outcome="failed")
     num_moved = e.table.total(series.FAILOVERS)
     signs = {
-        "The Scheduler doesn't answer.": e.window.moments and not last,
+        "The Scheduler doesn't answer.": e.window.latest and not last,
         "No Decoder is up.": is_missing,
         f"{num_failed:.0f} request(s) failed.": num_failed,
         f"{num_moved:.0f} request(s) lost their Decoder.": num_moved,
@@ -69,10 +76,11 @@ def _cache_pressure(e: Evidence) -> Finding | None:
     is_shut = e.has_a_standing_queue and not _are_places_full(e)
     if not (is_preempting or (is_shut and e.while_queued(lambda r: r.cache_share) > _FULL)):
         return None
+    mean_of = e.while_queued if e.has_a_standing_queue else e.while_active
     figures = [
         f"{num_preempted:.0f} preemption(s) for want of pages, while {e.ttft.count:.0f} requests "
         "ended. Each makes a stream stop and be computed again.",
-        f"The cache was {e.while_active(lambda r: r.cache_share):.0%} full, with {_places(e)}.",
+        f"The cache was {mean_of(lambda r: r.cache_share):.0%} full, with {_places(mean_of)}.",
         *(e.describe_queue() if e.has_a_standing_queue else ()),
     ]
     advice = "Raise engine.kv_cache_tokens. If there is no memory, lower engine.max_batch_size."
@@ -83,13 +91,14 @@ def _idle_device(e: Evidence) -> Finding | None:
     if not (e.has_a_standing_queue and (cause := _why_idle(e))):
         return None
     figures = [*e.describe_queue(), cause[0]]
-    return Finding("idle_device", "Requests queue while the device idles", figures, cause[1])
+    return Finding("idle_device", "Requests queue while the device has room", figures, cause[1])
 
 
 def _why_idle(e: Evidence) -> tuple[str, str] | None:
     scheduling, engine = e.settings.scheduling, e.settings.engine
     utilization = e.while_queued(lambda r: r.utilization)
-    busy = f"The device was {utilization:.0%} busy, with {_places(e)}."
+    places = _places(e.while_queued)
+    busy = f"The device was {utilization:.0%} busy, with {places}."
     if e.while_queued(lambda r: r.num_decoders > 0) < 0.5:
         return "Most of that time, no Decoder was up.", "Raise autoscaling.min_replicas."
     if e.while_queued(lambda r: r.num_capped / r.num_waiting) > 0.5 and not _are_places_full(e):
@@ -107,7 +116,7 @@ def _why_idle(e: Evidence) -> tuple[str, str] | None:
     has_slack = e.gaps.mean < max(e.tpot_slo_s, 1.5 * e.one_row_s)
     if _are_places_full(e) and work_share < 0.5 and has_slack and engine.max_batch_size != "slo":
         figure = (
-            f"With {_places(e)}, only {work_share:.0%} of the device's time went to tokens. The "
+            f"With {places}, only {work_share:.0%} of the device's time went to tokens. The "
             "rest went to reading weights, which a larger batch would share."
         )
         return figure, f"Raise engine.max_batch_size from {engine.num_places}, or set it to slo."
@@ -120,8 +129,8 @@ def _saturation(e: Evidence) -> Finding | None:
     utilization = e.while_queued(lambda r: r.utilization)
     figures = [
         *e.describe_queue(),
-        f"The device was {utilization:.0%} busy, with {_places(e)}.",
-        _throughput(e),
+        f"The device was {utilization:.0%} busy, with {_places(e.while_queued)}.",
+        _throughput(e.queued),
     ]
     advice = f"Raise {_MORE_DECODERS}. To refuse sooner, lower scheduling.max_queue_wait_s."
     return Finding("saturation", "More is asked than the Decoders can do", figures, advice)
@@ -137,7 +146,10 @@ def _long_prompts(e: Evidence) -> Finding | None:
         return None
     short, long = bands[0], bands[-1]
     prefill_s = prefills[long].mean
-    if firsts[long].mean <= e.ttft_slo_s or prefill_s < 2 * queues[long].mean:
+    late = [band for band in bands if firsts[band].mean > e.ttft_slo_s]
+    if long not in late or any(prefill_s < 2 * queues[band].mean for band in bands):
+        return None
+    if any(prefills[band].mean < queues[band].mean for band in late):
         return None
     if short != long and prefill_s < 1.5 * prefills[short].mean:
         return None
@@ -197,19 +209,23 @@ def _crowded_batch(e: Evidence) -> Finding | None:
 def _bad_tail(e: Evidence) -> Finding | None:
     if e.ttft.count < _LEAST_FOR_A_TAIL or e.while_active(lambda r: r.utilization) < _BUSY:
         return None
-    bursts = (
-        "Bursts queue. Raise autoscaling.min_replicas, give the tenant that can't wait a higher "
-        "priority, or refuse sooner with a lower scheduling.max_queue_wait_s."
-    )
+    is_queued = e.queue.quantile(0.99) > e.prefill.quantile(0.99)
+    prefills = "Some prompts take long to prefill. Put what prompts share at their start."
     stalls = "Some steps are long. Lower engine.max_step_tokens or engine.max_batch_size."
     for latency, histogram, slo_s, what, advice in [
-        (series.TTFT, e.ttft, e.ttft_slo_s, "The first token", bursts),
+        (
+            series.TTFT,
+            e.ttft,
+            e.ttft_slo_s,
+            "The first token",
+            _FOR_BURSTS if is_queued else prefills,
+        ),
         (series.GAPS, e.gaps, e.tpot_slo_s, "The next token", stalls),
     ]:
         p50_s, p99_s = histogram.quantile(0.5), histogram.quantile(0.99)
         if p50_s <= slo_s and p99_s > 2 * slo_s:
             figures = [
-                _throughput(e),
+                _throughput(e.active),
                 f"{what} takes {duration(p50_s)} at p50 and {duration(p99_s)} at p99; the SLO is "
                 f"{duration(slo_s)}.",
                 e.describe_worst_cohort(latency, 0.99),
@@ -232,6 +248,8 @@ def _misses(e: Evidence) -> Finding | None:
             _gaps(e),
         ]
     figures = figures or [f"{e.num_missed:.0f} client(s) left before a first token that was late."]
+    if e.ttft.mean > e.ttft_slo_s and e.queue.mean > e.prefill.mean:
+        return Finding("misses", "Requests queue at times, and miss the SLO", figures, _FOR_BURSTS)
     advice = "If it goes on, look for other work on the machine, or loosen the settings under slo."
     return Finding("misses", "Requests miss the SLO, in no clear pattern", figures, advice)
 
@@ -240,11 +258,8 @@ def _are_places_full(e: Evidence) -> bool:
     return e.while_queued(lambda r: r.num_running / max(1, r.num_places)) > _FULL
 
 
-def _places(e: Evidence) -> str:
-    running, places = (
-        e.while_active(lambda r: r.num_running),
-        e.while_active(lambda r: r.num_places),
-    )
+def _places(mean_of: _Mean) -> str:
+    running, places = mean_of(lambda r: r.num_running), mean_of(lambda r: r.num_places)
     return f"{running:.0f} of {places:.0f} places taken"
 
 
@@ -255,6 +270,6 @@ def _gaps(e: Evidence) -> str:
     )
 
 
-def _throughput(e: Evidence) -> str:
-    read, written = (tokens_per_s(e.window.moments, phase) for phase in ("prefill", "decode"))
+def _throughput(moments: Sequence[Moment]) -> str:
+    read, written = (tokens_per_s(moments, phase) for phase in ("prefill", "decode"))
     return f"The Decoders read {read:,.0f} and wrote {written:,.0f} tokens a second."

@@ -27,6 +27,10 @@ class Reading(NamedTuple):
     work_share: float
     one_row_s: float
 
+    @property
+    def has_requests(self) -> bool:
+        return bool(self.num_waiting or self.num_running)
+
     @classmethod
     def of(cls, census: Census) -> "Reading":
         reports = census.reports
@@ -57,6 +61,8 @@ class Moment(NamedTuple):
     seconds: float  # since the one before
     reading: Reading | None  # None while the Scheduler doesn't answer
     news: Mapping[Cell, float]
+    is_busy: bool  # a request was in the server, or something was counted
+    follows_idle: bool  # the reading before this one had no request
 
 
 def tokens_per_s(moments: Sequence[Moment], phase: str) -> float:
@@ -70,12 +76,18 @@ class Window(NamedTuple):
     table: Table
 
     @property
-    def seconds(self) -> float:
-        return sum(moment.seconds for moment in self.moments)
-
-    @property
     def readings(self) -> list[Reading]:
         return [moment.reading for moment in self.moments if moment.reading]
+
+
+class BusyWindow(NamedTuple):
+    """What a diagnosis looks at. It has no idle moments, and stays the same while they pass."""
+
+    moments: list[Moment]
+    table: Table
+    earlier: list[Moment]  # busy ones too, in which its first requests may have waited
+    latest: Moment | None  # busy or not
+    seconds: float  # how far back it reaches from now
 
 
 class _SlidingSum:
@@ -112,9 +124,13 @@ class History:
 
     def note(self, census: Census | None, news: Mapping[Cell, float], now: float) -> None:
         reading = Reading.of(census) if census else None
-        self._moments.append(Moment(now, now - self.noted_at, reading, news))
+        previous = self._moments[-1].reading if self._moments else None
+        is_busy = bool(reading and reading.has_requests) or any(news.values())
+        follows_idle = not (previous and previous.has_requests)
+        self._moments.append(Moment(now, now - self.noted_at, reading, news, is_busy, follows_idle))
         self.noted_at = now
-        while now - self._moments[0].at > LONGEST_WINDOW_S:
+        needed_from = min([now - LONGEST_WINDOW_S, *(m.at for m in self._busy(LONGEST_WINDOW_S))])
+        while self._moments[0].at < needed_from:
             self._moments.popleft()
 
     def last(self, seconds: float) -> list[Moment]:
@@ -123,6 +139,33 @@ class History:
     def window(self, seconds: float, tenant: str | None = None) -> Window:
         moments = self.last(seconds)
         return Window(moments, self._table(seconds, moments, tenant))
+
+    def busy_window(self, seconds: float) -> BusyWindow:
+        moments = self._busy(seconds)
+        reach_s, earlier = sum(moment.seconds for moment in self.last(seconds)), []
+        if moments:
+            reach_s = max(reach_s, self.noted_at - moments[0].at + moments[0].seconds)
+            earlier = [one for one in self._moments if one.is_busy and one.at < moments[0].at]
+        table = self._table(("busy", seconds), moments, None)
+        latest = self._moments[-1] if self._moments else None
+        return BusyWindow(moments, table, earlier, latest, reach_s)
+
+    def _busy(self, seconds: float) -> list[Moment]:
+        """The last busy moments, up to `seconds` of them. Empty after as many idle ones.
+
+        A run of busy moments leaves the window whole, once its end is `seconds` before the last
+        busy moment. Cut in two, an overload would show long waits and not the queue behind them.
+        """
+        taken, taken_s, is_in_run = list[Moment](), 0.0, False
+        for moment in reversed(self._moments):
+            age_s = (taken[0].at if taken else self.noted_at) - moment.at + moment.seconds / 2
+            is_too_old = age_s >= seconds and not (is_in_run and moment.is_busy)
+            if is_too_old or (taken and taken_s + moment.seconds / 2 >= seconds):
+                break
+            if is_in_run := moment.is_busy:
+                taken.append(moment)
+                taken_s += moment.seconds
+        return taken[::-1]
 
     def _table(self, kind: Hashable, moments: Sequence[Moment], tenant: str | None) -> Table:
         """Windows of one kind share a sum."""

@@ -7,7 +7,7 @@ from tokenlift.protocol import Census, Lane, Report
 from tokenlift.sizing import Plan
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Table
-from tokenlift.telemetry.diagnosis import diagnose
+from tokenlift.telemetry.diagnosis import Diagnosis
 from tokenlift.telemetry.histogram import Histogram
 from tokenlift.telemetry.history import Reading, Window, tokens_per_s
 from tokenlift.telemetry.receipt import tenant_label
@@ -26,6 +26,7 @@ def overview(
     window: Window,
     by: str,
     tenant: str | None,
+    diagnosis: Diagnosis | None = None,
 ) -> Json:
     """`window` has been narrowed to `tenant` already."""
 
@@ -37,7 +38,7 @@ def overview(
         "model": plan.served_name,
         "tenant": tenant,
         "slo": dict(zip(("ttft", "gap"), plan.settings.slo.seconds, strict=True)),
-        "diagnosis": None if tenant else diagnose(window, plan.settings).to_json(),
+        "diagnosis": diagnosis.to_json() if diagnosis else None,
         "now": Reading.of(census)._asdict(),
         "num_ingresses": census.num_ingresses,
         "trends": _trends(window),
