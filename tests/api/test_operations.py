@@ -19,7 +19,7 @@ def shared(make_server, monkeypatch):
     """A server on which each of three tenants has been served."""
     names = ["ops", "alice", 'b"ob\n']
     for index in range(3):
-        monkeypatch.setenv(f"KEY_{index}", f"key-{index}")
+        monkeypatch.setenv(f"KEY_{index}", f"api-key-{index}")
     tenants = [
         {"name": name, "api_key_env": f"KEY_{index}", "operator": index == 0}
         for index, name in enumerate(names)
@@ -27,7 +27,7 @@ def shared(make_server, monkeypatch):
     server = make_server(tenants=tenants)
     for index in range(3):
         body = {"prompt": "a", "max_tokens": 1 + index, "ignore_eos": True}
-        server.call("/v1/completions", body, headers={"x-api-key": f"key-{index}"})
+        server.call("/v1/completions", body, headers={"x-api-key": f"api-key-{index}"})
     return server
 
 
@@ -88,7 +88,7 @@ def test_no_label_comes_from_a_request(make_server):
 
 
 def test_only_an_operator_is_told_the_settings_and_nobody_where_keys_are(shared):
-    told = [shared.call("/server_info", headers={"x-api-key": f"key-{n}"}) for n in range(2)]
+    told = [shared.call("/server_info", headers={"x-api-key": f"api-key-{n}"}) for n in range(2)]
     assert [tenant["name"] for tenant in told[0].json["settings"]["tenants"]][:2] == [
         "ops",
         "alice",
@@ -96,6 +96,25 @@ def test_only_an_operator_is_told_the_settings_and_nobody_where_keys_are(shared)
     assert "KEY_" not in told[0].text and "key-" not in told[0].text
     assert told[1].json["settings"] is None and told[1].json["replicas"] == 1
     assert shared.call("/server_info").status == 401
+
+
+def test_a_tenant_learns_nothing_of_the_model_behind_a_served_name(
+    make_server, tiny_model, monkeypatch
+):
+    tenants = [{"name": n, "api_key_env": n, "operator": n == "ops"} for n in ("ops", "guest")]
+    for tenant in tenants:
+        monkeypatch.setenv(tenant["name"], f"api-key-{tenant['name']}")
+    model = {"served_name": "house", "chat_template": "{{ messages[0].content }} house rules"}
+    server = make_server(model=model, tenants=tenants, metrics={"require_key": False})
+
+    def told(name):
+        paths = ["/server_info", "/metrics", "/console/state", "/diagnosis", "/"]
+        answers = [server.call(path, headers={"x-api-key": f"api-key-{name}"}) for path in paths]
+        assert all(one.headers["cache-control"] == "no-store" for one in answers[:3])
+        secrets = [tiny_model.name, "house rules", server.plan.model.files_identity]
+        return [any(secret in answer.text for answer in answers) for secret in secrets]
+
+    assert (told("ops"), told("guest")) == ([True] * 3, [False] * 3)
 
 
 def test_the_gateways_aliases_are_there(server):
@@ -139,16 +158,17 @@ def test_only_an_operator_sees_other_tenants(shared):
     def state(key):
         return shared.call("/console/state?by=tenant", headers={"x-api-key": key})
 
-    eventually(lambda: len(state("key-0").json["cohorts"]) == 3)
-    assert Metrics(shared, "key-0")("output_tokens_total", tenant='b"ob\n') == 3
-    assert len(state("key-0").json["decoders"][0]["lanes"]) == 3
-    own, metrics = state("key-1"), Metrics(shared, "key-1")
+    eventually(lambda: len(state("api-key-0").json["cohorts"]) == 3)
+    assert Metrics(shared, "api-key-0")("output_tokens_total", tenant='b"ob\n') == 3
+    assert len(state("api-key-0").json["decoders"][0]["lanes"]) == 3
+    own, metrics = state("api-key-1"), Metrics(shared, "api-key-1")
     assert [cohort["name"] for cohort in own.json["cohorts"]] == ["alice"]
     assert len(own.json["decoders"][0]["lanes"]) == 1 and own.json["diagnosis"] is None
     assert metrics("output_tokens_total") == 2
+    assert metrics("recent_request_duration_seconds", tenant="alice") > 0
     for text in (own.text, metrics.text):
         assert '"ops"' not in text and json.dumps('b"ob\n') not in text
-    assert shared.call("/diagnosis", headers={"x-api-key": "key-1"}).status == 403
+    assert shared.call("/diagnosis", headers={"x-api-key": "api-key-1"}).status == 403
 
 
 @pytest.mark.parametrize("query", ["window_s=4", "window_s=301", "window_s=%C2%B2", "by=user"])
@@ -184,9 +204,9 @@ def test_diagnose_says_what_it_lacks(shared, capsys, monkeypatch):
         assert main(["diagnose", *arguments]) == 1
         return capsys.readouterr().err
 
-    monkeypatch.setenv("TOKENLIFT_API_KEY", "key-1")
+    monkeypatch.setenv("TOKENLIFT_API_KEY", "api-key-1")
     assert "operator: true" in complaint(shared.url)
-    monkeypatch.setenv("TOKENLIFT_API_KEY", "key-0")
+    monkeypatch.setenv("TOKENLIFT_API_KEY", "api-key-0")
     assert "from 5 to 300" in complaint(shared.url, "--window", "1")
     assert "Is it a Tokenlift server" in complaint(f"{shared.url}/elsewhere")
     assert "no http" in complaint("file:///nowhere")

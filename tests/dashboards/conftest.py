@@ -1,15 +1,19 @@
 import contextlib
+import shutil
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from tests import tiny
 from tests.client import Stream
 from tests.cluster.conftest import PACED
 from tests.servers import serve_run
 
+expect.set_options(timeout=60_000)
+
 NUM_PLACES = 4
 MARKUP = '<img src="x" id="injected">'
-TENANTS = {"ops": "ops-key", MARKUP: "guest-key"}
+TENANTS = {"ops": "operator-key", MARKUP: "guest-key", "lone": "lone-key"}
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +34,25 @@ def server(tmp_path_factory):
     ) as started:
         started.wait_for_log("Ready: ")
         yield started
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium")
+    assert path, "these tests need chromium on the PATH"
+    no_other_host = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=path,
+            args=[no_other_host],
+            ignore_default_args=["--disable-back-forward-cache"],
+        )
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+    return page.locator(".message.assistant").last
 
 
 @contextlib.contextmanager

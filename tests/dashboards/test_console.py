@@ -1,30 +1,18 @@
 """The console, in headless Chromium."""
 
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.dashboards.conftest import MARKUP, NUM_PLACES, load
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium")
-    assert path, "these tests need chromium on the PATH"
-    no_other_host = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=[no_other_host])
+from tests.dashboards.conftest import MARKUP, NUM_PLACES, load, say
 
 
 @pytest.fixture
 def console(browser, server):
     faults, urls = [], []
 
-    def sign_in(key="ops-key", **options):
+    def sign_in(key="operator-key", **options):
         page = browser.new_page(**options)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: urls.append(request.url))
@@ -39,12 +27,6 @@ def console(browser, server):
     assert not faults and all(url.startswith(server.url) and "-key" not in url for url in urls)
 
 
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.get_by_label("Message").press("Enter")
-    return page.locator(".message.assistant").last
-
-
 def test_a_chat_streams_the_apis_reply_and_markup_stays_text(console, server):
     page = console()
     page.get_by_label("Temperature").fill("0")
@@ -52,7 +34,7 @@ def test_a_chat_streams_the_apis_reply_and_markup_stays_text(console, server):
     expect(reply).to_contain_text(re.compile(r"first token \d.*\d tok/s"))
     expect(page.get_by_role("button", name="Send")).to_be_visible(timeout=60_000)
     ask = {"messages": [{"role": "user", "content": MARKUP}], "temperature": 0}
-    answer = server.call("/v1/chat/completions", ask, headers={"x-api-key": "ops-key"}).json
+    answer = server.call("/v1/chat/completions", ask, headers={"x-api-key": "operator-key"}).json
     assert reply.locator(".text").text_content() == answer["choices"][0]["message"]["content"] != ""
     expect(page.locator(".message.user")).to_have_text(MARKUP)
     expect(page.locator("#injected")).to_have_count(0)
@@ -77,7 +59,7 @@ def test_under_load_lanes_fill_and_a_chat_is_told_its_place_and_its_degradation(
 
 
 def test_only_an_operator_sees_other_tenants_and_the_diagnosis(console, server):
-    for key in ("ops-key", "guest-key"):
+    for key in ("operator-key", "guest-key"):
         with load(server, 1, 5, key) as (stream,):
             stream.result()
     operator, guest = console(), console("guest-key")

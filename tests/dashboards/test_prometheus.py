@@ -41,7 +41,7 @@ def query(server, tmp_path_factory):
     ]:
         text = text.replace(old, new)
     (folder / "prometheus.yaml").write_text(text)
-    (folder / "tokenlift-key").write_text("ops-key\n")
+    (folder / "tokenlift-key").write_text("operator-key\n")
     shutil.copy(FOLDER / "alerts.yaml", folder)
 
     def ask(expression):
@@ -61,7 +61,7 @@ def query(server, tmp_path_factory):
             for _ in range(2):  # a rate needs a series to be there before it grows
                 with load(server, 6, 100) as streams:
                     assert all(stream.result() for stream in streams)
-                ended = [Metrics(server, "ops-key")("requests_total")]
+                ended = [Metrics(server, "operator-key")("requests_total")]
                 eventually(lambda ended=ended: ask("sum(tokenlift_requests_total)") >= ended)
             yield ask
         finally:
@@ -79,6 +79,19 @@ def test_every_query_of_the_dashboard_returns_data(query):
         assert query(f'{name}{{{label}!=""}}')
 
 
+def test_the_dashboards_percentiles_are_within_5_percent_of_the_replies_own(query, server):
+    key = {"x-api-key": "lone-key"}
+    body = {"prompt": "a", "max_tokens": 60, "ignore_eos": True}
+    replies = [server.call("/v1/completions", body, headers=key).json for _ in range(3)]
+    longest_s = max(sum(reply["timings"].values()) for reply in replies) / 1000
+    (panel,) = (one for one in DASHBOARD["panels"] if one["title"].startswith("Whole reply"))
+    expression = panel["targets"][0]["expr"].replace("$model", "tiny")
+    own = expression.replace("$tenant", "lone").replace("$__rate_interval", "5m")
+    eventually(lambda: query(own) == [pytest.approx(longest_s, rel=0.05)])
+    everybody = expression.replace("$tenant", ".*")
+    assert query(f"max(count by (output_length) ({everybody}))") == [1]
+
+
 def test_every_alert_reads_series_that_exist_and_says_what_to_do(query):
     for rule in RULES:
         selectors = re.findall(r"(?:\bup|tokenlift_\w+)(?:\{.*?\})?", rule["expr"])
@@ -88,7 +101,7 @@ def test_every_alert_reads_series_that_exist_and_says_what_to_do(query):
 
 
 def test_promtool_accepts_the_metrics_but_for_the_colon_that_the_aliases_must_have(server, query):
-    text = Metrics(server, "ops-key").text
+    text = Metrics(server, "operator-key").text
     own = "".join(line for line in text.splitlines(keepends=True) if "vllm:" not in line)
     assert promtool("check", "metrics", text=own).returncode == 0
     complaints = promtool("check", "metrics", text=text).stderr.splitlines()

@@ -34,6 +34,7 @@ _PAGE_HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
+_PRIVATE = {"cache-control": "no-store"}  # a cache would hand one key's answer to the next
 _WRITING_SHARE = 0.05  # of the time, at most, goes to writing out counts for eager scrapers
 _SHARED_LOOK_S = 0.4  # consoles that ask within this time get the same look at the Decoders
 _RATES_S, _PERCENTILES_S = 10, 60
@@ -69,20 +70,24 @@ class Operations:
             raise Unavailable("The Scheduler doesn't answer.")
         gauges = gauges_text(census, self._monitor.history.last(_RATES_S), self._plan)
         counts = await asyncio.shield(self._counts_text(_confined_to(request)))
-        return Response(gauges + counts, media_type=CONTENT_TYPE_LATEST)
+        return Response(gauges + counts, headers=_PRIVATE, media_type=CONTENT_TYPE_LATEST)
 
     async def diagnosis(self, request: Request) -> Response:
         """What has been wrong in the last `window_s` seconds (60), and the setting to try."""
         if _confined_to(request):
             message = "The diagnosis needs the key of a tenant that has `operator: true`."
             raise ApiError(message, status=403, code="not_an_operator")
-        return JSONResponse(self._diagnose(_window_s(request)).to_json())
+        return JSONResponse(self._diagnose(_window_s(request)).to_json(), headers=_PRIVATE)
 
     async def server_info(self, request: Request) -> Response:
         """The version, the weights and the hardware; and, for an operator, the settings."""
         census = await self._monitor.refresh(self._cluster)
-        settings = None if _confined_to(request) else settled_settings(self._plan, census)
-        return JSONResponse({**server_facts(self._plan, census), "settings": settings})
+        info = {**server_facts(self._plan, census), "settings": None}
+        if not _confined_to(request):
+            info["settings"] = settled_settings(self._plan, census)
+        elif self._plan.settings.model.served_name:
+            info["model_revision"] = None  # a commit's hash is enough to find the model on the hub
+        return JSONResponse(info, headers=_PRIVATE)
 
     async def console_state(self, request: Request) -> Response:
         if (by := request.query_params.get("by", "prompt_length")) not in series.COHORT:
@@ -94,7 +99,8 @@ class Operations:
         if self._look is None or (self._look.done() and is_stale):
             self._look, self._looked_at = asyncio.create_task(self._take_a_look()), time.monotonic()
         census, lanes = await asyncio.shield(self._look)
-        return JSONResponse(overview(self._plan, census, lanes, window, by, tenant, diagnosis))
+        state = overview(self._plan, census, lanes, window, by, tenant, diagnosis)
+        return JSONResponse({**state, "viewer": request.scope["tenant"].name}, headers=_PRIVATE)
 
     def _diagnose(self, window_s: int) -> Diagnosis:
         return diagnose(self._monitor.history.busy_window(window_s), self._plan.settings)

@@ -4,7 +4,7 @@ import "./chat.js";
 import { showCohorts } from "./cohorts.js";
 import { byId } from "./dom.js";
 import { showDecoders } from "./lanes.js";
-import { call, key } from "./server.js";
+import { call, key, restartWith, takeComplaint } from "./server.js";
 import { showDiagnosis, showTiles } from "./summary.js";
 
 // Each poll takes processor time from a busy Decoder, most of all where the browser shares its machine.
@@ -13,6 +13,7 @@ const BUSY = 0.85;
 const main = document.querySelector("main");
 let timer;
 let numPolls = 0;
+let viewer = null; // the tenant to whom this page has shown something
 
 async function poll() {
   clearTimeout(timer);
@@ -23,7 +24,12 @@ async function poll() {
     .then((response) => response.json())
     .catch((error) => error);
   if (number !== numPolls) return;
-  if (answer.status === 401) return askForKey(key.get() ? "That key is not known." : "");
+  if (answer.status === 401) {
+    if (key) return restartWith(null, "That key is not known.");
+    return viewer === null ? askForKey() : restartWith(null);
+  }
+  // The key has passed to another tenant, or the server no longer has tenants.
+  if (!(answer instanceof Error) && answer.viewer !== (viewer ??= answer.viewer)) return restartWith(key);
   const isBusy = answer.decoders?.some((one) => one.utilization > BUSY);
   timer = setTimeout(poll, isBusy ? PERIOD_MS.busy : PERIOD_MS.calm);
   main.classList.toggle("stale", answer instanceof Error);
@@ -34,7 +40,7 @@ async function poll() {
 function show(state) {
   main.hidden = false;
   byId("sign-in").hidden = true;
-  byId("sign-out").hidden = !key.get();
+  byId("sign-out").hidden = !key;
   byId("model").textContent = state.model;
   const { num_decoders: numDecoders } = state.now;
   if (!state.num_ingresses) showHealth("bad", "The Scheduler doesn't answer");
@@ -53,13 +59,9 @@ function showHealth(tone, text) {
   Object.assign(byId("health"), { className: `pill ${tone}`, textContent: text });
 }
 
-function askForKey(complaint) {
-  clearTimeout(timer);
-  numPolls++;
-  key.forget();
-  main.hidden = byId("sign-out").hidden = true;
+function askForKey() {
   byId("sign-in").hidden = false;
-  byId("key-error").textContent = complaint;
+  byId("key-error").textContent ||= takeComplaint();
   showHealth("dim", "Locked");
   byId("key").focus();
 }
@@ -68,14 +70,10 @@ byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   const text = byId("key").value.trim();
   byId("key").value = "";
-  if (!/^[!-~]+$/.test(text)) return askForKey("A key has only ASCII characters, and no spaces.");
-  key.set(text);
-  poll();
+  if (/^[!-~]+$/.test(text)) restartWith(text);
+  else byId("key-error").textContent = "A key has only ASCII characters, and no spaces.";
 });
-byId("sign-out").addEventListener("click", () => {
-  byId("clear").click();
-  askForKey("");
-});
+byId("sign-out").addEventListener("click", () => restartWith(null));
 byId("window").addEventListener("change", poll);
 byId("by").addEventListener("change", poll);
 document.addEventListener("visibilitychange", poll);
