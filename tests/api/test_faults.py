@@ -41,7 +41,7 @@ class Bystander:
                 return
 
 
-def test_a_failure_in_a_step_ends_that_request_with_an_error_frame(server, monkeypatch):
+def test_a_failure_in_a_step_ends_that_request_with_an_error_frame(server, monkeypatch, caplog):
     advance = Sequence.advance
 
     def faulty(sequence, chunk, samples):
@@ -55,6 +55,13 @@ def test_a_failure_in_a_step_ends_that_request_with_an_error_frame(server, monke
         unstreamed = server.complete([13], ignore_eos=True)
     assert len(chunks) == 3 and last == unstreamed.json and unstreamed.status == 500
     assert last["error"]["type"] == "server_error" and "planted" in last["error"]["message"]
+    assert "in faulty" in caplog.text, "the log has the traceback"
+
+
+def test_a_failure_to_start_a_request_is_logged(server, monkeypatch, caplog):
+    monkeypatch.setattr(Sequence, "__init__", lambda *args: {}["planted"])
+    assert server.complete().status == 500
+    assert "KeyError: 'planted'" in caplog.text
 
 
 @pytest.mark.parametrize(("error", "status"), [(Refused("full"), 429), (Unavailable("gone"), 503)])
@@ -94,7 +101,7 @@ def test_a_client_that_stops_reading_is_dropped(make_server):
     ask = {"prompt": "a", "n": 128, "max_tokens": 1000, "ignore_eos": True, "stream": True}
     body = json.dumps({**ask, "logprobs": 20}).encode()
     with Bystander(server), socket.create_connection(("127.0.0.1", server.port)) as stalled:
-        head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
         stalled.sendall(head % len(body) + body)
 
         def own():

@@ -46,9 +46,9 @@ def test_a_seed_or_several_choices_exempt_a_request(saturated, ask):
 
 
 def test_a_tenant_can_be_exempt(saturated, monkeypatch):
-    monkeypatch.setenv("KEY", "k")
+    monkeypatch.setenv("KEY", "a-secret")
     server = saturated(tenants=[{"name": "a", "api_key_env": "KEY", "breaker_exempt": True}])
-    answer = server.call("/v1/completions", {"prompt": "a"}, headers={"x-api-key": "k"})
+    answer = server.call("/v1/completions", {"prompt": "a"}, headers={"x-api-key": "a-secret"})
     assert answer.status == 200 and "degraded" not in answer.json
 
 

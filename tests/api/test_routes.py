@@ -11,13 +11,15 @@ from tokenlift.config import parse_settings
 from tokenlift.sizing import make_plan
 
 
-def test_models_lists_each_name_with_its_root_and_context(server, tiny_model):
+def test_models_lists_each_name_with_its_context_and_hides_the_folder(server, tiny_model):
     cards = server.call("/v1/models").json["data"]
     assert [(c["id"], c["root"], c["max_model_len"]) for c in cards] == [
-        ("tiny", str(tiny_model), 1024),
-        ("gpt-4o", str(tiny_model), 1024),
+        ("tiny", "tiny", 1024),
+        ("gpt-4o", "tiny", 1024),
     ]
     assert server.call("/v1/models/tiny").json == cards[0]
+    for answer in [server.call("/v1/models/other"), server.chat(model="other")]:
+        assert answer.status == 404 and str(tiny_model) not in answer.text
 
 
 def test_tokenizing_agrees_with_transformers_and_comes_back(server, tiny_model):

@@ -148,7 +148,7 @@ def test_a_grammar_is_compiled_once(server, monkeypatch):
 
 def test_one_tenants_grammars_keep_no_other_waiting(make_server, monkeypatch):
     for name in "AB":
-        monkeypatch.setenv(name, name)
+        monkeypatch.setenv(name, 8 * name)
     server = make_server(tenants=[{"name": name, "api_key_env": name} for name in "AB"])
     check, gate, started = grammars._check, threading.Event(), []
 
@@ -160,7 +160,7 @@ def test_one_tenants_grammars_keep_no_other_waiting(make_server, monkeypatch):
 
     def send(key, regex):
         body = {"prompt": "a", "structured_outputs": {"regex": regex}}
-        return server.send("/v1/completions", body, headers={"x-api-key": key})
+        return server.send("/v1/completions", body, headers={"x-api-key": 8 * key})
 
     monkeypatch.setattr(grammars, "_check", held_up)
     flood = [send("A", str(number)) for number in range(20)]

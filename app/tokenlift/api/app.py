@@ -23,10 +23,11 @@ from tokenlift.api.generation import Decoders
 from tokenlift.api.jobs import Job, chat_job, completion_job
 from tokenlift.api.openapi import describe_routes
 from tokenlift.api.operations import Operations
+from tokenlift.api.origins import OriginMiddleware, cors_origins
 from tokenlift.api.reply import Reply
 from tokenlift.api.schemas import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody
 from tokenlift.api.served import ServedModel
-from tokenlift.protocol import Refused, Unavailable
+from tokenlift.protocol import Refused, Tenant, Unavailable
 from tokenlift.telemetry.monitor import Monitor
 
 _LARGE_BODY_BYTES = 64 << 10
@@ -36,7 +37,11 @@ _Result = TypeVar("_Result")
 
 
 def create_app(
-    model: ServedModel, decoders: Decoders, closing: Closing, monitor: Monitor
+    model: ServedModel,
+    decoders: Decoders,
+    closing: Closing,
+    monitor: Monitor,
+    is_on_loopback: bool = True,
 ) -> Starlette:
     @contextlib.asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
@@ -45,8 +50,8 @@ def create_app(
         following.cancel()
         await monitor.refresh(decoders)  # hands over the last counts
 
-    middleware = []
-    if origins := model.plan.settings.ingress.cors_origins:
+    middleware = [Middleware(OriginMiddleware, model.plan.settings, is_on_loopback)]
+    if origins := cors_origins(model.plan.settings):
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         options: dict[str, Any] = {"allow_origins": origins, **everything}
         middleware.append(Middleware(CORSMiddleware, **options))
@@ -90,10 +95,12 @@ class _Routes:
             Route("/openapi.json", self.openapi),
         ]
 
-    def _post(self, path: str, schema: type[_Body], handle: Callable[[_Body], Response]) -> Route:
+    def _post(
+        self, path: str, schema: type[_Body], handle: Callable[[_Body, Tenant], Response]
+    ) -> Route:
         async def endpoint(request: Request) -> Response:
-            body = await self._read(request)
-            return await self._in_lane(body, lambda: handle(parse_body(body, schema)))
+            body, tenant = await self._read(request), request.scope["tenant"]
+            return await self._in_lane(body, lambda: handle(parse_body(body, schema), tenant))
 
         endpoint.__doc__, self._schemas[path] = handle.__doc__, schema
         return Route(path, endpoint, methods=["POST"])
@@ -141,7 +148,7 @@ class _Routes:
         """Continue one or more prompts, as OpenAI's Completions does."""
         return completion_job(body, self._model)
 
-    def tokenize(self, body: TokenizeBody) -> Response:
+    def tokenize(self, body: TokenizeBody, tenant: Tenant) -> Response:
         """The token ids of a prompt, or of a conversation."""
         model = self._model
         model.check_name(body.model)
@@ -153,10 +160,12 @@ class _Routes:
             )
         else:
             raise ApiError("Give either prompt or messages.", "prompt")
-        limit = model.plan.max_context
-        return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
+        counts = {"count": len(tokens), "max_model_len": model.plan.max_context}
+        if body.messages and not model.shows_template_to(tenant):
+            return JSONResponse(counts)  # the tokens would spell the template out
+        return JSONResponse({"tokens": tokens, **counts})
 
-    def detokenize(self, body: DetokenizeBody) -> Response:
+    def detokenize(self, body: DetokenizeBody, tenant: Tenant) -> Response:
         """The text of token ids, with control tokens written out."""
         self._model.check_name(body.model)
         self._model.check_tokens(body.tokens, "tokens")
@@ -164,8 +173,8 @@ class _Routes:
 
     async def list_models(self, request: Request) -> Response:
         """The served model, under its name and each alias."""
-        names = dict.fromkeys([self._model.names[0], *self._model.plan.settings.model.aliases])
-        return JSONResponse({"object": "list", "data": [self._card(name) for name in names]})
+        cards = [self._card(name) for name in self._model.names]
+        return JSONResponse({"object": "list", "data": cards})
 
     async def get_model(self, request: Request) -> Response:
         """The served model, under one of its names."""
@@ -178,7 +187,9 @@ class _Routes:
         pretrained, template = self._model.tokenizer.pretrained, self._model.template
         names = ("bos_token", "eos_token", "pad_token", "unk_token")
         info = {name: getattr(pretrained, name) for name in names}
-        return JSONResponse({**info, "chat_template": template and template.source})
+        is_shown = self._model.shows_template_to(request.scope["tenant"])
+        source = template.source if template and is_shown else None
+        return JSONResponse({**info, "chat_template": source})
 
     async def health(self, request: Request) -> Response:
         """Answers as long as the Ingress does, even while the model loads."""
@@ -201,7 +212,7 @@ class _Routes:
             "object": "model",
             "created": self._started_at,
             "owned_by": "tokenlift",
-            "root": self._model.plan.settings.model.id,
+            "root": self._model.plan.served_name,
             "max_model_len": self._model.plan.max_context,
         }
 

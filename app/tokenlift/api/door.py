@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenlift.api.errors import ApiError, as_api_error
-from tokenlift.api.keys import Keyring
+from tokenlift.api.keys import REREAD_PERIOD_S, Keyring
 from tokenlift.api.operations import CONSOLE_FILES
 from tokenlift.config import Settings
-from tokenlift.protocol import Unavailable
+from tokenlift.protocol import Tenant, Unavailable
 
 _FAREWELL_S = 2.0  # to write the error frames of those that didn't finish
 
@@ -46,10 +47,53 @@ class Closing:
             await asyncio.wait_for(self._is_empty.wait(), limit_s)
 
 
+class Revocations:
+    """Tells each request in progress when its key has been revoked."""
+
+    def __init__(self, keyring: Keyring) -> None:
+        self._keyring = keyring
+        self._watched: dict[asyncio.Future[ApiError], tuple[bytes, str]] = {}
+        self._missing: set[tuple[bytes, str]] = set()  # at the last check
+        self._is_check_due = False
+
+    @contextlib.contextmanager
+    def watch(self, key: bytes, tenant: Tenant) -> Iterator[asyncio.Future[ApiError]]:
+        """The future gets the error with which the request must end."""
+        revocation = asyncio.Future[ApiError]()
+        self._watched[revocation] = key, tenant.name
+        self._check_soon()
+        try:
+            yield revocation
+        finally:
+            del self._watched[revocation]
+
+    def _check_soon(self) -> None:
+        """Late enough that each check sees another reading of the key files."""
+        if self._watched and not self._is_check_due:
+            self._is_check_due = True
+            asyncio.get_running_loop().call_later(1.1 * REREAD_PERIOD_S, self._check)
+
+    def _check(self) -> None:
+        """A key file is empty for a moment while it is saved, so a key must be missing twice."""
+        self._is_check_due = False
+        self._check_soon()
+        missing = {held for held in set(self._watched.values()) if not self._is_valid(*held)}
+        revoked, self._missing = missing & self._missing, missing
+        for revocation, held in self._watched.items():
+            if held in revoked and not revocation.done():
+                message = "The API key was revoked while this request ran."
+                revocation.set_result(ApiError(message, status=401, code="invalid_api_key"))
+
+    def _is_valid(self, key: bytes, tenant_name: str) -> bool:
+        tenant = self._keyring.tenant_of(key)
+        return tenant is not None and tenant.name == tenant_name
+
+
 class Door:
     def __init__(self, app: ASGIApp, settings: Settings, closing: Closing) -> None:
         self._app = app
         self._keyring = Keyring(settings, is_strict=False)
+        self._revocations = Revocations(self._keyring)
         self._closing = closing
         # Any other path needs a key, so a new route is guarded until it is named here.
         self._open_paths = {"/health", "/ready", *CONSOLE_FILES}
@@ -59,15 +103,16 @@ class Door:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or _route_path(scope) in self._open_paths:
             return await self._app(scope, receive, send)
-        tenants = (self._keyring.tenant_of(key) for key in _offered_keys(scope))
-        scope["tenant"] = next((tenant for tenant in tenants if tenant is not None), None)
-        if scope["tenant"] is None:
+        offers = ((key, self._keyring.tenant_of(key)) for key in _offered_keys(scope))
+        key, tenant = next((offer for offer in offers if offer[1]), (b"", None))
+        if tenant is None:
             message = "The API key is missing or wrong. Send it as a bearer token, or in x-api-key."
             error = ApiError(message, status=401, code="invalid_api_key")
         elif self._closing.has_begun:
             error = as_api_error(self._closing.error)
         else:
-            with self._closing:
+            with self._closing, self._revocations.watch(key, tenant) as revocation:
+                scope["tenant"], scope["revocation"] = tenant, revocation
                 return await self._app(scope, receive, send)
         return await error.to_response()(scope, receive, send)
 

@@ -20,7 +20,7 @@ class ApiError(Exception):
         self.retry_after_s = 1
 
     def enter_in(self, receipt: Receipt) -> None:
-        outcomes: dict[int, Outcome] = {408: "cancelled", 429: "refused"}
+        outcomes: dict[int, Outcome] = {401: "cancelled", 408: "cancelled", 429: "refused"}
         receipt.outcome = outcomes.get(self.status, "failed" if self.status >= 500 else "invalid")
         receipt.error_code = self.code
 

@@ -13,7 +13,8 @@ from tokenlift.protocol import Tenant
 
 log = logging.getLogger(__name__)
 
-_REREAD_PERIOD_S = 1.0
+REREAD_PERIOD_S = 1.0
+MIN_KEY_LENGTH = 8
 
 
 def terms_of(tenant: TenantSettings, settings: Settings) -> Tenant:
@@ -34,19 +35,22 @@ class Keyring:
         """A server's start is strict. A new Ingress isn't: one tenant's file must not stop all."""
         self._settings = settings
         self._complaints: list[str] = []
+        self._keys: dict[bytes, Tenant] = {}
+        self._is_running = False
         if is_strict:
             self._read()
             if self._complaints:
                 raise SetupError("\n".join(self._complaints))
         self._reread()
+        self._is_running = True
 
     def tenant_of(self, key: bytes) -> Tenant | None:
         """Without tenants, any key or none gives the one tenant that everybody is."""
         if not self._settings.tenants:
             return Tenant(max_wait_s=self._settings.scheduling.max_queue_wait_s, is_operator=True)
-        if time.monotonic() - self._read_at > _REREAD_PERIOD_S:
+        if time.monotonic() - self._read_at > REREAD_PERIOD_S:
             self._reread()
-        digest, found = hashlib.sha256(key).digest(), None
+        digest, found = _digest(key), None
         for known, tenant in self._keys.items():  # all of them, in constant time
             if hmac.compare_digest(known, digest):
                 found = tenant
@@ -64,7 +68,11 @@ class Keyring:
         shared = set()
         for tenant in self._settings.tenants:
             for key in self._from_variable(tenant) | self._from_file(tenant):
-                digest = hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+                if len(key) < MIN_KEY_LENGTH:
+                    complaint = f"a key has under {MIN_KEY_LENGTH} characters. Make it longer."
+                    self._complain(tenant, complaint)
+                    continue
+                digest = _digest(key)
                 if other := keys.get(digest):
                     shared.add(digest)
                     self._complain(tenant, f"it shares a key with {other.name}. Give each its own.")
@@ -83,13 +91,22 @@ class Keyring:
             return set()
         try:
             data = Path(tenant.api_key_file).read_bytes()
+            age_s = time.time() - Path(tenant.api_key_file).stat().st_mtime
             text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else "not UTF-8"
             self._complain(tenant, f"can't read {tenant.api_key_file} ({reason}). Put it right.")
             return set()
         first_words = {words[0] for line in text.splitlines() if (words := line.split())}
-        return {word for word in first_words if not word.startswith("#")}
+        keys = {word for word in first_words if not word.startswith("#")}
+        if self._is_running and abs(age_s) < REREAD_PERIOD_S:
+            # The file may be half written, and then it ends with a part of a new key.
+            return {key for key in keys if not text.endswith(key) or _digest(key) in self._keys}
+        return keys
 
     def _complain(self, tenant: TenantSettings, complaint: str) -> None:
         self._complaints.append(f"Tenant {tenant.name}: {complaint}")
+
+
+def _digest(key: str | bytes) -> bytes:
+    return hashlib.sha256(os.fsencode(key)).digest()

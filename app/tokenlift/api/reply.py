@@ -57,6 +57,7 @@ class Reply(Response):
         answer = asyncio.create_task(self._answer(scope, receive, send))
         departure = asyncio.create_task(_departure(receive))
         deadline = asyncio.create_task(self._end_at_closing_time())
+        scope["revocation"].add_done_callback(lambda done: self._generation.fail(done.result()))
         try:
             await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
             if answer.done():

@@ -12,7 +12,7 @@ from tokenlift.api.errors import ApiError
 from tokenlift.api.grammars import Grammars
 from tokenlift.api.refusals import Refusals
 from tokenlift.api.schemas import Message, Prompt, ToolCall, ToolSpec
-from tokenlift.protocol import Request
+from tokenlift.protocol import Request, Tenant
 from tokenlift.sizing import Plan
 from tokenlift.text.chat import TemplateRefusal, load_template
 from tokenlift.text.phrases import WordBan, compile_ban, cursor_after
@@ -24,7 +24,7 @@ class ServedModel:
     def __init__(self, plan: Plan) -> None:
         settings = plan.settings.model
         self.plan = plan
-        self.names = list(dict.fromkeys([plan.served_name, settings.id, *settings.aliases]))
+        self.names = list(dict.fromkeys([plan.served_name, *settings.aliases]))
         self.tokenizer = Tokenizer(plan.model.files.folder(), plan.model.vocab_size)
         self.vocabulary = self.tokenizer.vocabulary
         self.template = load_template(self.tokenizer, plan.chat_template)
@@ -37,10 +37,15 @@ class ServedModel:
         self.eos_tokens = {token for token in eos if token < plan.model.vocab_size}
 
     def check_name(self, name: str) -> None:
-        if name and name not in self.names:
+        """The id is taken too, but never listed: a served name is there to hide it."""
+        if name and name not in self.names and name != self.plan.settings.model.id:
             known = ", ".join(self.names)
             message = f"The model {name[:200]!r} does not exist. This server has: {known}."
             raise ApiError(message, "model", 404, "model_not_found")
+
+    def shows_template_to(self, tenant: Tenant) -> bool:
+        """A template from the settings may hold the operator's own instructions."""
+        return tenant.is_operator or self.plan.chat_template is None
 
     def check_tokens(self, tokens: Collection[int], param: str) -> None:
         size = self.plan.model.vocab_size
