@@ -59,6 +59,7 @@ def num_tokens(opened):
 
 
 def is_degraded(server):
+    """Of a tenant that holds its whole share already, as the urgent one does in these tests."""
     stream = Stream(server, {"prompt": "a", "max_tokens": 2}, "urgent-secret")
     stream.result()
     assert ("x-tokenlift-degraded" in stream.headers) == ("degraded" in stream.chunks[0])
@@ -90,9 +91,10 @@ def test_the_metrics_count_what_runs_and_what_waits(server):
 
 
 def test_the_breaker_trips_under_load_and_resets_after_it(server):
-    with streams(server, "heavy", ENDLESS, 2 * NUM_PLACES):
-        eventually(lambda: is_degraded(server))
-    eventually(lambda: not is_degraded(server))
+    with streams(server, "urgent", ENDLESS, NUM_PLACES // 2):
+        with streams(server, "heavy", ENDLESS, 2 * NUM_PLACES):
+            eventually(lambda: is_degraded(server), 60)
+        eventually(lambda: not is_degraded(server))
 
 
 def test_a_request_passes_another_tenants_two_hundred(server):

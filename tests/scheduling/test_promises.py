@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.generate import random_tokens
+from tests.rig import COST
 from tests.scheduling.simulation import Simulation
 from tokenlift.protocol import Refused, Tenant
 
@@ -185,28 +186,65 @@ def test_another_tenants_prefix_draws_nothing():
 
 def test_the_breaker_trips_under_load_holds_through_a_dip_and_resets():
     sim = Simulation()
-    calls = sim.send(A, output=100, count=40)
-    sim.run(6)
+    calls = sim.send(A, output=100, count=100)
+    sim.run(16)
     (capacity,) = sim.queue.decoders.values()
     assert capacity.breaker.is_tripped and not any(call.is_degraded for call in calls[:10])
     while not all(call.ended_at for call in calls[:-8]):
         sim.run(0.1)
     sim.send(A, output=2000, count=6)  # three quarters full: under the threshold, over the reset
     sim.run(20)
-    assert capacity.breaker.is_tripped and calls[-1].is_degraded
+    assert capacity.breaker.is_tripped and calls[-2].is_degraded
     sim.run(40)
-    assert not sim.send(A)[0].is_degraded
+    assert not capacity.breaker.is_tripped
+
+
+def test_a_burst_of_long_prompts_trips_no_breaker():
+    sim, states = Simulation(places=64, cost=COST._replace(token=0.006)), []
+    (capacity,) = sim.queue.decoders.values()
+    calls = sim.send(A, prompt=500, count=3)
+    sim.run(5)
+    assert len(sim.queue), "the last prompt still waits"
+    calls += sim.send(B)
+    sim.run(30, lambda: states.append(capacity.breaker.is_tripped))
+    assert not any(states) and all(call.ended_at and not call.is_degraded for call in calls)
+
+
+@pytest.mark.parametrize(("breaker", "delay_s"), [({}, 10), ({"delay_s": 2}, 2)])
+def test_the_breaker_trips_only_once_saturation_has_lasted(breaker, delay_s):
+    sim = Simulation(breaker=breaker)
+    (capacity,) = sim.queue.decoders.values()
+    sim.send(A, output=100, count=200)
+    sim.run(delay_s + 3)  # the smoothed signal takes 3.8 s to reach the threshold
+    assert not capacity.breaker.is_tripped
+    sim.run(2)
+    assert capacity.breaker.is_tripped
+
+
+def test_the_breaker_spares_a_tenant_with_nothing_waiting_and_less_than_its_share():
+    sim = Simulation()
+    flood = sim.send(A, output=100, count=200)
+    sim.run(16)
+    calls = []
+    for _ in range(5):  # each starts before the next comes, and four are B's half of the places
+        calls += sim.send(B, output=5000)
+        while not calls[-1].started_at:
+            sim.run(0.1)
+    assert [call.is_degraded for call in calls] == [False] * 4 + [True]
+    assert any(call.is_degraded for call in flood)
 
 
 @pytest.mark.parametrize(
     ("breaker", "places", "trips"),
     [({}, 8, False), ({}, 1, False), ({"signal": "raw"}, 8, True)],
 )
-def test_a_lone_user_trips_only_the_raw_signal(breaker, places, trips):
+def test_a_lone_user_trips_only_the_raw_signal_and_is_never_degraded(breaker, places, trips):
     sim = Simulation(places=places, breaker=breaker)
     calls = sim.send(A, output=200)
     sim.run(30, lambda: calls.extend(sim.send(A, output=200) if calls[-1].ended_at else ()))
-    assert len(calls) > 10 and any(call.is_degraded for call in calls) == trips
+    (capacity,) = sim.queue.decoders.values()
+    assert capacity.breaker.is_tripped == trips
+    assert len(calls) > 10 and not any(call.is_degraded for call in calls)
 
 
 def test_a_breaker_that_is_off_never_trips():

@@ -232,6 +232,8 @@ def test_without_a_decoder_requests_wait_for_a_start_and_learn_why_it_fails():
     assert queue.tick(599) == {}
     assert "start_timeout_s" in str(queue.tick(601)["0"])
     queue.add(Ticket("1", 10), 601)
+    queue.add(Ticket("2", 10, tenant=Tenant("ops", is_operator=True)), 601)
     queue.start_failure = "no memory"
-    (error,) = queue.tick(602).values()
-    assert isinstance(error, Unavailable) and "no memory" in str(error)
+    errors = queue.tick(602)
+    assert all(isinstance(errors[name], Unavailable) for name in "12")
+    assert "no memory" in str(errors["2"]) and "no memory" not in str(errors["1"])

@@ -175,14 +175,24 @@ class Queue:
     def _start(self, line: Line, entry: Entry, decoder_id: str, priority: int, now: float) -> Grant:
         ticket, capacity = entry.ticket, self.decoders[decoder_id]
         self.withdraw(ticket.request_id)
+        is_degraded = (
+            ticket.may_degrade and capacity.breaker.is_tripped and not self._is_bystander(line)
+        )
         self._lines.start(line, entry, now)
         capacity.lease(ticket, priority, now)
-        is_degraded = ticket.may_degrade and capacity.breaker.is_tripped
         return Grant(ticket.request_id, decoder_id, priority, is_degraded)
+
+    def _is_bystander(self, line: Line) -> bool:
+        """The breaker spares a tenant that has nothing waiting and holds less than its share."""
+        lines = self._lines.by_name.values()
+        weights = sum(o.tenant.weight for o in lines if o is line or o.entries or o.num_running)
+        num_places = sum(capacity.report.load.num_places for capacity in self.decoders.values())
+        return not line.entries and line.num_running < num_places * line.tenant.weight / weights
 
     def _screen(self, ticket: Ticket, line: Line) -> Rejections:
         breakers = [capacity.breaker.is_tripped for capacity in self.decoders.values()]
-        if ticket.beam_width and breakers and all(breakers) and not line.tenant.is_breaker_exempt:
+        is_barred = ticket.beam_width and breakers and all(breakers)
+        if is_barred and not (line.tenant.is_breaker_exempt or self._is_bystander(line)):
             reason = "Beam search is refused while the server is saturated."
             return {ticket.request_id: self._refusal(line, reason)}
         if (wait_s := self._predicted_wait_s(line)) > line.tenant.max_wait_s:
@@ -228,7 +238,9 @@ class Queue:
             return Unavailable("The model was changed while this request waited. Send it again.")
         # A reply that has begun can't be sent again, so it waits for Serve's next attempts.
         if self.start_failure and not entry.ticket.is_admitted:
-            return Unavailable(f"No Decoder can start: {self.start_failure}")
+            if entry.ticket.tenant.is_operator:  # the cause may name the model's folder
+                return Unavailable(f"No Decoder can start: {self.start_failure}")
+            return Unavailable("No Decoder can start; the server's log has the cause.")
         if entry.stranded_s > (limit_s := self._settings.autoscaling.start_timeout_s):
             return Unavailable(
                 f"No Decoder started within autoscaling.start_timeout_s ({limit_s:g}): the model "
