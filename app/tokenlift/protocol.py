@@ -81,11 +81,18 @@ class Request:
     priority: int = 0  # as granted: the tenant's, or what waiting has raised it to
     is_alone: bool = False  # it is suspected of killing Decoders
     ban: Ban | None = None  # beside the operator's, which each Decoder has
+    banned_tokens: tuple[tuple[int, ...], ...] = ()  # no such run of tokens is completed
+    cache_salt: str = ""
     grammar: str = ""  # in llguidance's form
     thinking: Thinking | None = None  # as the prompt leaves it
     search: Search | None = None  # a beam search has no output until it ends
     wants_notices: bool = False  # of how far it has come, until its first token
     waited_s: float = 0.0  # for its grant
+
+    @property
+    def cache_scope(self) -> str:
+        """Only requests of one scope share cache pages."""
+        return f"{self.tenant.name}\0{self.cache_salt}" if self.cache_salt else self.tenant.name
 
 
 class Logprobs(NamedTuple):
@@ -116,6 +123,7 @@ class Progress(NamedTuple):
     num_rejected: int = 0
     beams: Sequence["Progress"] = ()  # the whole replies that a search has found, the best first
     prefill_s: float = 0.0  # sent with the first token
+    numerics: str = ""  # and so is this: the Decoder's device and kernels, as far as bits differ
     notice: str = ""  # for a request that wants them, and then in place of all else
 
 

@@ -1,7 +1,9 @@
 """The native back end: a pass is recorded once, then replayed in one call without the GIL."""
 
+import zlib
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -46,6 +48,11 @@ class CpuBackend(HostBackend):
         self._num_threads = num_threads
         self._uses_pairs = multiplies_in_bfloat16 and self._processor.takes_pairs
         self._uses_int16 = multiplies_in_int16 and self._processor.takes_int16
+        build = zlib.crc32(Path(_native.__file__).read_bytes())
+        self.numerics = (
+            f"cpu ({instruction_set}, bf16 {self._uses_pairs}, int16 {self._uses_int16}), "
+            f"build {build:08x}, torch {torch.__version__}"
+        )
 
     def matrix(
         self,

@@ -118,6 +118,7 @@ Pass = Callable[[Chunks], Sampler]
 
 class Backend(Protocol):
     name: str
+    numerics: str  # differs between two back ends whose results may differ in a bit
     gpu_uuid: str | None
     torch_device: torch.device
     depth: int  # the steps to keep in flight

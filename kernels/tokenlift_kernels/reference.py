@@ -23,7 +23,7 @@ class _Matrix(NamedTuple):
 
 
 class ReferenceBackend(HostBackend):
-    name = "reference (torch)"
+    name = numerics = "reference (torch)"
 
     def matrix(
         self,

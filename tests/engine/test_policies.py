@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from queue import SimpleQueue
+from unittest import mock
 
 import pytest
 
@@ -89,3 +90,15 @@ def test_a_higher_priority_evicts_the_youngest_of_the_lowest(depth, short_of):
     assert not rig.results["old"].finish
     rig.finish()
     assert all(rig.results[one.id].tokens == expected_output(one) for one in requests)
+
+
+def test_an_eviction_is_delivered_even_if_no_step_follows(make_engine):
+    engine, unready = make_engine(max_batch_size=1), mock.Mock(is_ready=False)
+    engine.add(request("victim", [5], 50))
+    engine.step()
+    engine.add(replace(request("urgent", [6], 5), priority=1), [unready])
+    progress = engine.step()
+    engine.cancel("urgent")
+    while engine.has_work:
+        progress += engine.step()
+    assert [(one.request_id, one.finish) for one in progress] == [("victim", "evicted")]

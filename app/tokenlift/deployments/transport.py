@@ -123,7 +123,7 @@ class Transport:
             num_tokens=len(tokens),
             min_new_tokens=max(1, least - len(request.output)),
             max_new_tokens=sampling.max_tokens - len(request.output),
-            prefix=prefix_hashes(tokens, request.tenant.name) if reuses else (),
+            prefix=prefix_hashes(tokens, request.cache_scope) if reuses else (),
             tenant=request.tenant,
             build=self._plan.build,
             may_degrade=request.may_degrade,

@@ -9,7 +9,7 @@ from tokenlift.engine.budget import Pace
 from tokenlift.engine.ledger import Ledger, groups_of
 from tokenlift.engine.pages import PagePool
 from tokenlift.engine.policy import Policy
-from tokenlift.engine.sequence import Batch, Chunk, Constraint, Outcomes, Sample, Sequence
+from tokenlift.engine.sequence import Batch, Chunk, Constraint, Outcomes, Sample, Sequence, failure
 from tokenlift.protocol import Load, Progress, Request
 
 
@@ -53,7 +53,7 @@ class Batcher:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._sequences or self._in_flight)
+        return bool(self._sequences or self._in_flight or self._evicted)
 
     @property
     def waiting(self) -> list[Sequence]:
@@ -133,9 +133,14 @@ class Batcher:
         sequence.pages += [self.pool.allocate() for _ in range(min(num_missing, num_spare))]
         return min(num_drafts, len(sequence.pages) * self._page_size - sequence.num_launched)
 
+    def take_evictions(self) -> list[Progress]:
+        """The requests that planning has evicted since the last call."""
+        evicted, self._evicted = self._evicted, []
+        return evicted
+
     def commit(self, outcomes: Outcomes) -> list[Progress]:
         """Take in the results of the oldest batch in flight."""
-        progress, self._evicted = self._evicted, []
+        progress = self.take_evictions()
         for chunk, outcome in zip(self._in_flight.popleft(), outcomes, strict=True):
             sequence = chunk.sequence
             sequence.num_computed += chunk.count
@@ -355,7 +360,7 @@ class Batcher:
                     self.pool.publish(sequence.pages[index], sequence.page_name(index))
             return progress
         except Exception as error:
-            return Progress(sequence.request.id, (), "error", error=str(error) or repr(error))
+            return failure(sequence.request.id, error)
 
     def _end(self, sequence: Sequence) -> None:
         num_output = len(sequence.tokens) - len(sequence.request.prompt)

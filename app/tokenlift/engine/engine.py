@@ -48,6 +48,7 @@ class Engine:
         self._plan = plan
         self._maker = maker
         self._depth = depth or backend.depth
+        self._numerics = backend.numerics
         loaded = load(plan, backend)
         loaded = lead(loaded, plan.shards) if plan.shards else loaded
         self._runner = Runner(plan, loaded)
@@ -126,8 +127,8 @@ class Engine:
                 self._batcher.withdraw()
                 break
         self._was_idle = not self._launched
-        if self._was_idle:
-            return []
+        if self._was_idle:  # planning may have evicted for a request that isn't ready to run
+            return self._searches.absorb(self._batcher.take_evictions(), time.monotonic())
         launched = self._launched.popleft()
         outcomes, elapsed_s = launched.wait()
         self._step_ended_at = time.perf_counter()
@@ -140,7 +141,14 @@ class Engine:
             following.sample()
         self.meter.note(self.stats)
         progress = self.meter.observe(launched.batch, progress, elapsed_s, now)
-        return self._searches.absorb(progress, now)
+        return self._with_numerics(self._searches.absorb(progress, now))
+
+    def _with_numerics(self, progress: list[Progress]) -> list[Progress]:
+        """The first tokens of each request say what computed them."""
+        return [
+            one._replace(numerics=self._numerics) if one.prefill_s or one.beams else one
+            for one in progress
+        ]
 
     def _may_launch(self) -> bool:
         return len(self._launched) < (1 if self._speculator.needs_the_last_tokens else self._depth)

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from tokenlift.engine.engine import Engine
-from tokenlift.engine.sequence import Constraint
+from tokenlift.engine.sequence import Constraint, failure
 from tokenlift.protocol import HEARTBEAT_S, Load, Progress, Request
 
 log = logging.getLogger(__name__)
@@ -118,7 +118,7 @@ class EngineLoop:
                 try:
                     self._engine.add(request, constraints.result() if constraints else None)
                 except Exception as error:
-                    progress.append(Progress(request.id, (), "error", error=str(error)))
+                    progress.append(failure(request.id, error))
 
             self.current_step = number
             progress += self._engine.step()

@@ -1,11 +1,20 @@
 """A request inside the engine, and the pieces of it that a step computes."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tokenlift.engine.pages import page_name, root_name
 from tokenlift.protocol import Finish, Logprobs, Progress, Request
+
+log = logging.getLogger(__name__)
+
+
+def failure(request_id: str, error: Exception) -> Progress:
+    """Logs an error that one request has met, and gives the progress that ends that request."""
+    log.error("Request %s failed", request_id, exc_info=error)
+    return Progress(request_id, (), "error", error=str(error) or repr(error))
 
 
 class Sample(NamedTuple):
@@ -71,7 +80,7 @@ class Sequence:
         self.is_row_written = False
 
         self._page_size = page_size
-        self._names = [root_name(request.tenant.name)]
+        self._names = [root_name(request.cache_scope)]
         self._prompt_logprobs: list[Logprobs] = []
         self._is_scoring = request.sampling.score_prompt and not request.output
 

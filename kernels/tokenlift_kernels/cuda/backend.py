@@ -38,6 +38,7 @@ class CudaBackend:
         fallbacks: tuple[str, ...] = (),
     ) -> None:
         self.name = f"cuda ({device.name}, {str(dtype).removeprefix('torch.')})"
+        self.numerics = f"{self.name}, torch {torch.__version__}, without {fallbacks}"
         self.gpu_uuid = device.uuid
         self.torch_device = device.torch_device
         self.fallbacks = fallbacks

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from tokenlift.engine.constraints.bans import Bans
+from tokenlift.engine.constraints.bans import Bans, TokenBans
 from tokenlift.engine.constraints.grammar import Grammar, Matchers
 from tokenlift.engine.sequence import Constraint
 from tokenlift.protocol import Ban, Request
@@ -15,7 +15,7 @@ class ConstraintMaker:
     """Safe to use from several threads."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, operators_ban: Ban | None) -> None:
-        self._vocabulary = tokenizer.vocabulary
+        self._vocabulary, self._vocab_size = tokenizer.vocabulary, vocab_size
         self._tree = TokenTree(self._vocabulary.bytes_of[:vocab_size])
         self._matchers = Matchers(tokenizer, vocab_size)
         self._masker_of = lru_cache(maxsize=8)(self._new_masker)
@@ -23,7 +23,7 @@ class ConstraintMaker:
         compile_ban(Ban(()))  # the first fills Unicode's tables, which would hold up the steps
 
     def is_needed(self, request: Request) -> bool:
-        return bool(self._for_all or request.ban or request.grammar)
+        return bool(self._for_all or request.ban or request.banned_tokens or request.grammar)
 
     def make(self, request: Request) -> list[Constraint]:
         maskers = [*self._for_all, *([self._masker_of(request.ban)] if request.ban else [])]
@@ -35,6 +35,9 @@ class ConstraintMaker:
         for constraint in constraints:
             for token in request.output:
                 constraint.advance(token)
+        if request.banned_tokens:
+            tokens = [*request.prompt, *request.output]
+            constraints.append(TokenBans(request.banned_tokens, self._vocab_size, tokens))
         if request.grammar:
             matcher, stop_tokens = self._matchers.new(request.grammar), request.sampling.stop_tokens
             constraints.append(Grammar(matcher, stop_tokens, request.thinking, request.output))
