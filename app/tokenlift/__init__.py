@@ -1,9 +1,9 @@
-"""Tokenlift, an LLM server on Ray Serve. `build` is the only public Python name."""
+"""Tokenlift, an LLM server on Ray Serve. The public Python names are the two in this file."""
 
 from collections.abc import Mapping
 from typing import Any
 
-__all__ = ["build"]
+__all__ = ["build", "prepare_worker"]
 
 
 def build(args: Mapping[str, Any]) -> Any:
@@ -11,3 +11,10 @@ def build(args: Mapping[str, Any]) -> Any:
     from tokenlift.deployments.application import build_application
 
     return build_application(args)
+
+
+def prepare_worker() -> None:
+    """Ray calls this first in each of Serve's processes, because serve_config.yaml names it."""
+    from tokenlift.deployments.haproxy import make_folders_private
+
+    make_folders_private()

@@ -83,6 +83,8 @@ class EngineSettings(Section):
 class IngressSettings(Section):
     replicas: Count = 1
     cors_origins: Texts = ()
+    allowed_hosts: Texts = ()
+    gateway_checks_keys: bool = False
     keep_alive_s: Delay = 15
     client_timeout_s: Amount = 30
 
@@ -143,6 +145,7 @@ class SloSettings(Section):
 class BreakerSettings(Section):
     enabled: bool = True
     threshold: Annotated[Amount, Field(lt=1)] = 0.85
+    delay_s: Delay = 10
     signal: Annotated[Literal["weighted", "raw"], Word] = "weighted"
     action: Annotated[Literal["greedy", "lower_temperature"], Word] = "greedy"
     temperature: Annotated[float, Field(ge=0.01, le=2)] = 0.3
@@ -183,7 +186,7 @@ class MetricsSettings(Section):
 class RequestLogSettings(Section):
     folder: PathText | None = None
     max_bytes: Annotated[Count, Field(ge=1024)] = 64 << 20
-    num_backups: Annotated[Count, Field(le=1000)] = 10
+    num_backups: Annotated[Count, Field(le=1000)] | None = None
 
 
 class TenantSettings(Section):

@@ -1,8 +1,8 @@
-# Check this file with `tokenlift check serve_config.yaml`, and start the server with
-# `serve run serve_config.yaml`. The values under `args` are the defaults.
+# Start the server with `tokenlift serve --config serve_config.yaml`, on a Ray of its own. For
+# `serve run` or `serve deploy`, run `tokenlift check` first. The values under `args` are the defaults.
 
 http_options:
-  host: 127.0.0.1   # before you open it to a network, give it `tenants`
+  host: 127.0.0.1   # an address that a network can reach needs `tenants`
   port: 8000
 
 # Read only when Ray Serve starts; a running controller keeps its own.
@@ -21,6 +21,8 @@ controller_options:
       # While HAProxy splices a request's body, it misses that the client has left. Ray has no
       # switch for that, so the option follows the default value of another.
       RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"
+      # Closes HAProxy's admin socket to the machine's other users, before it is opened.
+      __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: tokenlift.prepare_worker
 
 applications:
 - name: tokenlift
@@ -54,6 +56,8 @@ applications:
     ingress:
       replicas: 1
       cors_origins: []        # web pages that may call the server, or ["*"]
+      allowed_hosts: []       # names besides localhost that a keyless server on loopback answers to
+      gateway_checks_keys: false   # true: a server with no tenants may listen on a public address
       keep_alive_s: 15        # a quiet stream gets a comment this often; 0 for never
       client_timeout_s: 30    # to send a body, and to take each piece of a stream
     scheduling:
@@ -80,6 +84,7 @@ applications:
     breaker:                  # degrades new sampled requests while a Decoder is saturated
       enabled: true
       threshold: 0.85
+      delay_s: 10             # saturation must last this long
       signal: weighted        # utilization times how full the Decoder is; or raw
       action: greedy          # or lower_temperature
       temperature: 0.3        # the one that lower_temperature lowers to
@@ -97,9 +102,9 @@ applications:
     metrics:
       require_key: true       # with tenants set; false opens /metrics to any scraper
     request_log:              # one JSON line for each request, in a file for each Ingress
-      folder: null            # by default, with Ray's logs
+      folder: null            # by default, ~/.local/state/tokenlift/requests
       max_bytes: 67108864     # a full file is renamed, and a new one begun
-      num_backups: 10         # older ones are deleted
+      num_backups: null       # null keeps every file; a number deletes the older ones
     tenants: []               # none: no keys. For example:
     # tenants:
     # - name: web
