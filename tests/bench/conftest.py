@@ -28,11 +28,11 @@ async def listening(mock):
 def bench(monkeypatch, tmp_path, capsys):
     """Runs `tokenlift bench` against mocks. A sweep's mock is made from each point's settings."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv(client.KEY_VARIABLE, raising=False)
+    monkeypatch.delenv("TOKENLIFT_API_KEY", raising=False)
     numbers = itertools.count()
 
-    def run(mocks, line):
-        loop, folder = JumpingLoop(), tmp_path / f"out{next(numbers)}"
+    def run(mocks, line, out=None):
+        loop, folder = JumpingLoop(), out or tmp_path / f"out{next(numbers)}"
         for module in (client, driver, target):
             monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=loop.time))
         words, stack = [*line.split(), "--out", str(folder)], contextlib.AsyncExitStack()
@@ -42,14 +42,19 @@ def bench(monkeypatch, tmp_path, capsys):
                 patch.setattr(commands, "Launcher", lambda *_: lambda args: listening(mocks(args)))
             else:
                 for mock in mocks if isinstance(mocks, list) else [mocks]:
-                    words += ["--url", runner.run(stack.enter_async_context(listening(mock)))]
+                    if isinstance(mock, str):  # flags that follow a --url
+                        words += mock.split()
+                    else:
+                        mock.url = runner.run(stack.enter_async_context(listening(mock)))
+                        words += ["--url", mock.url]
             try:
                 status = main(["bench", *words])
             except SystemExit as stop:
                 status = stop.code
             runner.run(stack.aclose())
         out, err = capsys.readouterr()
-        records = [json.loads(file.read_text()) for file in sorted(folder.rglob("record.json"))]
+        files = sorted(file for file in folder.rglob("record.json") if file.exists())
+        records = [json.loads(file.read_text()) for file in files]
         record = records[0] if records else None
         return SimpleNamespace(
             status=status, out=out, err=err, folder=folder, record=record, records=records

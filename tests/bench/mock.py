@@ -45,6 +45,7 @@ class Mock:
     fault: object = lambda number, body: None
     answer: object = lambda prompt: "word"
     logprob: float | None = None
+    redirect: object = None
     seen: list = field(default_factory=list)
 
     def app(self):
@@ -57,7 +58,9 @@ class Mock:
         body, key = await request.json(), request.headers.get("Authorization", "")[7:]
         prompt = body.get("prompt") or body["messages"][0]["content"]
         number, length = len(self.seen), len(prompt.split()) + self.template_tokens
-        self.seen.append({**body, "text": prompt, "key": key})
+        self.seen.append({**body, "text": prompt, "key": key, "cookies": dict(request.cookies)})
+        if isinstance(self.redirect, Mock):
+            raise web.HTTPTemporaryRedirect(self.redirect.url + request.path)
         if self.keys and key not in self.keys:
             return web.json_response({"error": {"message": f"{key} is no key"}}, status=401)
         if body.get("echo"):
@@ -66,7 +69,8 @@ class Mock:
             return web.json_response({"choices": [{"logprobs": scores}], "usage": usage})
         if isinstance(fault := self.fault(number, body), int):
             return web.json_response({"error": {"message": "<b>no</b>"}}, status=fault)
-        await (response := web.StreamResponse()).prepare(request)
+        (response := web.StreamResponse()).set_cookie("session", key)
+        await response.prepare(request)
         if "messages" in body:
             await response.write(frame({"choices": [{"delta": {"role": "assistant"}}]}))
         async with self._places:

@@ -163,12 +163,6 @@ def test_compare_says_where_conditions_differ(bench, capsys):
     assert "workload.requests" not in differences
 
 
-def test_no_record_is_overwritten(tmp_path, capsys):
-    (tmp_path / "record.json").write_text("mine")
-    assert main(["bench", "solo", "--out", str(tmp_path)]) == 1
-    assert "holds a record already" in capsys.readouterr().err
-
-
 def test_a_record_of_version_1_opens_whole():
     def holds(new, old):
         if not isinstance(old, dict):

@@ -75,6 +75,18 @@ def test_the_settings_that_are_printed_hold_the_largest_batch_under_the_slo(plan
     assert text.startswith("Estimates") and "Estimates" in plot and "mathdefault" not in plot
 
 
+def test_a_plot_overwrites_no_file_and_is_refused_before_the_slow_part(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenlift.cli.plan.measure_this_machine", pytest.fail)
+    for name in ("mine.svg", "mine.png"):
+        (tmp_path / name).write_text("mine")
+    complaints = {"mine.svg": "exists already", "mine": "must end in", "no/p.svg": "Can't write"}
+    for name, complaint in complaints.items():  # matplotlib adds .png to a bare name
+        for device in ("h100", "this"):
+            line = f"--model llama-3-8b --device {device} --plot {tmp_path / name}"
+            assert complaint in plan(line, status=1)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine", "mine"]
+
+
 def test_a_folder_is_planned_on_this_machine(plan, tiny_model):
     rows = plan(f"--model {tiny_model} --context 100 --batch 1,8 --json")
     assert 0 < rows[0]["tokens_per_s"] < rows[1]["tokens_per_s"]

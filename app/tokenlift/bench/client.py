@@ -3,30 +3,28 @@
 import asyncio
 import contextlib
 import json
-import os
 import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
-from yarl import URL
 
+from tokenlift.bench.access import Keys, base_url, lone_keys
 from tokenlift.bench.result import Result
 from tokenlift.bench.workload import Workload
-from tokenlift.errors import SetupError
 
-KEY_VARIABLE = "TOKENLIFT_API_KEY"
 _SILENCE_S = 900
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, url: str, workload: Workload) -> None:
-        self.url, self.model, self.workload = _base(url), "", workload
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, workload: Workload, keys: Keys | None = None
+    ) -> None:
+        """A command that has several servers must give each client its own `keys`."""
+        self.url, self.model, self.workload = base_url(url), "", workload
+        self.keys = keys or lone_keys({t.name: t.api_key_env for t in workload.tenants})
         self._session = session
-        self._keys = {t.name: _key(t.api_key_env) for t in workload.tenants if t.api_key_env}
-        self._key = _key(KEY_VARIABLE) if os.environ.get(KEY_VARIABLE) else ""
-        self._key = self._key or next(iter(self._keys.values()), "")
 
     async def ask(self, path: str, body: object = None, timeout_s: float = 5) -> Any:
         """The answer's JSON, or None if there is none."""
@@ -53,15 +51,14 @@ class Client:
                 result.outcome, result.error = "failed", str(error) or type(error).__name__
         finally:
             result.ended_at = time.perf_counter()
-        for key in filter(None, [self._key, *self._keys.values()]):  # a server may repeat it
-            result.error = result.error.replace(key, "[key]")
+        result.error = self.keys.hide_in(result.error)  # a server may repeat a key
         result.error = "".join(c if c.isprintable() else " " for c in result.error[:300])
         return result
 
     def _request(
         self, path: str, body: object, tenant: str
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        key = self._keys.get(tenant, self._key)
+        key = self.keys.of(tenant)
         return self._session.request(
             "GET" if body is None else "POST",
             self.url + path,
@@ -89,7 +86,9 @@ def open_session() -> aiohttp.ClientSession:
     # A connection that is kept can be closed by the server just as it is used again.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_S)
-    return aiohttp.ClientSession(connector=connector, timeout=timeout)
+    # A gateway's cookie is as good as a key, and would go to the host's other ports and tenants.
+    cookies = aiohttp.DummyCookieJar()
+    return aiohttp.ClientSession(connector=connector, timeout=timeout, cookie_jar=cookies)
 
 
 class _BadStream(Exception):
@@ -156,21 +155,3 @@ def _message(body: bytes) -> str:
     with contextlib.suppress(ValueError, TypeError, LookupError):
         return str(json.loads(body)["error"]["message"])
     return body.decode(errors="replace").strip()
-
-
-def _base(text: str) -> str:
-    with contextlib.suppress(ValueError):
-        url = URL(text if "://" in text else f"http://{text}")
-        if url.user or url.password or url.query_string:
-            raise SetupError(f"The URL goes into the record. Put the key in {KEY_VARIABLE}.")
-        if url.scheme in ("http", "https") and url.host:
-            base = str(url).rstrip("/").removesuffix("/completions").removesuffix("/chat")
-            return base.removesuffix("/v1")
-    raise SetupError(f"{text} is no http or https address.")
-
-
-def _key(variable: str) -> str:
-    key = os.environ.get(variable, "").strip()
-    if not (key and key.isascii() and key.isprintable()):
-        raise SetupError(f"The variable {variable} must hold one key.")
-    return key

@@ -1,42 +1,43 @@
 """Writes a record, and one page about it that needs no other file."""
 
-import itertools
-from datetime import datetime
+import os
 from importlib import resources
 from pathlib import Path
 
 import jinja2
 
+from tokenlift.bench.outputs import fresh_folder, write_new_file
 from tokenlift.bench.plots import plot_requests, plot_steps
 from tokenlift.bench.record import Record
 from tokenlift.bench.tables import Table, conditions, result_tables
-from tokenlift.errors import SetupError
+
+_RECORD, _PLOT, _REPORT = _NAMES = "record.json", "plot.svg", "report.html"
 
 
-def make_folder(out: Path | None) -> Path:
-    """Before the run, so that its results have a place. No record is ever overwritten."""
-    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
-    fresh = (Path("runs", stamp + f"-{n}" * (n > 1)) for n in itertools.count(1))
-    folder = out or next(path for path in fresh if not path.exists())
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.glob("record.json")) or any(folder.glob("[0-9]*/record.json")):
-            raise SetupError(f"{folder} holds a record already: name another with --out.")
-        (folder / "record.json").touch()
-        (folder / "record.json").unlink()
-    except OSError as error:
-        raise SetupError(f"Can't write to {folder}: {error.strerror}.") from None
-    return folder
+def record_folders(num_records: int) -> list[Path]:
+    """Within the run's folder."""
+    return [Path()] if num_records == 1 else [Path(str(n)) for n in range(1, num_records + 1)]
 
 
-def save(record: Record, folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    (folder / "record.json").write_text(record.model_dump_json(indent=1), encoding="utf-8")
+def report_files(num_servers: int) -> list[Path]:
+    """All that a run may write. An interruption can leave one record of several."""
+    folders = dict.fromkeys([*record_folders(1), *record_folders(num_servers)])
+    return [folder / name for folder in folders for name in _NAMES]
+
+
+def save(record: Record, folder: Path) -> Path:
+    """Returns the folder, which is a new one inside it if a name was taken during the run."""
+    if any(os.path.lexists(folder / name) for name in _NAMES):
+        folder = fresh_folder(folder / "run")
+    elif not folder.is_dir():
+        folder = fresh_folder(folder)
+    write_new_file(folder / _RECORD, record.model_dump_json(indent=1).encode())
     plots = [*([plot_steps(record)] if record.steps else []), plot_requests(record)]
-    (folder / "plot.svg").write_text(plots[0], encoding="utf-8")
+    write_new_file(folder / _PLOT, plots[0].encode())
     source = (resources.files(__package__) / "report.html").read_text(encoding="utf-8")
     facts = Table(["Condition", ""], [list(pair) for pair in conditions(record).items()])
     page = jinja2.Template(source, autoescape=True).render(
         record=record, plots=plots, tables=result_tables(record), facts=facts
     )
-    (folder / "report.html").write_text(page, encoding="utf-8")
+    write_new_file(folder / _REPORT, page.encode())
+    return folder

@@ -1,6 +1,7 @@
 """A server under test: met once, warmed up, and then measured as often as is wanted."""
 
 import asyncio
+import re
 import secrets
 import statistics
 import time
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from tokenlift.bench.client import KEY_VARIABLE, Client
+from tokenlift.bench.access import Keys
+from tokenlift.bench.client import Client
 from tokenlift.bench.driver import Driver, progress_bar
 from tokenlift.bench.figures import by_group, num_prompt_tokens, span_s, summarize
 from tokenlift.bench.prompts import Prompts, Ruler, spell, words
@@ -27,6 +29,9 @@ _PROBE_WORDS = 4, 36
 _STABLE_ROUNDS, _STABLE_WITHIN, _NOISE_S = 3, 0.15, 0.005
 _MAX_WARM_UP_ROUNDS, _MAX_WARM_UP_S = 30, 60.0
 _LATE_S = 0.05
+_SECRET_FIELD = re.compile(
+    r"(key|token|secret|password|authorization|credentials?)$", re.IGNORECASE
+)
 
 
 class Bench(NamedTuple):
@@ -39,13 +44,16 @@ class Bench(NamedTuple):
 
 
 class Target:
-    def __init__(self, bench: Bench, url: str, workload: Workload) -> None:
-        self.bench, self.client = bench, Client(bench.session, url, workload)
+    def __init__(
+        self, bench: Bench, url: str, workload: Workload, keys: Keys | None = None
+    ) -> None:
+        self.bench, self.client = bench, Client(bench.session, url, workload, keys)
         self.server: dict[str, Any] = {}
         self._ruler, self._warm_up = Ruler(), WarmUp()
         self._readings: list[float] = []  # of utilization, since the last record
         # It never gives up: a first request may wait for a model to load.
-        self._patient = Client(bench.session, url, workload.model_copy(update={"give_up_s": None}))
+        patient = workload.model_copy(update={"give_up_s": None})
+        self._patient = Client(bench.session, url, patient, self.client.keys)
 
     @property
     def is_interrupted(self) -> bool:
@@ -75,7 +83,7 @@ class Target:
         if self.is_interrupted:
             raise SetupError("Interrupted before anything was measured.")
         if result.outcome != "completed":
-            hint = f" Put a key in {KEY_VARIABLE}." * result.error.startswith(("401", "403"))
+            hint = f" {self.client.keys.advice}" * result.error.startswith(("401", "403"))
             raise SetupError(f"A trial request to {self.client.url} failed. {result.error}{hint}")
         return result
 
@@ -107,7 +115,7 @@ class Target:
             bench_version=metadata.version("tokenlift"),
             url=self.client.url,
             server=self.server,
-            workload=workload.model_dump(mode="json"),
+            workload={**workload.model_dump(mode="json"), "body": _without_secrets(workload.body)},
             cache=workload.cache,
             warm_up=self._warm_up,
             utilization=statistics.fmean(readings) if readings else "unknown",
@@ -156,6 +164,15 @@ class Target:
             "their latency: this client is short of processor time.": num_late > len(results) / 20,
         }
         return [warning for warning, is_seen in signs.items() if is_seen]
+
+
+def _without_secrets(value: object, name: str = "") -> object:
+    """Some gateways take a provider's key in the request's body."""
+    if isinstance(value, dict):
+        return {key: _without_secrets(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item, name) for item in value]
+    return "[key]" if isinstance(value, str) and _SECRET_FIELD.search(name) else value
 
 
 def _line(result: Result, workload: Workload, start: float) -> Line:

@@ -10,12 +10,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenlift.bench.access import Keys, assign_keys
 from tokenlift.bench.capacity import find_capacity
 from tokenlift.bench.client import open_session
 from tokenlift.bench.context import try_context
+from tokenlift.bench.outputs import output_folder
 from tokenlift.bench.quality import PROSE, Thresholds, check_baseline, measure_quality
 from tokenlift.bench.record import Record, read_record
-from tokenlift.bench.report import make_folder, save
+from tokenlift.bench.report import record_folders, report_files, save
 from tokenlift.bench.schedule import Schedule
 from tokenlift.bench.sweep import grid_of
 from tokenlift.bench.sweep import sweep as sweep_grid
@@ -24,7 +26,7 @@ from tokenlift.bench.target import Bench, Target
 from tokenlift.bench.workload import Workload, load_workload
 from tokenlift.cli.config_file import default_text, read_config
 from tokenlift.cli.flags import workload_flags
-from tokenlift.cli.launcher import Launcher
+from tokenlift.cli.launcher import Launcher, server_files
 from tokenlift.cli.terminal import print_table
 from tokenlift.errors import SetupError
 from tokenlift.files import parse_yaml, read_text
@@ -33,11 +35,14 @@ _FAILS, _INTERRUPTED = 3, 130  # exit statuses
 _MAX_DESCRIPTORS = 65_536
 
 
-def run(workload: str | None, runs: int, urls: list[str] | None, **options: Any) -> None:
+def run(workload: str | None, runs: int, **options: Any) -> None:
     schedule = Schedule(load_workload(workload, workload_flags(options)))
+    servers = _take_servers(options, schedule.workload)
 
     async def measure(bench: Bench, _: Path) -> list[Record]:
-        targets = [await Target(bench, url, schedule.workload).meet() for url in _urls(urls)]
+        targets = [
+            await Target(bench, url, schedule.workload, keys).meet() for url, keys in servers
+        ]
         all_runs: list[list[Record]] = [[] for _ in targets]
         for target, own in [*zip(targets, all_runs, strict=True)] * runs:
             record = await target.run(schedule, target.client.url)
@@ -46,7 +51,7 @@ def run(workload: str | None, runs: int, urls: list[str] | None, **options: Any)
                 break
         return [_median(own) for own in all_runs if own]
 
-    _conduct(measure, **options)
+    _conduct(measure, report_files(len(servers)), **options)
 
 
 def capacity(workload: str | None, share: float, step_s: float, **options: Any) -> None:
@@ -80,7 +85,8 @@ def sweep(
         launch = Launcher(file, folder, bench.interruption)
         return [await sweep_grid(bench, launch, points, schedule, share / 100, headroom / 100)]
 
-    _conduct(measure, **options)
+    kept = [name for number in range(1, len(points) + 1) for name in server_files(number)]
+    _conduct(measure, [*report_files(1), *kept], **options)
 
 
 def context(bands: list[int], depths: list[float], api: str, **options: Any) -> None:
@@ -128,27 +134,29 @@ def compare(records: list[Path], as_json: bool) -> None:
 def _on_each(
     workload: Workload,
     measure_one: Callable[[Target], Awaitable[Record]],
-    urls: list[str] | None,
     **options: Any,
 ) -> None:
+    servers = _take_servers(options, workload)
+
     async def measure(bench: Bench, _: Path) -> list[Record]:
-        targets = [await Target(bench, url, workload).meet() for url in _urls(urls)]
+        targets = [await Target(bench, url, workload, keys).meet() for url, keys in servers]
         return [await measure_one(target) for target in targets if not target.is_interrupted]
 
-    _conduct(measure, **options)
+    _conduct(measure, report_files(len(servers)), **options)
 
 
 def _conduct(
     measure: Callable[[Bench, Path], Awaitable[list[Record]]],
+    files: Sequence[Path],
     out: Path | None,
     price: float | None,
     as_json: bool,
     model: str | None = None,
 ) -> None:
-    """Ctrl-C ends the measuring, and keeps what has been measured."""
-    interruption, folder = asyncio.Event(), make_folder(out)
+    """`files` are all that it may write. Ctrl-C ends the measuring, and keeps what it has."""
+    interruption = asyncio.Event()
 
-    async def main() -> list[Record]:
+    async def main(folder: Path) -> list[Record]:
         for stop in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(stop, interruption.set)
         async with open_session() as session:
@@ -158,13 +166,9 @@ def _conduct(
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         most = _MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
-    try:
-        records = asyncio.run(main())
-    except SetupError:
-        with contextlib.suppress(OSError):
-            folder.rmdir()
-        raise
-    _present(records, folder, as_json)
+    with output_folder(out, files) as folder:
+        records = asyncio.run(main(folder))
+        _present(records, folder, as_json)
     if interruption.is_set():
         raise SystemExit(_INTERRUPTED)
     if any(record.passes is False or not record.requests["completed"] for record in records):
@@ -173,16 +177,15 @@ def _conduct(
 
 def _present(records: Sequence[Record], folder: Path, as_json: bool) -> None:
     is_one = len(records) == 1
-    folders = [folder if is_one else folder / str(n) for n in range(1, len(records) + 1)]
-    for record, own in zip(records, folders, strict=True):
-        save(record, own)
+    planned = record_folders(len(records))
+    folders = [save(record, folder / own) for record, own in zip(records, planned, strict=True)]
     if as_json:
         texts = [record.model_dump_json() for record in records]
         print(texts[0] if is_one else f"[{','.join(texts)}]")
     elif is_one:
         for table in result_tables(records[0]):
             print_table(table)
-    else:
+    elif records:
         compare(folders, as_json=False)
     for record, own in zip(records, folders, strict=True):
         for line in filter(None, [*record.warnings, record.conclusion]):
@@ -196,8 +199,11 @@ def _median(records: list[Record]) -> Record:
     return middle.model_copy(update={"steps": steps if len(steps) > 1 else []})
 
 
-def _urls(urls: list[str] | None) -> list[str]:
-    return urls or ["http://127.0.0.1:8000"]
+def _take_servers(options: dict[str, Any], workload: Workload) -> list[tuple[str, Keys]]:
+    """Takes --url and --key-env out of the options."""
+    urls = options.pop("urls") or ["http://127.0.0.1:8000"]
+    tenants = {tenant.name: tenant.api_key_env for tenant in workload.tenants}
+    return list(zip(urls, assign_keys(urls, options.pop("key_envs"), tenants), strict=True))
 
 
 def _axis(text: str) -> tuple[str, list[Any]]:

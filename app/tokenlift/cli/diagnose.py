@@ -2,22 +2,20 @@
 
 import http.client
 import json
-import os
 import shutil
 import textwrap
 import urllib.error
 import urllib.request
 from typing import Any
 
+from tokenlift.bench.access import KEY_VARIABLE, base_url, lone_keys
 from tokenlift.errors import SetupError
 
-_KEY_VARIABLE = "TOKENLIFT_API_KEY"
 _UNWELL = 3  # the exit status; 1 and 2 are for errors
 
 
 def diagnose(url: str, window: int) -> None:
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    diagnosis = _ask(base, window)
+    diagnosis = _ask(base_url(url), window)
     print(diagnosis["summary"])
     for finding in diagnosis["findings"]:
         print(f"\n{finding['title']}")
@@ -34,28 +32,41 @@ def _print(lead: str, text: str) -> None:
 
 
 def _ask(base: str, window_s: int) -> dict[str, Any]:
-    if not base.startswith(("http://", "https://")):
-        raise SetupError(f"{base} is no http or https address.")
-    if not ((key := os.environ.get(_KEY_VARIABLE, "").strip()).isascii() and key.isprintable()):
-        raise SetupError(f"{_KEY_VARIABLE} must hold one key.")
+    keys = lone_keys({})
+    headers = {"Authorization": f"Bearer {key}"} if (key := keys.of("")) else {}
     try:
-        request = urllib.request.Request(f"{base}/diagnosis?window_s={window_s}")
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
-        with urllib.request.urlopen(request, timeout=15) as answer:
+        request = urllib.request.Request(f"{base}/diagnosis?window_s={window_s}", headers=headers)
+        with _opener().open(request, timeout=15) as answer:
             diagnosis = _json_object(answer.read())
     except urllib.error.HTTPError as refusal:
-        if refusal.code in (401, 403):
-            message = f"{base} wants the key of a tenant that has `operator: true`."
-            raise SetupError(f"{message} Put it in the variable {_KEY_VARIABLE}.") from None
         error = _json_object(refusal.read()).get("error")
-        if refusal.code != 404 and isinstance(error, dict):
-            raise SetupError(f"{base} answered {refusal.code}: {error.get('message')}") from None
+        error = error if isinstance(error, dict) else {}
+        if refusal.code == 401 or error.get("code") == "not_an_operator":
+            message = f"{base} wants the key of a tenant that has `operator: true`."
+            raise SetupError(f"{message} Put it in the variable {KEY_VARIABLE}.") from None
+        if 300 <= refusal.code < 400:
+            message = f"{base} redirects to {refusal.headers['Location']}, which gets no key."
+            raise SetupError(f"{keys.hide_in(message)} If it should, give its address.") from None
+        if refusal.code != 404 and error:
+            message = keys.hide_in(str(error.get("message")))
+            raise SetupError(f"{base} answered {refusal.code}: {message}") from None
         diagnosis = {}
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise SetupError(f"Can't reach {base}: {getattr(error, 'reason', error)}.") from None
     if not {"summary", "findings"} <= diagnosis.keys():
         raise SetupError(f"{base} gave no diagnosis. Is it a Tokenlift server's address?")
     return diagnosis
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: object, **__: object) -> None:
+        return None
+
+
+def _opener() -> urllib.request.OpenerDirector:
+    """Only the host that was named may see the key. A proxy can't read an https tunnel."""
+    proxies = {name: url for name, url in urllib.request.getproxies().items() if name == "https"}
+    return urllib.request.build_opener(urllib.request.ProxyHandler(proxies), _NoRedirects)
 
 
 def _json_object(body: bytes) -> dict[str, Any]:

@@ -39,6 +39,20 @@ _WORKLOAD_FLAGS = {
 }
 
 
+class _AfterUrl(argparse.Action):
+    """Collects each value with the number of --url flags before it."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        entry = len(namespace.urls or ()), values
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest), entry])
+
+
 def add_bench(parser: argparse.ArgumentParser) -> None:
     commands, added = parser.add_subparsers(required=True, metavar="COMMAND"), {}
     for name, summary in BENCH_COMMANDS.items():
@@ -52,7 +66,15 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
         if name != "sweep":
             one.add_argument("--url", dest="urls", action="append", help="(http://127.0.0.1:8000)")
             one.add_argument("--model", help="(the first that the server lists)")
-            one.epilog = "Put the server's key, if it wants one, in TOKENLIFT_API_KEY."
+            one.add_argument(
+                "--key-env",
+                dest="key_envs",
+                action=_AfterUrl,
+                default=[],
+                metavar="[TENANT=]VARIABLE",
+                help="holds the key for the --url before it",
+            )
+            one.epilog = "A lone server gets the key in TOKENLIFT_API_KEY. Several need --key-env."
         if name in ("run", "capacity", "sweep"):
             one.add_argument("workload", nargs="?", help=_WORKLOAD_HELP)
             _add_workload_flags(one)
@@ -91,7 +113,7 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
     flag("--tensor-parallel", type=_count, default=1, help="devices for each replica (1)")
     flag("--price", type=_amount, help="of one device, for an hour")
     flag("--calibrate", nargs="+", type=Path, default=[], help="records to fit the costs to")
-    flag("--plot", type=Path, help="an .svg or .png file to draw")
+    flag("--plot", type=Path, help="a new .svg, .png or .pdf file to draw")
     flag("--json", dest="as_json", action="store_true", help="print JSON")
     flag("--workload", help=f"to simulate: {_WORKLOAD_HELP}")
     flag("--replicas", type=_count, help="to simulate (the fewest that meet the SLO)")

@@ -43,6 +43,10 @@ def plan(
     )
     if is_simulated and any(options[name] for name in ("context", "batch", "plot")):
         raise SetupError("--context, --batch and --plot are for the table, not for a workload.")
+    if options["plot"]:
+        from tokenlift.planner.plot import check_plot_file
+
+        check_plot_file(options["plot"])
     found = DEVICES.get(device) or measure_this_machine()
     replica = Replica(shape, found, quantization, tensor_parallel)
     title = f"{model} on {f'{tensor_parallel} x ' * (tensor_parallel > 1)}{found.name}"

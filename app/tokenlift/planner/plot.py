@@ -1,11 +1,19 @@
 """Estimates as a picture."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
+from tokenlift.bench.outputs import check_new_file, write_new_file
 from tokenlift.bench.plots import COLORS, panels
 from tokenlift.errors import SetupError
 from tokenlift.planner.estimates import Estimate
+
+
+def check_plot_file(file: Path) -> None:
+    if file.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise SetupError(f"--plot {file} must end in .svg, .png or .pdf.")
+    check_new_file(file, "--plot")
 
 
 def plot_estimates(rows: Sequence[Estimate], title: str, tpot_ms: float, file: Path) -> None:
@@ -26,7 +34,5 @@ def plot_estimates(rows: Sequence[Estimate], title: str, tpot_ms: float, file: P
         trade.set(xlabel="tokens a second for one user", ylabel="tokens a second for all")
         steps.legend()
         figure.suptitle(f"Estimates for {title}. A hollow point doesn't fit in memory.")
-        try:
-            figure.savefig(file)
-        except (OSError, ValueError) as error:
-            raise SetupError(f"Can't write {file}: {error}.") from None
+        figure.savefig(picture := io.BytesIO(), format=file.suffix[1:].lower())
+    write_new_file(file, picture.getvalue())
