@@ -44,9 +44,11 @@ def make_engine(tiny_model):
         scheduling=None,
         speculation=None,
         threads=2,
+        max_context="auto",
         **engine,
     ):
-        args = {"model": {"id": str(folder), "dtype": dtype}, "engine": engine}
+        model = {"id": str(folder), "dtype": dtype, "max_context": max_context}
+        args = {"model": model, "engine": engine}
         args |= {
             "slo": slo,
             "scheduling": scheduling,

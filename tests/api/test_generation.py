@@ -67,14 +67,11 @@ def test_drafts_show_in_usage_and_nowhere_else(make_server, monkeypatch):
             ]
             assert pieces[0] == pieces[1]
         none, some = (
-            chunks[-1]["usage"].pop("completion_tokens_details") for chunks in (plain, drafted)
+            chunks[-1]["usage"].pop("draft_tokens_details") for chunks in (plain, drafted)
         )
+        assert "completion_tokens_details" not in drafted[-1]["usage"]  # OpenAI's count others
         assert set(none.values()) == {0} and min(some.values()) > 0
-        assert (
-            some["accepted_prediction_tokens"]
-            < drafted[-1]["usage"]["completion_tokens"]
-            == len(plain) - 1
-        )
+        assert some["accepted_tokens"] < drafted[-1]["usage"]["completion_tokens"] == len(plain) - 1
 
 
 def test_continuous_usage_counts_up(server):

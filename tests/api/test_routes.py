@@ -9,6 +9,7 @@ from tests import tiny
 from tokenlift.api.served import ServedModel
 from tokenlift.config import parse_settings
 from tokenlift.sizing import make_plan
+from tokenlift_kernels.reference import ReferenceBackend
 
 
 def test_models_lists_each_name_with_its_context_and_hides_the_folder(server, tiny_model):
@@ -66,12 +67,26 @@ def test_the_fingerprint_changes_with_the_output_and_with_nothing_else(tiny_mode
 
     def fingerprint(engine=None, **model):
         args = {"model": {"id": str(folder), **model}, "engine": engine}
-        return ServedModel(make_plan(parse_settings(args))).fingerprint
+        return ServedModel(make_plan(parse_settings(args))).fingerprint("some Decoder")
 
     first = fingerprint()
     assert fingerprint({"threads": 1, "prefix_cache": False}, served_name="x") == first
     others = [fingerprint(dtype="float32"), fingerprint(chat_template="{{ 1 }}")]
     others.append(fingerprint(quantization="int8"))
     others.append(fingerprint({"threads": 1}, tensor_parallel=2))
+    (folder / "generation_config.json").write_text('{"top_k": 3}')
+    others.append(fingerprint())
     tiny.save_model(folder, initializer_range=0.1)
-    assert len({first, *others, fingerprint()}) == 6
+    assert len({first, *others, fingerprint()}) == 7
+
+
+def test_the_fingerprint_is_the_decoders_and_the_same_for_a_copy(
+    server, make_server, tiny_model, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(tiny_model, tmp_path / "copy", copy_function=shutil.copyfile)
+    (folder / "notes.txt").write_text("no part of the model")
+    first = server.chat().json["system_fingerprint"]
+    chunks = make_server(folder).chat(stream=True, stream_options={"include_usage": True}).chunks
+    assert {chunk["system_fingerprint"] for chunk in chunks} == {first}
+    monkeypatch.setattr("tests.api.conftest.CpuBackend", lambda *_, **__: ReferenceBackend())
+    assert make_server().chat().json["system_fingerprint"] != first

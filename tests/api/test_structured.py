@@ -2,7 +2,9 @@
 
 import json
 import re
+import sys
 import threading
+from datetime import datetime
 
 import jsonschema
 import openai
@@ -62,6 +64,11 @@ def test_every_reply_that_stops_follows_its_schema(server, closers, schema):
         ({"enum": ["a\x01"]}, "enum"),
         ({"pattern": r"^a\x7F$"}, "pattern"),
         ({"minProperties": 2}, "minProperties"),
+        ({"name": "x", "strict": True, "schema": {"type": "null"}}, "under 'schema'"),
+        ({"type": "object", "properties": {"a": {"max_length": 3}}}, "use maxLength"),
+        ({"type": "object", "Required": ["a"]}, "use required"),
+        ({"type": "integer", "divisibleBy": 3}, "use multipleOf"),
+        ({"city": {"type": "string"}}, "under properties"),
     ],
     ids=str,
 )
@@ -117,6 +124,10 @@ def pieces_server(tmp_path_factory):
         {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}},
         {"response_format": {"type": "json_schema"}},
         {"response_format": {"type": "xml"}},
+        {"response_format": {"type": "text", "schema": {"const": 1}}},
+        {"response_format": {"properties": {"a": {}}}},
+        {"structured_outputs": {"schema": {"const": 1}}},
+        {"json_schema": {"const": 1}, "grammar": 'root ::= "a"'},
     ],
     ids=lambda body: str(body)[:60],
 )
@@ -133,6 +144,59 @@ def test_a_grammar_that_compiles_for_ever_is_stopped(server, monkeypatch):
     monkeypatch.setattr(grammars, "_PATIENCE_S", None)
     answer = server.chat(structured_outputs={"regex": "never"})
     assert answer.status == 400 and "too much time" in answer.text
+
+
+@pytest.mark.parametrize(
+    "program", [["/no/python"], [sys.executable, "-c", "import no_llguidance"]]
+)
+def test_a_checker_that_fails_to_start_is_the_servers_fault(server, monkeypatch, caplog, program):
+    body = {"structured_outputs": {"choice": [program[-1]]}, "max_tokens": 40}
+    with monkeypatch.context() as patch:
+        patch.setattr(grammars, "_PROGRAM", program)
+        assert server.chat(**body).status == 503
+    assert program[-1].split()[-1] in caplog.text
+    assert whole(server.chat(**body).json) == [(program[-1], "stop")]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"response_format": {"json_schema": {"schema": {"const": 7}}}},
+        {"response_format": {"type": "json_object", "schema": {"const": 7}}},
+        {"response_format": {"type": "json_schema", "schema": {"const": 7}}},
+        {"json_schema": {"const": 7}, "grammar": ""},
+        {"grammar": 'root ::= "7"'},
+        {"ebnf": 'root ::= "7"'},
+        {"regex": "7"},
+    ],
+    ids=str,
+)
+def test_other_servers_spellings_constrain_too(server, body):
+    assert whole(server.chat(**body).json) == [("7", "stop")]
+
+
+def test_a_property_that_calls_itself_required_is_required(server):
+    properties = {"a": {"const": 1, "required": True}, "required": {"required": False}}
+    form = of_schema({"type": "object", "properties": properties})
+    for text, is_masked in [("{}", True), ('{"a": 1}', False)]:
+        with writing(server, text) as masked:
+            assert server.chat(response_format=form).status == 200
+        assert bool(masked) == is_masked
+
+
+@pytest.mark.parametrize(("kind", "time"), [("date", ""), ("date-time", "T10:00:59Z")])
+def test_a_date_is_one_that_the_calendar_has(server, kind, time):
+    form = of_schema({"type": "string", "format": kind})
+    days = ["02-28", "02-29", "02-30", "04-31", "12-31"]
+    texts = [f"{year}-{day}{time}" for year in ("0000", 1900, 2000, 2023, 2024) for day in days]
+    for text in [*texts, f"2024-01-01{time.replace('59', '60')}"]:
+        try:
+            is_real = bool(datetime.fromisoformat(text))
+        except ValueError:
+            is_real = False
+        with writing(server, f'"{text}"') as masked:
+            assert server.chat(response_format=form).status == 200
+        assert bool(masked) != is_real, text
 
 
 def test_a_grammar_is_compiled_once(server, monkeypatch):

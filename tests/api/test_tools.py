@@ -28,7 +28,7 @@ ONE_CALL = "{% if m.tool_calls and m.tool_calls[1:] %}{{ raise_exception('one ca
 def template(sign, extra=""):
     turn = TURN % (extra + LISTED + "{% if m.role == 'tool' %}@{{ m.tool_call_id }}{% endif %}")
     head = "{% if tools %}" + sign + "{{ tools | tojson }}{% endif %}"
-    opening = "<|im_start|>assistant\n{{ opening or '' }}"
+    opening = "<|im_start|>assistant\n{{ '<think>\n' if opens }}{{ '</think>\n\n' if closes }}"
     return head + "{% for m in messages %}" + turn + "{% endfor %}" + opening
 
 
@@ -245,7 +245,7 @@ def test_the_sdks_helpers_parse_calls(servers, family):
     options = {"model": "tiny", "messages": [{"role": "user", "content": "A cat"}], "seed": 1}
     options |= {"tools": [openai.pydantic_function_tool(Cat)]}
     options |= {"tool_choice": {"type": "function", "function": {"name": "Cat"}}}
-    options |= {"extra_body": {"chat_template_kwargs": {"opening": "</think>"}}}
+    options |= {"extra_body": {"chat_template_kwargs": {"closes": True}}}
     (parsed,) = client.chat.completions.parse(**options).choices[0].message.tool_calls
     with client.chat.completions.stream(**options) as stream:
         (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
@@ -256,10 +256,10 @@ def test_the_sdks_helpers_parse_calls(servers, family):
 THOUGHT = "Is it <tool_call>? No: é."
 
 
-@pytest.mark.parametrize("opening", ["", "<think>\n"])
-def test_thinking_is_free_and_constraints_start_after_it(servers, opening):
-    server, options = servers["hermes"], {"chat_template_kwargs": {"opening": opening}}
-    thinking = f"{'' if opening else '<think>'}{THOUGHT}</think>\n"
+@pytest.mark.parametrize("opens", [False, True])
+def test_thinking_is_free_and_constraints_start_after_it(servers, opens):
+    server, options = servers["hermes"], {"chat_template_kwargs": {"opens": opens}}
+    thinking = f"{'' if opens else '<think>'}{THOUGHT}</think>\n"
     with writing(server, thinking + written("hermes", CALLS)):
         found = reply(server, tool_choice="required", **options)
     assert found == ("", CALLS, "tool_calls", THOUGHT)
@@ -275,7 +275,7 @@ def test_thinking_is_free_and_constraints_start_after_it(servers, opening):
 
 
 def test_a_prompt_can_switch_thinking_off(servers):
-    options = {"chat_template_kwargs": {"opening": "<think>\n\n</think>\n\n"}}
+    options = {"chat_template_kwargs": {"opens": True, "closes": True}}
     with writing(servers["hermes"], "<think>") as masked:
         servers["hermes"].chat(structured_outputs={"regex": "no"}, **options)
     assert masked

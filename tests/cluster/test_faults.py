@@ -56,7 +56,7 @@ def test_a_drafted_stream_outlives_its_decoder(server):
     server.processes("tokenlift:Decoder")[0].kill()
     calm = server.complete(**ask).json
     assert [stream.result() for stream in streams] == [whole(calm)] * 4
-    assert calm["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 50
+    assert calm["usage"]["draft_tokens_details"]["accepted_tokens"] > 50
     assert num_moves(server) > before
 
 

@@ -23,6 +23,7 @@ def plan_of(folder, family, num_shards=1, quantization="none", **engine):
         "model": {
             "id": str(folder),
             "dtype": "float32",
+            "max_context": 32 if family == "phi3" else "auto",  # for its long factors
             "tensor_parallel": num_shards,
             "quantization": quantization,
         },

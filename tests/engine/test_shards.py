@@ -19,9 +19,14 @@ from tokenlift_kernels.reference import ReferenceBackend
 EIGHT_HEADS = {"hidden_size": 128, "num_attention_heads": 8}
 
 
-def plan_of(folder, count, speculation=None, **engine):
+def plan_of(folder, count, speculation=None, max_context="auto", **engine):
     args = {
-        "model": {"id": str(folder), "dtype": "float32", "tensor_parallel": count},
+        "model": {
+            "id": str(folder),
+            "dtype": "float32",
+            "tensor_parallel": count,
+            "max_context": max_context,
+        },
         "engine": {"threads": 1, "kv_cache_tokens": 1024, **engine},
         "speculation": speculation or {"method": "none"},
     }
@@ -30,7 +35,7 @@ def plan_of(folder, count, speculation=None, **engine):
 
 @pytest.mark.parametrize("family", variants.NATIVE)
 def test_two_shards_of_each_family_match_transformers(sharded, tmp_path, family):
-    with sharded(plan_of(folder := variants.save(tmp_path, family), 2)) as engine:
+    with sharded(plan_of(folder := variants.save(tmp_path, family), 2, max_context=1024)) as engine:
         assert torch.cat(errors(engine, folder, random_tokens(150, 1))).max() < 1e-3
 
 

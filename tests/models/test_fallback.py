@@ -100,7 +100,8 @@ def test_check_gives_the_reason(tmp_path, capsys):
     folder = tiny.save_model(tmp_path / "model")
     AutoConfig.for_model("t5").save_pretrained(folder)
     application = {"import_path": "tokenlift:build", "args": {"model": {"id": str(folder)}}}
-    (file := tmp_path / "serve.yaml").write_text(json.dumps({"applications": [application]}))
+    config = {"http_options": {"host": "127.0.0.1"}, "applications": [application]}
+    (file := tmp_path / "serve.yaml").write_text(json.dumps(config))
     assert main(["check", str(file)]) == 1
     assert "can't be served: it is an encoder-decoder model" in capsys.readouterr().err
 

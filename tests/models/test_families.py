@@ -27,9 +27,9 @@ def test_each_family_matches_past_its_window(make_engine, tmp_path, family):
     spec = describe_model(ModelSettings(id=str(folder)))
     assert spec.family_name == family
     for backend in [ReferenceBackend(), *(CpuBackend(2, name) for name in instruction_sets())]:
-        engine = make_engine(folder, "float32", backend, kv_cache_tokens=1024)
+        engine = make_engine(folder, "float32", backend, max_context=1024, kv_cache_tokens=1024)
         assert torch.cat(errors(engine, folder, prompt)).max() < 1e-3
-    assert errors(make_engine(folder), folder, prompt)[0].mean() < 0.015
+    assert errors(make_engine(folder, max_context=1024), folder, prompt)[0].mean() < 0.015
 
 
 def test_a_short_context_takes_the_short_factors(tmp_path):

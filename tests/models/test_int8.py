@@ -30,7 +30,7 @@ def plan_of(folder, engine=None, speculation=None, **model):
 def test_each_family_stays_near_transformers(tmp_path, family):
     """Random weights magnify rounding. A misplaced scale or bias moves logprobs by about 1."""
     folder = variants.save(tmp_path, family)
-    own, _ = errors(start_engine(plan_of(folder)), folder, random_tokens(100, 1))
+    own, _ = errors(start_engine(plan_of(folder, max_context=1024)), folder, random_tokens(100, 1))
     assert 1e-3 < own.mean() < 0.1
 
 

@@ -153,11 +153,14 @@ class _Routes:
         model = self._model
         model.check_name(body.model)
         if body.prompt is not None and body.messages is None:
-            tokens = model.tokenizer.encode(body.prompt, add_bos=body.add_special_tokens)
-        elif body.messages is not None and body.prompt is None:
-            tokens = model.encode_chat(
-                body.messages, body.chat_template_kwargs, body.tools, must_fit=False
+            tokens = model.tokenizer.encode(
+                body.prompt, add_bos=body.add_special_tokens is not False
             )
+        elif body.messages is not None and body.prompt is None:
+            if body.add_special_tokens:
+                message = "add_special_tokens is for a prompt: the chat template adds its own."
+                raise ApiError(message, "add_special_tokens", code="unsupported_parameter")
+            tokens = model.encode_chat(body.messages, body, body.tools, must_fit=False)
         else:
             raise ApiError("Give either prompt or messages.", "prompt")
         counts = {"count": len(tokens), "max_model_len": model.plan.max_context}

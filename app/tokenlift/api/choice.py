@@ -7,7 +7,6 @@ from typing import NamedTuple
 from tokenlift.api.errors import ApiError
 from tokenlift.api.jobs import Job
 from tokenlift.api.printer import Printer
-from tokenlift.api.schemas import ChatBody
 from tokenlift.protocol import Logprobs, Progress
 from tokenlift.text.calls import CallPiece
 from tokenlift.text.phrases import WordBan
@@ -57,7 +56,8 @@ class Choice:
         self._generates = job.generates
         self._echo = job.echoes[index // job.body.n] if job.echoes else ""
         self._vocabulary = vocabulary
-        strips_space = isinstance(job.body, ChatBody) and vocabulary.strips_first_space
+        self._keeps_stop, self._skips_special = job.keeps_stop, job.skips_special
+        strips_space = job.begins_reply and vocabulary.strips_first_space
         self._printer = Printer(job, self.request, bans, strips_space)
 
     def advance(self, progress: Progress) -> list[Delta]:
@@ -92,7 +92,9 @@ class Choice:
         return deltas or [first]
 
     def _print(self, delta: Delta, token: int | None, finish: str | None) -> None:
-        data = b"" if token is None or finish == "stop" else self._vocabulary.bytes_of[token]
+        data = b""
+        if token is not None and (finish != "stop" or self._keeps_stop):
+            data = self._vocabulary.printed(token, self._skips_special)
         may_stop = len(self.output) > self.request.sampling.min_tokens
         text, delta.reasoning, delta.calls = self._printer.push(
             token, data, may_stop, is_last=finish is not None

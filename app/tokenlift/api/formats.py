@@ -29,12 +29,11 @@ class Format(ABC):
             "object": self.chunk_object if is_streamed else self.whole_object,
             "created": int(time.time()),
             "model": model.names[0],
-            "system_fingerprint": model.fingerprint,
         }
         self._head = to_json(head).removesuffix("}")  # the same in every chunk
 
-    def mark_degraded(self, action: str) -> None:
-        self._head += f',"degraded":{to_json(action)}'
+    def add_to_head(self, key: str, value: str) -> None:
+        self._head += f',"{key}":{to_json(value)}'
 
     def envelope(self, choices: str, usage: Json | None = None, timings: Json | None = None) -> str:
         tail = f',"usage":{to_json(usage)}' if usage else ""

@@ -41,6 +41,7 @@ class Generation:
 
     def __init__(self, job: Job, receipt: Receipt, model: ServedModel, decoders: Decoders) -> None:
         self.degradation: str | None = None
+        self.numerics: str | None = None  # of the Decoder that began the reply
         self.notice = ""  # the latest word of how far it has come, for a stream that asks
         self._wants_notices = job.body.stream and job.body.stream_options.include_progress
         self._receipt = receipt
@@ -50,13 +51,14 @@ class Generation:
         self._breaker = model.plan.settings.breaker
         self._may_degrade = (
             job.requests[0].sampling.temperature > self._breaker.degraded_temperature
-            and job.body.seed is None
+            and not job.body.has_seed
             and job.body.n == 1
             and not tenant.is_breaker_exempt
         )
         self._source, self._grammars, self._grammar = job.steering.grammar, model.grammars, ""
         n, search = job.body.n, job.requests[0].search
-        bans = [model.word_bans(request) for request in job.requests[::n]]
+        is_reprinted = job.keeps_stop or job.skips_special is not None
+        bans = [model.held_bans(request, is_reprinted) for request in job.requests[::n]]
         choices = [Choice(job, i, model.vocabulary, bans[i // n]) for i in range(len(job.requests))]
         # One request yields one choice, or all of a beam search's.
         size = n if search else 1
@@ -166,6 +168,8 @@ class Generation:
             if self._receipt.first_token_at is None and group is self._first_group:
                 self.notice = progress.notice
             return False
+        if self.numerics is None:
+            self.numerics = progress.numerics
         now = time.monotonic()
         for choice, own in zip(group, progress.beams or [progress], strict=False):
             self._deltas += (deltas := choice.advance(own))

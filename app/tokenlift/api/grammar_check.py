@@ -38,7 +38,8 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_S, CPU_S))
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    print("started", flush=True)  # from here on, it is the grammar that can end this process
     try:
         print(json.dumps({"grammar": check(*json.load(sys.stdin))}))
-    except ValueError as error:
-        print(json.dumps({"error": str(error)}))
+    except (ValueError, RecursionError, MemoryError) as error:
+        print(json.dumps({"error": str(error) or "it takes too much memory to compile"}))

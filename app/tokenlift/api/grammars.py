@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import logging
+import signal
 import subprocess
 import sys
 from collections import OrderedDict, defaultdict
@@ -10,11 +12,15 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tokenlift.api.errors import ApiError
-from tokenlift.protocol import Refused, Tenant
+from tokenlift.protocol import Refused, Tenant, Unavailable
+
+log = logging.getLogger(__name__)
 
 MAX_GRAMMAR_LENGTH = 256 << 10
 _NUM_KEPT, _LANES_A_TENANT = 256, 2
 _PATIENCE_S = 30  # the program limits its own CPU time; this is for one that gets none
+# How its limits end it: the kernel's signals for CPU time, a failed allocation, and a full stack.
+_AT_A_LIMIT = (signal.SIGXCPU, signal.SIGKILL, signal.SIGABRT, signal.SIGSEGV)
 _PROGRAM = [sys.executable, "-P", str(Path(__file__).with_name("grammar_check.py"))]
 
 Kind = Literal["lark", "grammar", "regex", "choice"]  # as llguidance names them
@@ -46,8 +52,10 @@ class Grammars:
         verdict = await asyncio.shield(self._verdicts[source])
         if "grammar" in verdict:
             return verdict["grammar"]
-        if not verdict:  # it may have been the machine's fault
+        if "error" not in verdict:  # it may have been the machine's fault
             self._verdicts.pop(source, None)
+        if "fault" in verdict:
+            raise Unavailable(f"The server failed to check {source.param}; its log has the cause.")
         reason = verdict.get("error", "it takes too much time or memory to compile")
         raise ApiError(
             f"{source.param} can't be enforced: {_without_listing(reason)}.", source.param
@@ -69,12 +77,21 @@ class Grammars:
 
 
 def _check(source: GrammarSource) -> dict[str, str]:
+    """A grammar, an error in it, or a fault of the server's. Empty if it ran into a limit."""
     try:
         given = json.dumps(source[:2]).encode()
         done = subprocess.run(_PROGRAM, input=given, capture_output=True, timeout=_PATIENCE_S)
-        return dict(json.loads(done.stdout))
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        return {}
+    except (OSError, subprocess.TimeoutExpired) as error:
+        fault = str(error)
+    else:
+        has_started, _, verdict = done.stdout.partition(b"\n")
+        if has_started == b"started" and done.returncode == 0:
+            return dict(json.loads(verdict))
+        if has_started == b"started" and -done.returncode in _AT_A_LIMIT:
+            return {}
+        fault = f"status {done.returncode}: {done.stderr.decode(errors='replace')[-2000:]}"
+    log.error("The grammar checker failed: %s", fault)
+    return {"fault": fault}
 
 
 def _without_listing(reason: str) -> str:

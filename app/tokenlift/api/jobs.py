@@ -1,7 +1,7 @@
 """From a validated body to the requests that the engine runs, one for each choice."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from tokenlift.api.schemas import (
 from tokenlift.api.served import ServedModel
 from tokenlift.api.steering import Steering, call_steering, offered_tools, text_steering
 from tokenlift.protocol import Ban, Request, Sampling, Search
-from tokenlift.text.thinking import thinking_after
+from tokenlift.text.thinking import thinking_after, thinking_within
 
 _COMPLETION_DEFAULTS = {
     "temperature": 1.0,
@@ -24,6 +24,8 @@ _COMPLETION_DEFAULTS = {
     "top_k": 0,
     "min_p": 0.0,
     "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
 }
 _CHAT_DEFAULTS = {**_COMPLETION_DEFAULTS, "top_p": 0.95}
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
@@ -37,22 +39,39 @@ class Job:
     echoes: list[str] | None = None  # for each prompt, the text that its choices start with
     generates: bool = True  # not at max_tokens 0, where the engine's one token is dropped
     steering: Steering = field(default_factory=Steering)
+    stops: tuple[str, ...] = ()
+    begins_reply: bool = False  # as opposed to going on with a text
+
+    @property
+    def keeps_stop(self) -> bool:
+        is_asked = self.body.include_stop_str_in_output or self.body.no_stop_trim
+        return is_asked and self.steering.is_text_free
+
+    @property
+    def skips_special(self) -> bool | None:
+        """A grammar counts the markers that print as text, so those can't be skipped."""
+        skips = self.body.skip_special_tokens
+        return None if skips and self.steering.grammar else skips
 
 
 def chat_job(body: ChatBody, model: ServedModel) -> Job:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs set to true.", "top_logprobs")
     asked = body.max_completion_tokens or body.max_tokens
-    sampling = _sampling(body, model, asked, {**_CHAT_DEFAULTS, **model.plan.model.chat_sampling})
+    defaults = {**_CHAT_DEFAULTS, **model.plan.model.generation.chat_sampling}
+    sampling = _sampling(body, model, asked, defaults)
     sampling = replace(sampling, num_logprobs=body.top_logprobs if body.logprobs else None)
     tools = offered_tools(body)
-    prompt = model.encode_chat(body.messages, body.chat_template_kwargs, tools)
+    prompt = model.encode_chat(body.messages, body, tools)
     assert model.template
     form, thinking = model.template.call_format, model.template.thinking
     steering = call_steering(body, tools, form) if tools else text_steering(body)
     common = _common(body, sampling, steering, model)
-    common = replace(common, thinking=thinking and thinking_after(prompt, thinking))
-    return Job(body, _requests([prompt], common, body.n, model), steering=steering)
+    begun = body.continue_final_message and body.messages[-1].content
+    if thinking:
+        thinking = thinking_within(begun, thinking) if begun else thinking_after(prompt, thinking)
+    requests = _requests([prompt], replace(common, thinking=thinking), body.n, model)
+    return Job(body, requests, steering=steering, stops=_stops(body, model), begins_reply=not begun)
 
 
 def completion_job(body: CompletionBody, model: ServedModel) -> Job:
@@ -66,13 +85,24 @@ def completion_job(body: CompletionBody, model: ServedModel) -> Job:
         num_logprobs=body.logprobs,
         score_prompt=body.echo and body.logprobs is not None,
     )
-    prompts = [model.encode_prompt(prompt) for prompt in body.prompt]
+    prompts = [model.encode_prompt(prompt, body.add_special_tokens) for prompt in body.prompt]
     echoes = None
     if body.echo:
         echoes = [p if isinstance(p, str) else model.vocabulary.decode(p) for p in body.prompt]
     steering = text_steering(body)
     requests = _requests(prompts, _common(body, sampling, steering, model), body.n, model)
-    return Job(body, requests, echoes, asked > 0, steering)
+    return Job(body, requests, echoes, asked > 0, steering, _stops(body, model))
+
+
+def _stops(body: Generation, model: ServedModel) -> tuple[str, ...]:
+    own = () if body.ignore_eos else model.plan.model.generation.stop_strings
+    return tuple(filter(None, [*body.stop, *own]))
+
+
+def _control_tokens(texts: Iterable[str], model: ServedModel) -> list[int]:
+    """A control token has no text to match, so one that is named by its spelling is looked up."""
+    tokens = (model.vocabulary.control_token_of.get(text) for text in texts)
+    return [token for token in tokens if token is not None and token < model.plan.model.vocab_size]
 
 
 def _sampling(
@@ -88,6 +118,9 @@ def _sampling(
     model.check_tokens(body.stop_token_ids, "stop_token_ids")
 
     cap = model.plan.settings.limits.max_output_tokens
+    if model.plan.model.generation.is_greedy:
+        defaults = {**defaults, "temperature": 0.0}
+    stop_tokens = {*body.stop_token_ids, *_control_tokens(_stops(body, model), model)}
     rules = {**defaults, **body.model_dump(include=set(defaults), exclude_none=True)}
     if rules["temperature"] < _COLDEST:
         rules["temperature"] = 0.0
@@ -95,10 +128,8 @@ def _sampling(
     return Sampling(
         max_tokens=cap if asked is None else min(max(asked, 1), cap),
         min_tokens=min(body.min_tokens, cap),
-        stop_tokens=tuple({*body.stop_token_ids, *(() if body.ignore_eos else model.eos_tokens)}),
-        seed=secrets.randbits(64) if body.seed is None else body.seed,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
+        stop_tokens=tuple({*stop_tokens, *(() if body.ignore_eos else model.eos_tokens)}),
+        seed=(body.seed or 0) if body.has_seed else secrets.randbits(64),
         logit_bias=logit_bias,
         **rules,
     )
@@ -113,8 +144,13 @@ def _common(
         bytes_of = model.vocabulary.bytes_of
         ends = [t for t in sampling.stop_tokens if t in model.eos_tokens or not bytes_of[t]]
         sampling = replace(sampling, stop_tokens=tuple(ends))
+    named = [(token,) for token in _control_tokens(body.bad_words, model)]
+    banned_tokens = (*model.plan.model.generation.banned_tokens, *named)
+    common = Request(
+        "", (), sampling, ban=ban, banned_tokens=banned_tokens, cache_salt=body.cache_salt
+    )
     if not body.use_beam_search:
-        return Request("", (), sampling, ban=ban)
+        return common
     width, most = body.best_of or body.n, model.plan.settings.limits.max_beam_width
     if not most:
         message = "use_beam_search is off on this server (limits.max_beam_width is 0)."
@@ -136,7 +172,7 @@ def _common(
     # Enough of each beam's best tokens that `width` of them are no stop tokens.
     count = min(width + len(sampling.stop_tokens), MAX_TOP_LOGPROBS, model.plan.model.vocab_size)
     sampling = replace(sampling, temperature=0.0, repetition_penalty=1.0, num_logprobs=count)
-    return Request("", (), sampling, ban=ban, search=Search(width, body.length_penalty))
+    return replace(common, sampling=sampling, search=Search(width, body.length_penalty))
 
 
 def _requests(

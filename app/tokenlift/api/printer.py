@@ -20,8 +20,8 @@ class Printed(NamedTuple):
 class _Channel:
     """Bytes in, and the text out that is safe from stop strings and from bans."""
 
-    def __init__(self, bans: Sequence[WordBan], stops: Sequence[str] = ()) -> None:
-        self.stream = TextStream(stops)
+    def __init__(self, bans: Sequence[WordBan], stream: TextStream | None = None) -> None:
+        self.stream = stream or TextStream()
         self.has_dropped = False
         self._holdbacks = [Holdback(*ban) for ban in bans]
 
@@ -41,10 +41,10 @@ class Printer:
         self._thinking = request.thinking
         self._strips_space = strips_space and steering.is_text_free
         self._calls = steering.calls and CallParser(steering.calls)
-        stops = [stop for stop in job.body.stop if stop and steering.is_text_free]
+        stops = job.stops if steering.is_text_free else ()
         # Calls are taken out of the answer, and stop strings are looked for in what is left.
         self._reasoning, self._answer = _Channel(bans), _Channel(bans)
-        self._content = _Channel(bans, stops)
+        self._content = _Channel(bans, TextStream(stops, job.keeps_stop))
 
     @property
     def num_characters(self) -> int:

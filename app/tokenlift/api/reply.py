@@ -42,6 +42,7 @@ class Reply(Response):
     ) -> None:
         self._closing, self._monitor, self._receipt = closing, monitor, receipt
         self._marks: dict[str, str] = {}
+        self._model, self._has_fingerprint = model, False
         self._last_notice = ""
         self._body = job.body
         self._settings = model.plan.settings.ingress
@@ -88,10 +89,16 @@ class Reply(Response):
                 await response(scope, receive, send)
 
     def _mark(self) -> None:
-        """A stream that began with a notice says that it is degraded only in its body."""
+        """Adds what the grant and the first token have told.
+
+        A stream that began with a notice says that it is degraded only in its body.
+        """
         if (action := self._generation.degradation) and not self._marks:
             self._marks["x-tokenlift-degraded"] = action
-            self._format.mark_degraded(action)
+            self._format.add_to_head("degraded", action)
+        if not self._has_fingerprint and (numerics := self._generation.numerics) is not None:
+            self._has_fingerprint = True
+            self._format.add_to_head("system_fingerprint", self._model.fingerprint(numerics))
 
     def _fail(self, cause: Exception) -> ApiError:
         (error := as_api_error(cause)).enter_in(self._receipt)
@@ -112,6 +119,7 @@ class Reply(Response):
                 if delta.finish:
                     finished[delta.index] = self._format.whole_choice(choices.pop(delta.index))
                     await asyncio.sleep(0)  # logprobs can make that slow: let other streams in
+        self._mark()
         in_order = ",".join(finished[index] for index in sorted(finished))
         text = self._format.envelope(in_order, self._usage.to_json(), self._complete())
         return Response(text, headers=self._marks, media_type="application/json")

@@ -1,9 +1,10 @@
-"""What clients may send. Unknown fields are ignored, and null means omitted."""
+"""What clients may send. Null means omitted, and a field that no known server reads is ignored."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -12,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from tokenlift.api import unsupported as lacking
 from tokenlift.api.errors import ApiError
 
 MAX_MESSAGES = 8192
@@ -26,6 +28,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 256
 MAX_TOOLS = 128
+MAX_SALT_LENGTH = 1024
 
 Prompt = str | list[int]
 
@@ -100,18 +103,30 @@ _Stops = Annotated[
 
 class _Object(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
-    # Features that are known and not offered, each with the values that ask for nothing.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    unsupported: ClassVar[lacking.Table] = {}
+    # The name of an object that steers the reply with every key, so that none may be ignored.
+    closed_as: ClassVar[str] = ""
 
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        for name, harmless in cls.unsupported.items():
-            if (value := _without_nulls(data.get(name))) and value not in harmless:
-                raise ApiError(f"{name} is not supported.", name, code="unsupported_parameter")
-        return {key: _whole(value) for key, value in data.items() if value is not None}
+        given = {key: _whole(value) for key, value in data.items() if value is not None}
+        for key, value in given.items():
+            if lacked := cls.unsupported.get(key):
+                if _without_nulls(value) not in lacked.neutral_values:
+                    raise cls._refusal(key, lacked.advice)
+            elif cls.closed_as:
+                known = [field.alias or name for name, field in cls.model_fields.items()]
+                if key not in known:
+                    raise cls._refusal(key[:64], f"Use one of: {', '.join(known)}.")
+        return given
+
+    @classmethod
+    def _refusal(cls, key: str, advice: str) -> ApiError:
+        name = f"{cls.closed_as}.{key}" if cls.closed_as else key
+        return ApiError(f"{name} is not supported. {advice}", name, code="unsupported_parameter")
 
 
 def _without_nulls(value: object) -> object:
@@ -133,15 +148,19 @@ class JsonSchema(_Object):
 
 
 class ResponseFormat(_Object):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    closed_as = "response_format"
+
+    type: Literal["text", "json_object", "json_schema"] | None = None
     json_schema: JsonSchema | None = None
+    schema_: Annotated[dict[str, Any] | None, Field(alias="schema")] = None  # as llama.cpp has it
+    name: str = ""
+    description: str = ""
+    strict: bool = True
 
 
 class StructuredOutputs(_Object):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "structural_tag": (),
-        "whitespace_pattern": (),
-    }
+    unsupported = lacking.STRUCTURED_OUTPUTS
+    closed_as = "structured_outputs"
 
     json_: Annotated[Any, Field(alias="json")] = None
     json_object: bool = False
@@ -151,13 +170,6 @@ class StructuredOutputs(_Object):
 
 
 class Generation(Addressed):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
-    }
-
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
@@ -166,14 +178,18 @@ class Generation(Addressed):
     stop: _Stops = []
     stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS)] = []
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False  # SGLang's name for the same
+    skip_special_tokens: bool | None = None
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
     seed: int | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: _Share | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: _Share | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    presence_penalty: _Penalty = 0
-    frequency_penalty: _Penalty = 0
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
     logit_bias: Annotated[
         dict[
             Annotated[str, Field(pattern="^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]
@@ -184,17 +200,31 @@ class Generation(Addressed):
     bad_words_whole: bool = False
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
+    # The same, as llama.cpp and SGLang take them.
+    json_schema: dict[str, Any] | str = ""
+    grammar: str = ""
+    ebnf: str = ""
+    regex: str = ""
     use_beam_search: bool = False
     length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1
 
+    @property
+    def has_seed(self) -> bool:
+        """llama.cpp and vLLM take -1 for none."""
+        return self.seed not in (None, -1)
+
 
 class FunctionSpec(_Object):
+    unsupported = lacking.TOOL
+
     name: Annotated[str, Field(pattern="^[a-zA-Z0-9_.:-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
 class ToolSpec(_Object):
+    unsupported = lacking.TOOL
+
     type: Literal["function"] = "function"
     function: FunctionSpec
 
@@ -217,36 +247,41 @@ class ToolCall(_Object):
 
 
 class Message(_Object):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"audio": (), "function_call": ()}
+    unsupported = lacking.MESSAGE
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: _Content | None = None
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: Annotated[
+        str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    ] = None
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-class ChatBody(Generation):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        **Generation.unsupported,
-        "functions": (),
-        "function_call": ("none", "auto"),
-        "audio": (),
-        "modalities": (["text"],),
-        "web_search_options": (),
-    }
+class Rendering(_Object):
+    """How the chat template turns messages into a prompt."""
+
+    tools: _Tools = []
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+
+
+class ChatBody(Generation, Rendering):
+    unsupported = lacking.CHAT
 
     messages: Messages
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: _Top = 0
-    chat_template_kwargs: dict[str, Any] = {}
-    tools: _Tools = []
     tool_choice: Annotated[
         str | NamedTool, PlainValidator(_tool_choice, json_schema_input_type=str | NamedTool)
     ] = "auto"
@@ -261,21 +296,22 @@ class ChatBody(Generation):
 
 
 class CompletionBody(Generation):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {**Generation.unsupported, "suffix": ()}
+    unsupported = lacking.COMPLETION
 
     prompt: _Prompts
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: _Top | None = None
     echo: bool = False
-
-
-class TokenizeBody(Addressed):
-    prompt: str | None = None
     add_special_tokens: bool = True
+
+
+class TokenizeBody(Addressed, Rendering):
+    unsupported = lacking.TOKENIZE
+
+    prompt: str | None = None
+    add_special_tokens: bool | None = None  # by default, to a prompt
     messages: Messages | None = None
-    tools: _Tools = []
-    chat_template_kwargs: dict[str, Any] = {}
 
 
 class DetokenizeBody(Addressed):

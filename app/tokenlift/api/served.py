@@ -2,22 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from tokenlift.api.body import check_json
 from tokenlift.api.errors import ApiError
 from tokenlift.api.grammars import Grammars
 from tokenlift.api.refusals import Refusals
-from tokenlift.api.schemas import Message, Prompt, ToolCall, ToolSpec
+from tokenlift.api.schemas import Message, Prompt, Rendering, ToolCall, ToolSpec
 from tokenlift.protocol import Request, Tenant
 from tokenlift.sizing import Plan
-from tokenlift.text.chat import TemplateRefusal, load_template
+from tokenlift.text.chat import ChatTemplate, Ending, TemplateRefusal, load_template
 from tokenlift.text.phrases import WordBan, compile_ban, cursor_after
 from tokenlift.text.tokenizer import Tokenizer, TooLong
-from tokenlift_kernels import _native
 
 
 class ServedModel:
@@ -28,13 +26,20 @@ class ServedModel:
         self.tokenizer = Tokenizer(plan.model.files.folder(), plan.model.vocab_size)
         self.vocabulary = self.tokenizer.vocabulary
         self.template = load_template(self.tokenizer, plan.chat_template)
+        self.tokenizer.check_fit(
+            plan.model.vocab_size, self.template.all_sources if self.template else ""
+        )
         self.refusals = Refusals()
         self.grammars = Grammars()
-        self._word_bans = [compile_ban(plan.ban)] if plan.ban and plan.ban.whole_words else []
-        self.fingerprint = _fingerprint(plan)
+        self._operators_phrases = compile_ban(plan.ban) if plan.ban else None
+        self._facts = _facts_behind_a_reply(plan)
         # Some checkpoints end a turn with a token that only their tokenizer names.
         eos = {*plan.model.eos_tokens, self.tokenizer.pretrained.eos_token_id} - {None}
         self.eos_tokens = {token for token in eos if token < plan.model.vocab_size}
+
+    def fingerprint(self, numerics: str) -> str:
+        """Covers all that can change a seeded reply. `numerics` is what its Decoder reports."""
+        return f"fp_{hashlib.sha256(f'{self._facts} {numerics}'.encode()).hexdigest()[:12]}"
 
     def check_name(self, name: str) -> None:
         """The id is taken too, but never listed: a served name is there to hide it."""
@@ -54,10 +59,10 @@ class ServedModel:
                 f"{param} has a token id outside the vocabulary (0 to {size - 1}).", param
             )
 
-    def encode_prompt(self, prompt: Prompt) -> list[int]:
+    def encode_prompt(self, prompt: Prompt, add_bos: bool) -> list[int]:
         try:
             if isinstance(prompt, str):
-                prompt = self.tokenizer.encode(prompt, self.plan.max_context)
+                prompt = self.tokenizer.encode(prompt, self.plan.max_context, add_bos)
         except TooLong:
             raise self._too_long("prompt") from None
         return self._fitting(prompt, "prompt")
@@ -65,7 +70,7 @@ class ServedModel:
     def encode_chat(
         self,
         messages: list[Message],
-        variables: Mapping[str, Any],
+        rendering: Rendering,
         tools: Sequence[ToolSpec] = (),
         must_fit: bool = True,
     ) -> list[int]:
@@ -76,13 +81,12 @@ class ServedModel:
                 "messages",
                 code="no_chat_template",
             )
-        if reserved := sorted(self.template.reserved_names & variables.keys()):
-            raise ApiError(f"chat_template_kwargs can't set {reserved[0]}.", "chat_template_kwargs")
+        variables, ending = _variables(rendering, self.template), _ending(rendering)
         plain = [_plain_message(message, index) for index, message in enumerate(messages)]
         try:
             limit = self.plan.max_context if must_fit else None
             specs = [_plain_tool(tool) for tool in tools]
-            tokens = self.template.encode(plain, variables, limit, specs)
+            tokens = self.template.encode(plain, variables, limit, specs, ending)
         except TooLong:
             raise self._too_long("messages") from None
         except TemplateRefusal as error:
@@ -90,12 +94,20 @@ class ServedModel:
             raise ApiError(message, "messages") from None
         return self._fitting(tokens, "messages") if must_fit else tokens
 
-    def word_bans(self, request: Request) -> list[WordBan]:
-        """The bans that the Ingress has a part in."""
-        own = [compile_ban(request.ban)] if request.ban and request.ban.whole_words else []
+    def held_bans(self, request: Request, is_reprinted: bool) -> list[WordBan]:
+        """The bans that the Ingress has a part in: of whole words, or all, for a reply that isn't
+        printed just as the Decoder's masks read it."""
+        held = []
+        if (
+            self._operators_phrases
+            and self.plan.ban
+            and (is_reprinted or self.plan.ban.whole_words)
+        ):
+            held.append(self._operators_phrases)
+        if request.ban and (is_reprinted or request.ban.whole_words):
+            held.append(compile_ban(request.ban))
         return [
-            (phrases, cursor_after(phrases, request.prompt, self.vocabulary))
-            for phrases in (*self._word_bans, *own)
+            (phrases, cursor_after(phrases, request.prompt, self.vocabulary)) for phrases in held
         ]
 
     def _fitting(self, tokens: list[int], param: str) -> list[int]:
@@ -115,6 +127,29 @@ class ServedModel:
             param,
             code="context_length_exceeded",
         )
+
+
+def _variables(rendering: Rendering, template: ChatTemplate) -> dict[str, Any]:
+    given, effort = rendering.chat_template_kwargs, rendering.reasoning_effort
+    if reserved := sorted(template.reserved_names & given.keys()):
+        raise ApiError(f"chat_template_kwargs can't set {reserved[0]}.", "chat_template_kwargs")
+    if (of_effort := template.effort_variables(effort) if effort else {}) is None:
+        raise ApiError(
+            f"reasoning_effort can't be {effort}: this model's chat template has no such setting. "
+            "Leave it out, or give the template's own variables in chat_template_kwargs.",
+            "reasoning_effort",
+            code="unsupported_parameter",
+        )
+    return {**of_effort, **given}
+
+
+def _ending(rendering: Rendering) -> Ending:
+    if not rendering.continue_final_message:
+        return "closed" if rendering.add_generation_prompt is False else "new_turn"
+    if rendering.add_generation_prompt:
+        message = "continue_final_message and add_generation_prompt can't both be true."
+        raise ApiError(message, "continue_final_message")
+    return "continued"
 
 
 def _plain_message(message: Message, index: int) -> dict[str, Any]:
@@ -151,21 +186,17 @@ def _plain_call(call: ToolCall, index: int) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _fingerprint(plan: Plan) -> str:
-    """Covers all that can change a seeded reply. Batching and threads can't."""
-    files = plan.model.files
-    stats = {file.name: file.stat() for file in files.folder().iterdir() if file.is_file()}
+def _facts_behind_a_reply(plan: Plan) -> str:
+    """Batching and threads aren't among them, nor where and when the files were saved."""
+    engine = plan.settings.engine
     facts = [
-        files.commit or sorted((name, s.st_size, s.st_mtime_ns) for name, s in stats.items()),
-        plan.model.dtype,
-        plan.model.quantization,
-        plan.num_shards,
+        plan.build.weights,
+        plan.model.files.description_digest(),
         plan.chat_template,
-        plan.ban,
         plan.max_context,
         plan.settings.limits.max_output_tokens,
+        engine.device,
+        engine.gpu_kernels if engine.device == "cuda" else None,
         metadata.version("tokenlift"),
-        _native.instruction_sets()[0],
     ]
-    digest = hashlib.sha256(repr(facts).encode() + Path(_native.__file__).read_bytes())
-    return f"fp_{digest.hexdigest()[:12]}"
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tokenlift.api.errors import ApiError
 from tokenlift.api.grammars import GrammarSource, Kind
 from tokenlift.api.schema_gaps import without_gaps
-from tokenlift.api.schemas import ChatBody, Generation, ToolSpec
+from tokenlift.api.schemas import ChatBody, Generation, ResponseFormat, ToolSpec
 from tokenlift.text.calls import CallLayout
 from tokenlift.text.tools import CallFormat, Schema, Tool, calls_grammar, json_grammar
 
@@ -47,7 +47,7 @@ def offered_tools(body: ChatBody) -> list[ToolSpec]:
 def call_steering(body: ChatBody, offered: list[ToolSpec], form: CallFormat) -> Steering:
     param, schema = _wish(body)
     if isinstance(schema, GrammarSource):
-        raise ApiError("Beside tools, structured_outputs can only be JSON.", param)
+        raise ApiError(f"Beside tools, a reply can only be held to JSON: remove {param}.", param)
     tools = [Tool(tool.function.name, _arguments(tool)) for tool in offered]
     is_required = body.tool_choice != "auto"
     is_parallel = body.parallel_tool_calls and isinstance(body.tool_choice, str)
@@ -85,30 +85,47 @@ def _lists_all(schema: Schema) -> bool:
 def _wish(body: Generation) -> tuple[str, Schema | GrammarSource | None]:
     """The field that says what the text must be, and what it says."""
     wishes: dict[str, Schema | GrammarSource] = {}
-    if (form := body.response_format).type == "json_object":
-        wishes["response_format"] = _ANY_OBJECT
-    elif form.type == "json_schema":
-        if form.json_schema is None:
-            name = "response_format.json_schema"
-            raise ApiError(f"{name} is required.", name, code="missing_required_parameter")
-        wishes["response_format"] = without_gaps(form.json_schema.schema_, "response_format")
+    if (schema := _schema_of(body.response_format)) is not None:
+        wishes["response_format"] = schema
+    if body.json_schema != "":
+        wishes["json_schema"] = _parsed(body.json_schema, "json_schema")
     given, prefix = body.structured_outputs, "structured_outputs."
     if given.json_ is not None:
         wishes[f"{prefix}json"] = _parsed(given.json_, f"{prefix}json")
     if given.json_object:
         wishes[f"{prefix}json_object"] = _ANY_OBJECT
     choices = json.dumps(given.choice, ensure_ascii=False) if given.choice else None
-    texts: dict[Kind, str | None] = {
-        "regex": given.regex,
-        "grammar": given.grammar,
-        "choice": choices,
-    }
-    for kind, text in texts.items():
+    texts: list[tuple[str, Kind, str | None]] = [
+        (f"{prefix}regex", "regex", given.regex),
+        (f"{prefix}grammar", "grammar", given.grammar),
+        (f"{prefix}choice", "choice", choices),
+        ("regex", "regex", body.regex or None),
+        ("grammar", "grammar", body.grammar or None),
+        ("ebnf", "grammar", body.ebnf or None),
+    ]
+    for param, kind, text in texts:
         if text is not None:
-            wishes[prefix + kind] = GrammarSource(kind, text, prefix + kind)
+            wishes[param] = GrammarSource(kind, text, param)
     if len(wishes) > 1:
-        raise ApiError(f"Give only one of {' and '.join(wishes)}.", "structured_outputs")
+        raise ApiError(f"Give only one of {' and '.join(wishes)}.", list(wishes)[-1])
     return next(iter(wishes.items()), ("", None))
+
+
+def _schema_of(form: ResponseFormat) -> Schema | None:
+    param = "response_format"
+    schema = form.json_schema.schema_ if form.json_schema else form.schema_
+    if form.json_schema and form.schema_ not in (None, schema):
+        raise ApiError(f"Give only one of {param}.json_schema and {param}.schema.", param)
+    if form.type == "json_object":
+        return without_gaps(schema, param) if schema else _ANY_OBJECT
+    if schema is None:
+        if form.type == "json_schema":
+            name = f"{param}.json_schema"
+            raise ApiError(f"{name} is required.", name, code="missing_required_parameter")
+        return None
+    if form.type == "text":
+        raise ApiError(f"{param} has a schema, so its type must be json_schema.", f"{param}.type")
+    return without_gaps(schema, param)
 
 
 def _parsed(schema: Any, param: str) -> Schema:

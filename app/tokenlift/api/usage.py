@@ -39,8 +39,8 @@ class Usage:
             "completion_tokens": self._num_output_tokens,
             "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached_by_prompt.values())},
-            "completion_tokens_details": {
-                "accepted_prediction_tokens": self._num_accepted,
-                "rejected_prediction_tokens": self._num_rejected,
+            "draft_tokens_details": {
+                "accepted_tokens": self._num_accepted,
+                "rejected_tokens": self._num_rejected,
             },
         }

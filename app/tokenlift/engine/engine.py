@@ -146,7 +146,7 @@ class Engine:
     def _with_numerics(self, progress: list[Progress]) -> list[Progress]:
         """The first tokens of each request say what computed them."""
         return [
-            one._replace(numerics=self._numerics) if one.prefill_s or one.beams else one
+            one._replace(numerics=self._numerics) if one.prefill_s or one.finish else one
             for one in progress
         ]
 

@@ -16,10 +16,14 @@ from tokenlift_kernels.cuda.device import Device
 class RandomWeights:
     def __init__(self, spec: Architecture, device: Device) -> None:
         self._dtype, self._device = getattr(torch, spec.weight_dtype), device.torch_device
+        self._are_tied = spec.tied_embeddings
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> torch.Tensor:
         size = [len(range(length)[own]) for length, own in zip(shape, index, strict=True)]
         return self.matrix(*size) if len(size) == 2 else torch.ones(size)
+
+    def has_own_head(self) -> bool:
+        return not self._are_tied
 
     def matrix(self, *size: int) -> torch.Tensor:
         return torch.empty(size, dtype=self._dtype, device=self._device).normal_(std=0.02)

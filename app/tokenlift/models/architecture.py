@@ -42,10 +42,17 @@ class Architecture:
     def window_of(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
 
+    @property
+    def auto_context(self) -> int:
+        """With a longer context, `longrope` would give even short requests its long factors."""
+        if self.rope.get("rope_type") != "longrope":
+            return self.max_positions
+        original = self.rope.get("original_max_position_embeddings", self.max_positions)
+        return min(self.max_positions, int(original))
+
     def takes_long_factors(self, max_context: int) -> bool:
-        """Whether `longrope` turns every key by its second set of factors."""
-        trained: int = self.rope.get("original_max_position_embeddings", self.max_positions)
-        return self.rope.get("rope_type") == "longrope" and max_context > trained
+        """Whether `longrope` rotates every key by its second set of factors."""
+        return self.rope.get("rope_type") == "longrope" and max_context > self.auto_context
 
     def shard(self, count: int) -> Self:
         """One shard's heads and MLP. With more shards than heads of keys, those are repeated."""

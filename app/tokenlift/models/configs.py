@@ -43,6 +43,8 @@ def read_sizes(family_name: str, config: Any) -> dict[str, Any]:
             config.intermediate_size,
         )
         num_kv_heads = config.num_key_value_heads or num_heads
+    if num_heads % num_kv_heads:
+        raise ValueError("num_attention_heads is no multiple of num_key_value_heads")
     activation = first("hidden_activation", "hidden_act", "activation_function")
     if activation not in (_GELUS if family.has_gelu else ("silu",)):
         raise NotNative(f"its activation is {activation}")
@@ -61,6 +63,10 @@ def read_sizes(family_name: str, config: Any) -> dict[str, Any]:
             raise NotNative(f"its RoPE scaling is {one['rope_type']}")
         if one.get("partial_rotary_factor", 1) != 1 and "partial_rotary_factor" not in family.reads:
             raise NotNative("it rotates only a part of each head")
+        num_pairs = int(head_size * one.get("partial_rotary_factor", 1)) // 2
+        for key in ("short_factor", "long_factor") if one["rope_type"] == "longrope" else ():
+            if len(one[key]) != num_pairs:
+                raise ValueError(f"{key} must have {num_pairs} numbers")
     kinds = option("layer_types") or ["sliding_attention"] * config.num_hidden_layers
     window, max_positions = option("sliding_window") or 0, config.max_position_embeddings
     if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's configs don't count it in

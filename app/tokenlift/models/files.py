@@ -1,37 +1,22 @@
-"""Finds a model's files: in a folder, in the hub's cache, or on the hub."""
+"""A model's files, in a folder or on the hub."""
 
-import contextlib
 import hashlib
 import json
-import logging
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import huggingface_hub as hub
-from huggingface_hub import errors
-from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
+from safetensors import SafetensorError, safe_open
 
 from tokenlift.errors import SetupError
+from tokenlift.models import hub
 
-log = logging.getLogger(__name__)
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_DESCRIPTION = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    _INDEX,
-)
+class TensorHeader(NamedTuple):
+    file: Path
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -45,21 +30,30 @@ class ModelFiles:
         """Where the config and the tokenizer are, once downloaded to this machine."""
         if self.commit is None:
             return Path(self.location)
-        return _cached(self.location, self.commit) or _download_description(
-            self.location, self.commit
-        )
+        return hub.snapshot(self.location, self.commit)
 
     def weights(self) -> list[Path]:
         """The safetensors files, once downloaded to this machine."""
         files = weight_files(self.folder())
         for file in files:
             if self.commit is not None and not file.exists():
-                log.info("Downloading %s of %s", file.name, self.location)
-                with hub_errors(self.location):
-                    hub.hf_hub_download(
-                        self.location, file.name, revision=self.commit, tqdm_class=_LoggedProgress
-                    )
+                hub.download_weights(self.location, file)
         return files
+
+    def headers(self) -> dict[str, TensorHeader] | None:
+        """Of every tensor, without a download. None if the hub can't give them that way."""
+        found: dict[str, TensorHeader] = {}
+        for file in weight_files(self.folder()):
+            if (header := self._header(file)) is None:
+                return None
+            for name, tensor in header.items():
+                if name in found:
+                    raise SetupError(
+                        f"model.id: {name} is in both {found[name].file} and {file.name}. "
+                        "These shards are of different checkpoints: fetch the model again."
+                    )
+                found[name] = TensorHeader(file, tensor["dtype"], tuple(tensor["shape"]))
+        return found
 
     def identity(self) -> str:
         """Equal for copies of one checkpoint, on any machine, and cheap however large it is."""
@@ -70,6 +64,32 @@ class ModelFiles:
             for sample in _samples(file):
                 digest.update(sample)
         return digest.hexdigest()
+
+    def description_digest(self) -> str:
+        """Of the configs, the tokenizer and the templates."""
+        if self.commit is not None:
+            return self.commit
+        digest, folder = hashlib.sha256(), self.folder()
+        for file in sorted(file for pattern in hub.DESCRIPTION for file in folder.glob(pattern)):
+            digest.update(f"{file.relative_to(folder)}\0".encode() + file.read_bytes())
+        return digest.hexdigest()
+
+    def _header(self, file: Path) -> dict[str, Any] | None:
+        if self.commit is not None and not file.exists():
+            return hub.remote_header(self.location, file)
+        if not file.is_file():
+            raise SetupError(
+                f"model.id: {file} is missing: fetch it. Only safetensors are read, "
+                "so convert pickled or GGUF weights."
+            )
+        try:
+            with safe_open(file, framework="numpy") as tensors:
+                slices = {name: tensors.get_slice(name) for name in tensors.offset_keys()}
+                return {
+                    k: {"dtype": v.get_dtype(), "shape": v.get_shape()} for k, v in slices.items()
+                }
+        except SafetensorError as error:
+            raise SetupError(f"{file} is cut short or damaged ({error}): fetch it again.") from None
 
 
 def _samples(file: Path) -> Iterator[bytes]:
@@ -94,83 +114,14 @@ def find_model(name: str, revision: str | None) -> ModelFiles:
         return ModelFiles(str(Path(name).resolve()))
     if Path(name).exists() or name.startswith(("/", ".")):
         raise SetupError(f"model.id: {name} is not a folder. Give the one that holds config.json.")
-    with hub_errors(name):
-        folder = _cached(name, revision) or _download_description(name, revision)
-    return ModelFiles(name, commit=folder.name)
+    return ModelFiles(name, commit=hub.snapshot(name, revision).name)
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE).exists() or not (folder / _INDEX).exists():
-        return [folder / _SINGLE]
+    if (folder / hub.SINGLE).exists() or not (folder / hub.INDEX).exists():
+        return [folder / hub.SINGLE]
     try:
-        shards = json.loads((folder / _INDEX).read_text())["weight_map"].values()
+        shards = json.loads((folder / hub.INDEX).read_text())["weight_map"].values()
     except (ValueError, KeyError) as error:
-        raise SetupError(f"{folder / _INDEX} is damaged ({error}): fetch it again.") from None
+        raise SetupError(f"{folder / hub.INDEX} is damaged ({error}): fetch it again.") from None
     return [folder / name for name in sorted(set(shards))]
-
-
-def _cached(repo: str, revision: str | None) -> Path | None:
-    config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    needed = [folder / "tokenizer_config.json", *weight_files(folder)]
-    return folder if all(file.exists() for file in needed) else None
-
-
-def _download_description(repo: str, revision: str | None) -> Path:
-    with hub_errors(repo), disable_progress_bars():
-        names = hub.list_repo_files(repo, revision=revision)
-        if "config.json" not in names or not {_SINGLE, _INDEX} & set(names):
-            raise SetupError(
-                f"model.id: {repo} needs a config.json and a {_SINGLE}, whole or in shards. "
-                "Pickled and GGUF weights are not read."
-            )
-        wanted = [name for name in _DESCRIPTION if name in names]
-        # A model's own code is fetched with it, and runs only under model.trust_remote_code.
-        wanted += [name for name in names if name.endswith(".py") and "/" not in name]
-        # The first file decides the commit. snapshot_download would take it from the model's
-        # metadata, which on a mirror can name a newer one than the mirror holds.
-        folder = Path(hub.hf_hub_download(repo, "config.json", revision=revision)).parent
-        for name in wanted:
-            hub.hf_hub_download(repo, name, revision=folder.name)
-        return folder
-
-
-@contextlib.contextmanager
-def hub_errors(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except SetupError:
-        raise
-    except errors.GatedRepoError:
-        raise SetupError(
-            f"model.id: {repo} is gated. Accept its terms on the hub, and set HF_TOKEN."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise SetupError(f"model.revision: {repo} has no such branch, tag or commit.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise SetupError(
-            f"model.id: {repo} is neither a folder nor a model on the hub. "
-            "Check the spelling; for a private model, set HF_TOKEN."
-        ) from None
-    except Exception as error:  # the hub's client lets its transport's own errors through
-        reason = str(error).strip().partition("\n")[0]
-        raise SetupError(
-            f"model.id: {repo} is not a folder, is not cached whole, and could not be downloaded. "
-            f"Check the spelling and the network. ({reason})"
-        ) from None
-
-
-class _LoggedProgress(tqdm):
-    """Progress as log lines: a bar drawn in a worker process doesn't reach the terminal whole."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
-        self._logged_at = time.monotonic()
-
-    def update(self, n: float | None = 1) -> None:
-        self.n += n or 0
-        if n and self.total and (self.n >= self.total or time.monotonic() - self._logged_at > 3):
-            self._logged_at = time.monotonic()
-            log.info("Downloaded %.0f of %.0f MB", self.n / 1e6, self.total / 1e6)

@@ -18,6 +18,9 @@ class WeightSource(Protocol):
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
         """A part of the tensor, which has that shape. A vector comes in fp32."""
 
+    def has_own_head(self) -> bool:
+        """Whether the output layer differs from the embeddings."""
+
     def module(self, dtype: torch.dtype) -> torch.nn.Module:
         """The whole model as transformers has it, for the fallback."""
 

@@ -2,18 +2,22 @@
 
     python -m tokenlift.models.probe FOLDER [--trust-remote-code]
 
-It is a process of its own, so that its caller needs no torch. The last line is JSON: fields of
-Architecture, or a `refusal`.
+It is a process of its own, so that its caller needs no torch. It reads the shape of each stored
+tensor, or null, as JSON. Its last line is JSON too: fields of Architecture and the tensors that
+don't fit, or a `refusal`.
 """
 
 import json
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import LoadStateDictConfig
 
 from tokenlift.models import hooks
 from tokenlift.models.architecture import FALLBACK
@@ -27,7 +31,9 @@ class Refusal(Exception):
     pass
 
 
-def probe(folder: str, is_trusted: bool) -> dict[str, Any]:
+def probe(
+    folder: str, is_trusted: bool, shapes: Mapping[str, list[int]] | None = None
+) -> dict[str, Any]:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted)
     text = config.get_text_config(decoder=True)
     if config.is_encoder_decoder:
@@ -44,6 +50,7 @@ def probe(folder: str, is_trusted: bool) -> dict[str, Any]:
     if not model.is_backend_compatible():
         raise Refusal("transformers doesn't run it through its attention interface")
 
+    misfits = _misfits(model, shapes) if shapes else {}
     num_weights = sum(weight.numel() for weight in model.parameters())
     table, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     calls, (vocab_size, hidden_size) = _calls_of(model), table.shape
@@ -56,6 +63,7 @@ def probe(folder: str, is_trusted: bool) -> dict[str, Any]:
     beside_attention = num_in_layers / (len(calls) * hidden_size)
     beside_attention -= 2 * (num_heads + num_kv_heads) * head_size
     return {
+        **misfits,
         "family_name": FALLBACK,
         "vocab_size": min(vocab_size, len(output)),
         "hidden_size": hidden_size,
@@ -70,6 +78,29 @@ def probe(folder: str, is_trusted: bool) -> dict[str, Any]:
         "tied_embeddings": table is output,
         "windows": [call.window for call in calls],
         "softcap": max(call.options.get("softcap") or 0.0 for call in calls),
+    }
+
+
+def _misfits(model: Any, shapes: Mapping[str, list[int]]) -> dict[str, list[str]]:
+    """Loads tensors with no data, so that names are converted just as they will be in a Decoder."""
+    conversions: Any = get_model_conversion_mapping(model)
+    settings = LoadStateDictConfig(
+        device_map={"": "meta"},
+        dtype=torch.float32,
+        ignore_mismatched_sizes=True,
+        weight_mapping=conversions,
+    )
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    report, _ = model._load_pretrained_model(model, tensors, None, settings)
+    model._adjust_missing_and_unexpected_keys(report)
+    missing = {*report.missing_keys, *report.conversion_errors}
+    for tied in model.all_tied_weights_keys.items():  # either of a pair may be the stored one
+        if not missing.issuperset(tied):
+            missing.difference_update(tied)
+    model.tie_weights()
+    return {
+        "missing_tensors": [*missing, *(name for name, *_ in report.mismatched_keys)],
+        "unused_tensors": list(report.unexpected_keys),
     }
 
 
@@ -108,7 +139,7 @@ def _max_positions(config: Any) -> int:
 
 if __name__ == "__main__":
     try:
-        answer = probe(sys.argv[1], "--trust-remote-code" in sys.argv[2:])
+        answer = probe(sys.argv[1], "--trust-remote-code" in sys.argv[2:], json.load(sys.stdin))
     except Refusal as error:
         answer = {"refusal": str(error)}
     except Exception as error:  # a model's own code may raise anything

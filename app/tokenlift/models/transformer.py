@@ -43,9 +43,8 @@ class Transformer(Model):
             if family.positions:
                 self._positions = parts.table(family.positions, spec.max_positions, 0, max_context)
         self._output, share = self._embedding, -(-vocab_size // count)
-        if shards or not spec.tied_embeddings:
-            name = family.embedding if spec.tied_embeddings else "lm_head"
-            self._output = parts.table(name, spec.vocab_size, rank * share, share)
+        if shards or weights.has_own_head():
+            self._output = parts.table("lm_head", spec.vocab_size, rank * share, share)
         self._final_norm = parts.norm(family.final_norm)
         tables = [
             backend.constant(rotations(rope, spec.head_size, max_context, spec.max_positions))

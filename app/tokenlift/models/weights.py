@@ -6,55 +6,49 @@ import torch
 from safetensors import safe_open
 
 from tokenlift.errors import SetupError
+from tokenlift.models.checkpoint import HEAD, locate_tensors, refuse_missing, refuse_unused
 from tokenlift.models.spec import ModelSpec
 
-_DTYPES = ("F32", "F16", "BF16")
-# Before a name: it depends on the class that saved the model.
-_PREFIXES = (
-    "model.",
-    "",
-    "transformer.",
-    "language_model.model.",
-    "language_model.",
-    "model.language_model.",
-)
+_ROWS_AT_ONCE = 4096
 
 
 class Weights:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._location = spec, spec.files.location
         self._dtype: torch.dtype | None = getattr(torch, spec.dtype, None)
-        self._file_of = {}
-        for file in spec.files.weights():
-            with safe_open(file, framework="pt") as tensors:
-                self._file_of.update(dict.fromkeys(tensors.keys(), file))
+        spec.files.weights()  # downloads them
+        self._headers = spec.files.headers() or {}
         if spec.files.identity() != spec.files_identity:
             raise SetupError(
                 f"The files of {self._location} have changed since the server started. "
                 "Put them back, or start it again."
             )
+        if not spec.why_fallback:
+            self._stored_names = locate_tensors(spec, self._headers, self._location)
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> torch.Tensor:
-        stored = next((p + name for p in _PREFIXES if p + name in self._file_of), None)
-        if stored is None:
-            lost = name if name.startswith("lm_head") else self._usual_prefix() + name
-            raise SetupError(f"The weights of {self._location} lack {lost}: fetch them again.")
-        # A file that stayed open would keep every page read from it in this process's memory.
-        with safe_open(self._file_of[stored], framework="pt") as tensors:
-            whole = tensors.get_slice(stored)
-            if tuple(whole.get_shape()) != shape or whole.get_dtype() not in _DTYPES:
-                raise SetupError(
-                    f"{stored} of {self._location} is {whole.get_dtype()} {whole.get_shape()}, "
-                    f"and its config.json calls for 16- or 32-bit floats {list(shape)}."
-                )
-            part: torch.Tensor = whole[:][index]  # a view of the file: only its own pages are read
+        part = self._view(name)[index]
         if len(shape) == 1:
             return part.to(torch.float32, copy=True)
         return part.to(self._dtype or part.dtype)
 
-    def _usual_prefix(self) -> str:
-        counts = {p: sum(name.startswith(p) for name in self._file_of) for p in _PREFIXES}
-        return max((p for p in _PREFIXES if 2 * counts[p] >= len(self._file_of)), key=len)
+    def has_own_head(self) -> bool:
+        """As in transformers, a stored head that differs is used whatever the config says."""
+        names = HEAD, f"{self._spec.family.embedding}.weight"
+        if len({self._stored_names[name] for name in names}) == 1:
+            return False
+        return any(
+            not torch.equal(*(self._view(name)[first : first + _ROWS_AT_ONCE] for name in names))
+            for first in range(0, self._spec.vocab_size, _ROWS_AT_ONCE)
+        )
+
+    def _view(self, name: str) -> torch.Tensor:
+        """A view of the file: only the pages that are used get read."""
+        stored = self._stored_names[name]
+        # A file that stayed open would keep every page read from it in this process's memory.
+        with safe_open(self._headers[stored].file, framework="pt") as tensors:
+            whole: torch.Tensor = tensors.get_slice(stored)[:]
+            return whole
 
     def module(self, dtype: torch.dtype) -> torch.nn.Module:
         from transformers import AutoModelForCausalLM
@@ -71,12 +65,7 @@ class Weights:
             output_loading_info=True,
         )
         module: torch.nn.Module = loaded[0]
-        if wrong := [
-            *loaded[1]["missing_keys"],
-            *(key for key, *_ in loaded[1]["mismatched_keys"]),
-        ]:
-            raise SetupError(
-                f"The weights of {self._location} lack {min(wrong)}, in the shape that its "
-                "config.json calls for: fetch them again."
-            )
+        mismatched = [key for key, *_ in loaded[1]["mismatched_keys"]]
+        refuse_missing([*loaded[1]["missing_keys"], *mismatched], self._location)
+        refuse_unused(loaded[1]["unexpected_keys"], self._location)
         return module

@@ -10,7 +10,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenlift.errors import SetupError
 from tokenlift.files import read_text
 from tokenlift.models.architecture import Architecture
-from tokenlift.models.files import hub_errors
+from tokenlift.models.hub import hub_errors
 from tokenlift.models.shapes import SHAPES
 
 

@@ -57,12 +57,14 @@ class Plan:
         each = f"{self.num_shards} shards, each with {each}," if self.num_shards > 1 else each
         where = " on a GPU at most" if device == "cuda" and self.num_shards > 1 else ""
         why, kind = self.model.why_fallback, "int8 " * self.model.is_int8 + "weights"
+        ignored = ", ".join(self.model.generation.ignored_keys)
         return (
             f"{self.settings.model.id}: {gib(size.weight_bytes)} of {kind}{where}, a context of "
             f"{self.max_context:,} tokens; {' to '.join(map(str, counts))} Decoder(s) "
             f"with {each} and a cache of {cache}"
             + (f"; {len(self.ban.phrases):,} banned phrase(s)" if self.ban else "")
             + (f". It runs on transformers' own modules, the slower path: {why}" if why else "")
+            + (f". Its generation config sets {ignored}, which won't apply" if ignored else "")
         )
 
 
@@ -85,10 +87,11 @@ def make_plan(settings: Settings, machine: Machine | None = None, num_machines: 
     model = describe_model(settings.model)
     _check_shards(model, num_shards := settings.model.tensor_parallel)
     draft_model = describe_draft_model(settings, model)
-    if device == "cuda" and model.weight_dtype == "float16" and model.family.overflows_float16:
-        raise SetupError(
-            f"{settings.model.id} overflows float16 on a GPU: set model.dtype to bfloat16."
-        )
+    if device == "cuda" and model.weight_dtype == "float16":
+        for one in (model, draft_model):
+            if one and one.family.overflows_float16:
+                name = settings.model.id if one is model else settings.speculation.draft_model
+                raise SetupError(f"{name} overflows float16 on a GPU: set model.dtype to bfloat16.")
     size = size_for_gpus if device == "cuda" else size_for_cpus
     sizes = size(
         settings, Footprint.of(model, draft_model, device, num_shards), machine, num_machines

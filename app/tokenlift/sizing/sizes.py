@@ -24,6 +24,7 @@ class Footprint(NamedTuple):
     cache_bytes_per_token: int
     max_positions: int
     vocab_size: int
+    auto_context: int
 
     @classmethod
     def of(
@@ -48,6 +49,7 @@ class Footprint(NamedTuple):
             sum(model.cache_bytes_per_token for model in models) + repeats,
             target.max_positions,
             target.vocab_size,
+            target.auto_context,
         )
 
 
@@ -55,7 +57,7 @@ def context_within(settings: Settings, model: Footprint, cache_tokens: int) -> i
     """The longest request."""
     asked = settings.model.max_context
     if asked == "auto":
-        return min(model.max_positions, cache_tokens)
+        return min(model.auto_context, cache_tokens)
     if asked > model.max_positions:
         raise SetupError(
             f"model.max_context ({asked}) is more than the {model.max_positions} positions "

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 class TextStream:
     """Holds back half a character, and whatever could still turn out to be a stop string."""
 
-    def __init__(self, stops: Sequence[str] = ()) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str] = (), keeps_stop: bool = False) -> None:
+        self._stops, self._keeps_stop = stops, keeps_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.num_characters = 0  # decoded so far, sent or not
         self.has_stopped = False
 
     def push(self, data: bytes, may_stop: bool = True, is_last: bool = False) -> str:
-        """The text that these bytes release. A stop string and all after it are dropped."""
+        """The text that these bytes release. All after a stop string is dropped."""
         new = self._decoder.decode(data, is_last)
         self.num_characters += len(new)
         if not self._stops:
@@ -23,10 +23,10 @@ class TextStream:
         text = self._held + new
         if may_stop:
             # Only matches that end in the new text: earlier ones were let pass.
-            found = (text.find(s, max(0, len(self._held) - len(s) + 1)) for s in self._stops)
-            if starts := [start for start in found if start >= 0]:
+            found = ((text.find(s, max(0, len(self._held) - len(s) + 1)), s) for s in self._stops)
+            if cuts := [at + self._keeps_stop * len(stop) for at, stop in found if at >= 0]:
                 self.has_stopped = True
-                return text[: min(starts)]
+                return text[: min(cuts)]
         safe = len(text) if is_last else self._first_unsafe(text)
         self._held = text[safe:]
         return text[:safe]

@@ -38,3 +38,9 @@ def follow(thinking: Thinking | None, token: int | None) -> tuple[Part, Thinking
     if token not in thinking.next_tags:
         return "answer", None
     return "tag", replace(thinking, phase="open") if thinking.phase == "possible" else None
+
+
+def thinking_within(reply: str, thinking: Thinking) -> Thinking | None:
+    """For a reply that the client has begun. Unless it ends in a thought, its answer has begun."""
+    is_open = reply.rfind("<think>") > reply.rfind("</think>")
+    return replace(thinking, phase="open") if is_open else None

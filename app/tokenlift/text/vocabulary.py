@@ -26,6 +26,7 @@ class Vocabulary:
 
         added = tokenizer.get_added_tokens_decoder()
         self.control_tokens = {i: token.content for i, token in added.items() if token.special}
+        self.control_token_of = {spelling: i for i, spelling in self.control_tokens.items()}
         self.bytes_of = [b""] * max(size, tokenizer.get_vocab_size())
         self.longest_spelling = 1
         for spelling, token in tokenizer.get_vocab().items():
@@ -33,6 +34,12 @@ class Vocabulary:
             prints = token not in self.control_tokens or spelling in _MARKERS
             if prints and token < len(self.bytes_of):
                 self.bytes_of[token] = spelling.encode() if token in added else spell(spelling)
+
+    def printed(self, token: int, skips_special: bool | None) -> bytes:
+        """As `bytes_of`, unless a request has all control tokens printed, or none."""
+        if skips_special is None or token not in self.control_tokens:
+            return self.bytes_of[token]
+        return b"" if skips_special else str(self.control_tokens[token]).encode()
 
     def name_of(self, token: int) -> str:
         """How a token is shown by itself. One that holds part of a character shows its bytes."""

@@ -1,0 +1,106 @@
+"""Fields that change a reply on OpenAI, vLLM, SGLang or llama.cpp, and that Tokenlift lacks.
+
+Ignoring one would give a wrong result with no sign, so each is refused unless it asks for nothing.
+"""
+
+from typing import NamedTuple
+
+_EMPTY: tuple[object, ...] = (False, "", [], {})  # and so 0
+
+
+class Unsupported(NamedTuple):
+    advice: str
+    neutral_values: tuple[object, ...] = _EMPTY
+
+
+Table = dict[str, Unsupported]
+
+
+def _each(names: str, advice: str, *neutral_values: object) -> Table:
+    return dict.fromkeys(names.split(), Unsupported(advice, neutral_values or _EMPTY))
+
+
+_STRUCTURE = "Use response_format or structured_outputs."
+_FILTERS = "Use temperature, top_p, top_k or min_p."
+_PENALTIES = "Use repetition_penalty, presence_penalty or frequency_penalty."
+_BUDGET = "Use reasoning_effort or max_tokens."
+_IDS = "Use logprobs, or /tokenize."
+_REMOVE = "Leave it out."
+
+GENERATION: Table = {
+    **_each("guided_json", _STRUCTURE, ""),
+    **_each("guided_regex guided_choice guided_grammar guided_whitespace_pattern", _STRUCTURE),
+    **_each("structural_tag grammar_lazy grammar_triggers", _STRUCTURE),
+    **_each("typical_p tfs_z", _FILTERS, 1),
+    **_each("top_n_sigma adaptive_target", _FILTERS, -1, 0),
+    **_each("xtc_probability dynatemp_range mirostat samplers", _FILTERS),
+    **_each("min_keep", _FILTERS, 0, 1),
+    **_each("repeat_penalty", _PENALTIES, 1),
+    **_each("repeat_last_n", f"{_PENALTIES} They look at the whole text.", -1, 0, 64),
+    **_each("dry_multiplier repetition_detection no_repeat_ngram_size", _PENALTIES),
+    **_each("n_predict max_new_tokens", "Use max_tokens.", -1),
+    **_each("t_max_predict_ms", "Use max_tokens.", -1, 0),
+    **_each("min_new_tokens", "Use min_tokens."),
+    **_each("n_cmpl", "Use n.", 1),
+    **_each("stop_regex n_indent", "Use stop."),
+    **_each("n_probs post_sampling_probs logprob_token_ids", "Use logprobs."),
+    **_each("prompt_logprobs", "Use /v1/completions with echo and logprobs.", None),
+    **_each("return_token_ids return_tokens return_tokens_as_token_ids", _IDS),
+    **_each("return_prompt_token_ids return_prompt_text", "Use /tokenize and /detokenize."),
+    **_each("allowed_token_ids", "Use logit_bias or structured_outputs."),
+    **_each("logits_processors custom_logit_processor", "Use logit_bias or bad_words."),
+    **_each("truncate_prompt_tokens", "Count with /tokenize, and shorten the prompt.", None),
+    **_each("prompt_embeds input_embeds input_ids", "Send token ids to /v1/completions."),
+    **_each("thinking_token_budget thinking_budget_tokens reasoning_budget_tokens", _BUDGET, -1),
+    **_each("lora lora_path", "Serve a model with the adapter merged in."),
+    **_each("extra_key", "Use cache_salt."),
+    **_each("return_hidden_states return_routed_experts response_fields", _REMOVE),
+    **_each("watermark watermarking vllm_xargs kv_transfer_params session_params", _REMOVE),
+}
+
+_RENDERING: Table = {
+    **_each("documents", "Put their text in a message."),
+    **_each("chat_template", "Render the prompt yourself, and use /v1/completions."),
+}
+
+TOKENIZE: Table = {**_RENDERING, **_each("return_token_strs with_pieces", "Use /detokenize.")}
+
+CHAT: Table = {
+    **GENERATION,
+    **_RENDERING,
+    **_each("functions", "Use tools."),
+    **_each("function_call", "Use tool_choice.", "none", "auto"),
+    **_each("audio", "Replies are text."),
+    **_each("modalities", "Replies are text.", ["text"], []),
+    **_each("web_search_options", "Offer a search in tools.", None),
+    **_each("verbosity", "Ask for the length in a message, or use max_tokens.", "medium"),
+    **_each("reasoning", "Use reasoning_effort."),
+    **_each(
+        "include_reasoning separate_reasoning stream_reasoning",
+        "Thinking comes in reasoning_content, and reasoning_effort: none turns it off.",
+        True,
+    ),
+    **_each("reasoning_format", "Thinking comes in reasoning_content.", "auto", "deepseek"),
+    **_each("task", "Use chat_template_kwargs."),
+    **_each("echo add_special_tokens", "Use /v1/completions."),
+}
+
+COMPLETION: Table = {**GENERATION, **_each("suffix", "Put the model's own markers in prompt.")}
+
+MESSAGE: Table = {
+    **_each("audio", "Send text."),
+    **_each("function_call", "Use tool_calls."),
+    **_each("tools", "Give tools beside messages."),
+    **_each("prefix partial", "Use continue_final_message."),
+}
+
+TOOL: Table = {
+    **_each("defer_loading", "Send the tool when it is needed."),
+    **_each("input_schema", "Use parameters."),
+}
+
+STRUCTURED_OUTPUTS: Table = {
+    **_each("structural_tag", "Use tools or grammar."),
+    **_each("whitespace_pattern disable_any_whitespace", "Use grammar."),
+    **_each("disable_additional_properties", "Set additionalProperties in the schema."),
+}
