@@ -52,6 +52,9 @@ class ChatTemplate:
         ending: Ending = "new_turn",
     ) -> list[int]:
         """What the caller wrote stays text: only the template can place a marker."""
+        # Before the slow part. An assistant's text isn't counted, since its thinking may be cut.
+        num_characters = sum(len(m["content"]) for m in messages if m["role"] in ("user", "tool"))
+        self._tokenizer.check_length(num_characters, max_tokens)
         source = self._tools_source if tools else self.source
         form = format_of(source)
         if "developer" not in source:

@@ -40,7 +40,7 @@ class Tokenizer:
 
     def encode(self, text: str, max_tokens: int | None = None, add_bos: bool = True) -> list[int]:
         """A raw prompt: control tokens in it count as such, and it gets one BOS if any."""
-        self._check_length(len(text), max_tokens)
+        self.check_length(len(text), max_tokens)
         bos = self.pretrained.bos_token
         add_bos = add_bos and not (bos and text.startswith(bos))
         return list(self.backend.encode_batch_fast([text], add_special_tokens=add_bos)[0].ids)
@@ -80,6 +80,6 @@ class Tokenizer:
         pieces = enumerate(self.vocabulary.bytes_of)
         return {data[0]: token for token, data in pieces if len(data) == 1}
 
-    def _check_length(self, num_characters: int, max_tokens: int | None) -> None:
+    def check_length(self, num_characters: int, max_tokens: int | None) -> None:
         if max_tokens and num_characters > max_tokens * self.vocabulary.longest_spelling:
             raise TooLong
