@@ -59,11 +59,11 @@ def assign_keys(
     if len(set(map(base_url, urls))) == 1:
         all_keys = [lone_keys(tenants, own) for own in named]
     else:
-        for name, variable in tenants.items():
-            if variable and not any(name in own for own in named):
+        for name, key_env in tenants.items():
+            if key_env and not any(name in own for own in named):
                 raise SetupError(
                     f"There are several servers, and the workload doesn't say which may get the "
-                    f"key of {name}. After the --url of that one, add --key-env {name}={variable}."
+                    f"key of {name}. After the --url of that one, add --key-env {name}={key_env}."
                 )
         advice = "Each server gets only its own key: after its --url, add --key-env VARIABLE."
         all_keys = [Keys(_read_keys(own), advice) for own in named]
