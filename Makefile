@@ -12,8 +12,7 @@ export PATH := $(BIN):$(PATH)
 .PHONY: serve test setup lint test-cuda test-cluster test-dashboards test-clients test-sanitized test-emulated
 
 serve: $(INSTALLED) $(CONFIG)
-	$(BIN)/tokenlift check $(CONFIG)
-	$(BIN)/serve run $(CONFIG)
+	$(BIN)/tokenlift serve --config $(CONFIG)
 
 test: $(INSTALLED)
 	$(BIN)/pytest

@@ -15,9 +15,16 @@ COPY app /source/app
 COPY kernels /source/kernels
 RUN pip install --no-cache-dir /source && rm -rf /source
 
-RUN useradd --create-home --uid 1000 tokenlift && install -d -o tokenlift /weights
+RUN useradd --create-home --uid 1000 tokenlift && install -d -o tokenlift /weights /state
 USER 1000
 WORKDIR /home/tokenlift
-ENV HF_HOME=/weights RAY_USAGE_STATS_ENABLED=0
+ENV HF_HOME=/weights XDG_STATE_HOME=/state RAY_USAGE_STATS_ENABLED=0
+# The request log is kept here.
+VOLUME /state
+
+# A public address needs a key: docker run -e TOKENLIFT_SERVER_KEY -p 8000:8000 tokenlift:0.1.0
+RUN tokenlift init && sed -i \
+    's/^    tenants: .*/    tenants: [{name: default, api_key_env: TOKENLIFT_SERVER_KEY, operator: true}]/' \
+    serve_config.yaml
 EXPOSE 8000
-CMD ["tokenlift", "serve", "--host", "0.0.0.0"]
+CMD ["tokenlift", "serve", "--config", "serve_config.yaml", "--host", "0.0.0.0"]

@@ -18,6 +18,7 @@ data:
           RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "600"
           RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "120"
           RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"
+          __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: tokenlift.prepare_worker
     applications:
     - name: tokenlift
       import_path: tokenlift:build
@@ -28,6 +29,7 @@ data:
         model: {id: unsloth/Meta-Llama-3.1-8B-Instruct, max_context: 32768}
         speculation: {method: draft, draft_model: unsloth/Llama-3.2-1B-Instruct}
         engine: {device: cuda}
+        request_log: {folder: /state/tokenlift/requests}
         tenants:
         - {name: default, api_key_file: /keys/default}
 ---
@@ -38,6 +40,14 @@ spec:
   accessModes: [ReadWriteMany]   # the old pod and the new one meet in an upgrade
   resources:
     requests: {storage: 100Gi}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: tokenlift-state}   # the request log
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 20Gi}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -53,7 +63,8 @@ spec:
       labels: {app: tokenlift}
     spec:
       terminationGracePeriodSeconds: 180   # the pause below, --grace, and Ray's own exit
-      securityContext: {fsGroup: 1000}
+      # By default, each start would open the request log's files to the group.
+      securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
       tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
@@ -86,11 +97,13 @@ spec:
         volumeMounts:
         - {name: config, mountPath: /config, readOnly: true}
         - {name: weights, mountPath: /weights}
+        - {name: state, mountPath: /state}
         - {name: shared-memory, mountPath: /dev/shm}
         - {name: keys, mountPath: /keys, readOnly: true}
       volumes:
       - {name: config, configMap: {name: tokenlift}}
       - {name: weights, persistentVolumeClaim: {claimName: tokenlift-weights}}
+      - {name: state, persistentVolumeClaim: {claimName: tokenlift-state}}
       - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
       - {name: keys, secret: {secretName: tokenlift-keys}}
 ---

@@ -22,7 +22,8 @@ import yaml
 from tokenlift.cli.config_file import read_config
 from tokenlift.cli.ports import free_port, private_serve
 from tokenlift.config import parse_settings
-from tokenlift.deployments.schema import tokenlift_args
+from tokenlift.deployments.address import check_address
+from tokenlift.deployments.schema import parse_config
 from tokenlift.errors import SetupError
 
 BIN = Path(sys.executable).parent
@@ -74,7 +75,8 @@ def serve_config(file: Path, num_workers: int, num_cpus: int) -> dict[str, Any]:
     ):
         if getattr(getattr(settings, section), key) == "auto":
             args[section] = {**(args.get(section) or {}), key: value}
-    tokenlift_args({**config, "applications": [{**application, "import_path": "tokenlift:build"}]})
+    ours = {**application, "import_path": "tokenlift:build"}
+    check_address(parse_config({**config, "applications": [ours]}).http_options, settings)
     return config
 
 
@@ -119,6 +121,8 @@ def end_tree(root: subprocess.Popen[bytes]) -> None:
 
 def main(file: Path, workers: int, cpus: int, idle: float) -> None:
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps the nodes on 127.0.0.1
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # unlike `ray.init`, `ray start` would report
+    os.environ.pop("RAY_ADDRESS", None)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         # Ray's sockets need a short path, and a later `serve run` must not find this address.

@@ -13,6 +13,7 @@ docker:
   - --shm-size=16g
   - --ulimit nofile=65536:65536
   - --volume /var/lib/tokenlift:/weights
+  - --volume /var/lib/tokenlift-state:/state
 
 head_node_type: head
 available_node_types:
@@ -20,8 +21,8 @@ available_node_types:
     resources: {CPU: 0}   # no Decoder here
     node_config:
       InstanceType: m7i.2xlarge
-      BlockDeviceMappings:
-      - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 256}}
+      BlockDeviceMappings:   # this disk holds the request log, so it outlives the head
+      - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 256, DeleteOnTermination: false}}
   gpu:
     min_workers: 0
     max_workers: 4
@@ -38,12 +39,12 @@ file_mounts:
   /weights/token: ~/.cache/huggingface/token   # remove this line if you have none
 
 initialization_commands:
-- sudo install -d -o 1000 /var/lib/tokenlift
+- sudo install -d -o 1000 /var/lib/tokenlift /var/lib/tokenlift-state
 setup_commands: []
 head_setup_commands:
 - pip install --user boto3
 head_start_ray_commands:
-- ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+- ray start --head --disable-usage-stats --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
 - serve run --non-blocking --address auto /config/serve_config.yaml
 worker_start_ray_commands:
 - ray start --address=$RAY_HEAD_IP:6379

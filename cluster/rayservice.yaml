@@ -7,6 +7,14 @@ spec:
   resources:
     requests: {storage: 100Gi}
 ---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: tokenlift-state}   # the request log
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 20Gi}
+---
 apiVersion: ray.io/v1
 kind: RayService
 metadata: {name: tokenlift}
@@ -28,6 +36,7 @@ spec:
           RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "600"
           RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "120"
           RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"
+          __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: tokenlift.prepare_worker
     applications:
     - name: tokenlift
       import_path: tokenlift:build
@@ -41,6 +50,7 @@ spec:
         engine: {device: cuda, threads: 4}
         ingress: {replicas: 2}
         autoscaling: {min_replicas: 1, max_replicas: 4, start_timeout_s: 1200}
+        request_log: {folder: /state/tokenlift/requests}
         tenants:
         - {name: default, api_key_file: /keys/default}
   rayClusterConfig:
@@ -49,10 +59,11 @@ spec:
     enableInTreeAutoscaling: true
     autoscalerOptions: {version: v2, idleTimeoutSeconds: 60}
     headGroupSpec:
-      rayStartParams: {num-cpus: "0"}   # no Decoder here
+      rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}   # no Decoder here
       template:
         spec:
-          securityContext: {fsGroup: 1000}
+          # By default, each start would open the request log's files to the group.
+          securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
           containers:
           - name: head
             image: tokenlift:0.1.0
@@ -80,10 +91,12 @@ spec:
               failureThreshold: 12
             volumeMounts:
             - {name: weights, mountPath: /weights}
+            - {name: state, mountPath: /state}   # the Ingresses run here
             - {name: shared-memory, mountPath: /dev/shm}
             - {name: keys, mountPath: /keys, readOnly: true}
           volumes:
           - {name: weights, persistentVolumeClaim: {claimName: tokenlift-weights}}
+          - {name: state, persistentVolumeClaim: {claimName: tokenlift-state}}
           - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 4Gi}}
           - {name: keys, secret: {secretName: tokenlift-keys}}
     workerGroupSpecs:

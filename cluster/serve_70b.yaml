@@ -13,6 +13,7 @@ controller_options:
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "600"
       RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "120"
       RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"
+      __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: tokenlift.prepare_worker
 applications:
 - name: tokenlift
   import_path: tokenlift:build
@@ -26,5 +27,6 @@ applications:
     engine: {device: cuda, threads: 4}
     ingress: {replicas: 2}
     autoscaling: {min_replicas: 1, max_replicas: 2, start_timeout_s: 3600}
+    request_log: {folder: /state/tokenlift/requests}   # mount a lasting disk at /state on the head
     tenants:
     - {name: default, api_key_file: /keys/default}

@@ -92,6 +92,7 @@ def launch(make_command, **variables):
         environment = {
             **{key: value for key, value in os.environ.items() if not key.startswith("RAY_")},
             "HOME": name,
+            "XDG_STATE_HOME": str(home / "state"),
             "RAY_TMPDIR": name,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

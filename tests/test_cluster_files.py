@@ -1,10 +1,15 @@
 """The files in cluster/ are valid. That doesn't prove that a real cluster starts from them."""
 
 import json
+import os
 import re
+import runpy
 import shlex
+import subprocess
 import tomllib
 from importlib import metadata
+from pathlib import PurePosixPath
+from unittest import mock
 
 import jsonschema
 import pytest
@@ -12,7 +17,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from tests.servers import ROOT
-from tokenlift.cli.config_file import serve_mode
+from tokenlift.cli.config_file import default_text, serve_mode
 from tokenlift.cli.main import _parser
 from tokenlift.config import parse_settings
 from tokenlift.deployments.schema import tokenlift_args
@@ -95,6 +100,39 @@ def test_each_pod_has_weights_shared_memory_the_hub_token_and_probes(name):
     assert set(mounts.values()) == {volume["name"] for volume in PODS[name]["spec"]["volumes"]}
     assert "HF_TOKEN" in {variable["name"] for variable in container["env"]}
     assert {"startupProbe", "readinessProbe", "livenessProbe"} <= set(container)
+
+
+@pytest.mark.parametrize(("pod", "config"), [("head", "RayService"), ("one pod", "one pod")])
+def test_the_request_log_is_on_a_volume_that_outlives_its_pod(pod, config):
+    folder = PurePosixPath(CONFIGS[config]["applications"][0]["args"]["request_log"]["folder"])
+    mounts = PODS[pod]["spec"]["containers"][0]["volumeMounts"]
+    (name,) = (mount["name"] for mount in mounts if folder.is_relative_to(mount["mountPath"]))
+    (volume,) = (volume for volume in PODS[pod]["spec"]["volumes"] if volume["name"] == name)
+    assert "persistentVolumeClaim" in volume
+
+
+def test_the_images_own_command_starts_with_a_key(tmp_path):
+    dockerfile = (ROOT / "cluster/Dockerfile").read_text().replace("\\\n", "")
+    (edit,) = re.findall(r"^RUN tokenlift init && sed -i (.*)", dockerfile, re.MULTILINE)
+    (tmp_path / "serve_config.yaml").write_text(default_text())
+    edited = subprocess.check_output(["sed", *shlex.split(edit)], cwd=tmp_path)
+    (args,) = tokenlift_args(yaml.safe_load(edited))
+    assert [one.api_key_env for one in parse_settings(args).tenants] == ["TOKENLIFT_SERVER_KEY"]
+    command = json.loads(dockerfile.rpartition("\nCMD ")[2])
+    assert _parser().parse_args(command[1:]).config.name == "serve_config.yaml"
+
+
+def test_the_local_cluster_turns_usage_reports_off_before_it_starts_ray(monkeypatch):
+    def start_ray(*_, **__):
+        raise InterruptedError(os.environ.get("RAY_USAGE_STATS_ENABLED"))
+
+    main = runpy.run_path(str(ROOT / "cluster/local.py"))["main"]
+    monkeypatch.delenv("RAY_USAGE_STATS_ENABLED", raising=False)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setattr("subprocess.run", start_ray)
+    with mock.patch.dict(os.environ), pytest.raises(InterruptedError, match=r"^0$"):
+        main(ROOT / "serve_config.yaml", workers=1, cpus=1, idle=1)
 
 
 def test_the_one_pod_has_time_to_stop():

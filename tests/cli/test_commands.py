@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -18,6 +19,15 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, tmp_path):
+    """`serve` sets variables for the Ray that it starts, and no test here may get that far."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture
@@ -71,11 +81,62 @@ def test_check_passes_a_good_file_however_it_was_saved(check, encode):
         ("    slo:", "    limits: {}\n    slo:", "limits is set twice"),
         ("tokenlift:build", "other:build", "import_path"),
         ("    model:", "\tmodel:", "not valid YAML"),
+        ("port: 8000", "port: 8000\n  request_timeout: 5", "Did you mean request_timeout_s?"),
+        ("enable_access_log:", "enable_acces_log:", "Did you mean enable_access_log?"),
+        ("env_vars: *serve_mode", "env_var: *serve_mode", "Did you mean env_vars?"),
+        ("env_vars: *serve_mode", "env_vars: {PORT: 1}", "env_vars.PORT must be text"),
+        ("route_prefix: /", "route_prefix: null", "route_prefix: null"),
+        ("http_options:", "proxy_location: Disabled\nhttp_options:", "proxy_location"),
+        ("http_options:", "grpc_options: {port: 9001}\nhttp_options:", "grpc_options"),
+        ("  args:", "  deployments: [{name: Ingress, user_config: {}}]\n  args:", "user_config"),
     ],
 )
 def test_check_names_what_is_wrong_with_a_file(check, old, new, complaint):
     code, message = check(old, new)
     assert code == 1 and complaint in message
+
+
+@pytest.fixture
+def run_on(tiny_model, tmp_path, capsys):
+    """Runs a command on the default file, with these `http_options`, variables and `args`."""
+
+    def run(command, http, variables=None, **args):
+        config = {**yaml.safe_load(default_text()), "http_options": http}
+        application = config["applications"][0]
+        application["args"].update(args, model={"id": str(tiny_model)})
+        application["runtime_env"] = {"env_vars": variables or {}}
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+        return main([*command.split(), str(tmp_path / "config.yaml")]), capsys.readouterr().err
+
+    return run
+
+
+@pytest.mark.parametrize("host", [None, "0.0.0.0", "::", "192.0.2.1", "llm.example"])
+def test_check_refuses_a_public_address_unless_something_checks_keys(run_on, host):
+    http = {"host": host} if host else {}
+    code, message = run_on("check", http)
+    assert code == 1 and "no API keys" in message and "ingress.gateway_checks_keys" in message
+    assert run_on("check", http, ingress={"gateway_checks_keys": True}) == (0, "")
+    tenants = [{"name": "web", "api_key_env": "WEB_KEY"}]
+    assert run_on("check", http, {"WEB_KEY": "the-key-of-web"}, tenants=tenants) == (0, "")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "::1", "localhost"])
+def test_check_wants_no_keys_on_loopback(run_on, host):
+    assert run_on("check", {"host": host}) == (0, "")
+
+
+def test_serve_refuses_a_public_address_with_no_keys(run_on):
+    for command, host in (("serve", "0.0.0.0"), ("serve --host 0.0.0.0", "127.0.0.1")):
+        code, message = run_on(f"{command} --config", {"host": host})
+        assert code == 1 and "no API keys" in message
+
+
+@pytest.mark.parametrize("command", ["check", "serve --config"])
+def test_tls_keys_are_refused_by_name(run_on, command):
+    http = {"host": "127.0.0.1", "ssl_keyfile": "key.pem", "ssl_certfile": "cert.pem"}
+    code, message = run_on(command, http)
+    assert code == 1 and "http_options.ssl_keyfile, http_options.ssl_certfile" in message
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])

@@ -44,6 +44,15 @@ def requests_until_replaced(server, old):
     return streams
 
 
+def test_a_misspelled_key_leaves_the_old_version_serving_and_says_so(server):
+    old = server.processes("ServeReplica")
+    redeploy(server, slo={"tpot_msec": 60})
+    server.wait_for_log(r"Did you mean tpot_ms\?.*\n.+\n")
+    assert "The previous version is still serving" in server.log
+    assert "did not start" not in server.log and "Ctrl-C" not in server.log
+    assert server.complete().status == 200 and server.processes("ServeReplica") == old
+
+
 def test_new_settings_lose_no_stream_and_no_request(server, undisturbed):
     witnesses = Witnesses(server, undisturbed, count=4, length=1000).under_way()
     old = server.processes("ServeReplica")

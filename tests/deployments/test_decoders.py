@@ -3,8 +3,10 @@
 import contextlib
 import json
 import re
+import resource
 import select
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -119,8 +121,9 @@ def test_a_full_queue_answers_429(server):
 
 
 def test_haproxy_forwards_to_no_port_that_another_server_could_take(server, tmp_path):
-    if not (file := server.home / "haproxy.cfg").exists():
+    if not server.processes("HAProxyManager"):
         pytest.skip("Serve's own proxy reaches a replica by its name")
+    (file,) = server.home.glob("*/haproxy.cfg")
     used = {int(port) for port in re.findall(r"^ +server \S+ \S+:(\d+)", file.read_text(), re.M)}
     taken = {8500, *range(30_000, 31_000)}  # by a plain `serve run`
     with contextlib.ExitStack() as stack, contextlib.suppress(SetupError):
@@ -128,6 +131,31 @@ def test_haproxy_forwards_to_no_port_that_another_server_could_take(server, tmp_
             ends = "FALLBACK_PROXY_HTTP_PORT", "DIRECT_INGRESS_MAX_HTTP_PORT"
             taken.update(range(*(int(other[f"RAY_SERVE_{name}"]) for name in ends)))
     assert len(used) == 2 and len(taken) > 2000 and not used & taken
+
+
+@contextlib.contextmanager
+def full_disk(processes):
+    """No file of theirs can grow. Unlike a small tmpfs, this needs no root."""
+    limits = {process: process.rlimit(resource.RLIMIT_FSIZE) for process in processes}
+    try:
+        for process, (_, hard) in limits.items():
+            process.rlimit(resource.RLIMIT_FSIZE, (0, hard))
+        yield
+    finally:
+        for process, limit in limits.items():
+            process.rlimit(resource.RLIMIT_FSIZE, limit)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the limits of other processes")
+def test_a_full_disk_fails_no_request_and_loses_no_line_of_the_request_log(server):
+    def logged():
+        files = (server.home / "state/tokenlift/requests").iterdir()
+        return {json.loads(line)["id"] for f in files for line in f.read_text().splitlines()}
+
+    with full_disk(server.processes("ServeReplica")):
+        ids = {server.complete(max_tokens=2).json["id"] for _ in range(120)}
+        assert len(ids) == 120 and not ids & logged()
+    eventually(lambda: ids <= logged())
 
 
 def test_a_lost_ingress_gives_its_places_back(server):

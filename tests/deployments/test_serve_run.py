@@ -1,5 +1,6 @@
 """The real model behind a real `serve run`, through the openai SDK."""
 
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.client import joined
+from tests.client import eventually, joined
 from tests.generate import random_tokens
 from tests.servers import serve_run
 from tokenlift.bench.record import read_record
@@ -134,3 +135,21 @@ def test_a_request_id_is_echoed_and_may_repeat(server):
 def test_an_oversized_body_gets_its_413_through_the_proxy(server):
     answer = server.call("/v1/completions", b"{", headers={"Content-Length": str(9 << 20)})
     assert (answer.status, answer.json["error"]["code"]) == (413, "request_too_large")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray brings HAProxy only on Linux")
+def test_haproxys_admin_socket_is_in_a_folder_that_no_other_user_can_enter(server):
+    (admin_socket,) = server.home.glob("*/admin.sock")
+    assert admin_socket.parent.stat().st_mode & 0o077 == 0
+
+
+def test_the_request_log_is_private_and_outside_rays_temporary_folder(server):
+    request_id, folder = server.chat().json["id"], server.home / "state/tokenlift/requests"
+    (file,) = folder.iterdir()
+    eventually(lambda: request_id in file.read_text())
+    assert json.loads(file.read_text().splitlines()[-1])["outcome"] == "completed"
+    assert (folder.stat().st_mode & 0o777, file.stat().st_mode & 0o777) == (0o700, 0o600)
+
+
+def test_a_keyless_server_on_loopback_refuses_a_foreign_host(server):
+    assert server.call("/server_info", headers={"Host": "page.example:8000"}).status == 403

@@ -6,15 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
-from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.client import Stream, eventually
-from tests.servers import BIN, launch, serve_run, write_config
+from tests.servers import BIN, launch, write_config
 from tokenlift.cli.config_file import default_text, serve_mode
-from tokenlift.config import parse_settings
-from tokenlift.deployments.status import _greet
-from tokenlift.sizing import make_plan
 
 
 def tokenlift_serve(folder, **variables):
@@ -51,13 +47,22 @@ def test_a_stop_lets_streams_finish_ends_the_rest_aloud_and_leaves_no_process(
         assert ": moving " not in server.log
 
 
-def test_a_decoder_that_cannot_start_says_why_and_ends_the_command(tmp_path):
-    weights = load_file(tiny.save_model(tmp_path) / "model.safetensors")
-    del weights["model.norm.weight"]
-    save_file(weights, tmp_path / "model.safetensors")
-    with tokenlift_serve(tmp_path) as server:
+def test_a_decoder_that_cannot_start_is_tried_once_and_ends_the_command_with_the_cause(
+    tiny_model, tmp_path
+):
+    # No check of the model's files can foresee this fault: only a Decoder imports torch.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "class Broken:\n"
+        "    def find_spec(self, name, *_):\n"
+        "        if name == 'tokenlift.engine.start':\n"
+        "            raise RuntimeError('the device is on fire')\n"
+        "sys.meta_path.insert(0, Broken())\n"
+    )
+    with tokenlift_serve(tiny_model, PYTHONPATH=str(tmp_path)) as server:
         assert server.process.wait(240) == 1
-        assert "lack model.norm.weight" in server.log
+        assert server.log.count("tokenlift: Loading ") == 1
+        assert "error: The server did not start: the device is on fire\n" in server.log
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray brings HAProxy only on Linux")
@@ -80,27 +85,20 @@ def test_a_slow_proxy_is_not_killed_while_the_start_still_waits_for_it():
     assert killed_after_s >= awaited_s
 
 
-@pytest.mark.parametrize(
-    ("host", "num_tenants", "warns"),
-    [
-        ("0.0.0.0", 0, True),
-        ("::", 0, True),
-        ("0.0.0.0", 1, False),
-        ("127.0.0.1", 0, False),
-        ("localhost", 0, False),
-    ],
-)
-def test_a_public_address_with_no_keys_is_warned_of(tiny_model, caplog, host, num_tenants, warns):
-    tenants = [{"name": "a", "api_key_env": "KEY"}] * num_tenants
-    _greet(
-        make_plan(parse_settings({"model": {"id": str(tiny_model)}, "tenants": tenants})), host, 80
-    )
-    assert ("with no API keys" in caplog.text) == warns
+def test_serve_run_refuses_a_bad_setting_and_a_keyless_public_address_in_plain_words():
+    def make_command(home, port):
+        file = write_config(home, port, engine={"thread": 1})
+        config = yaml.safe_load(file.read_text())
+        del config["http_options"]["host"]
+        keyless = {"name": "keyless", "route_prefix": "/keyless", "args": {}}
+        config["applications"].append({**config["applications"][0], **keyless})
+        file.write_text(yaml.safe_dump(config))
+        return [BIN / "serve", "run", file]
 
-
-def test_serve_run_shows_a_bad_setting_in_plain_words():
-    with serve_run(engine={"thread": 1}) as server:
-        server.wait_for_log("The server did not start")
+    with launch(make_command) as server:
+        server.wait_for_log("(?s)The server did not start.*(The server did not start|Ready: )")
         assert (
             "ERROR tokenlift: engine.thread is not a setting. Did you mean threads?" in server.log
         )
+        assert "ERROR tokenlift: The server would listen on every interface" in server.log
+        assert not server.processes("ServeReplica")

@@ -1,4 +1,5 @@
 import json
+import resource
 
 import pytest
 
@@ -12,12 +13,13 @@ from tokenlift.telemetry.request_log import RequestLog, check_folder
 SETTINGS = parse_settings({"request_log": {"max_bytes": 1024, "num_backups": 3}})
 
 
-def write(file, ids, tenant="web"):
-    log, register = RequestLog(SETTINGS, "model", file), Register(Counts(), SETTINGS.slo, [])
+def write(file, ids, tenant="web", settings=SETTINGS):
+    log, register = RequestLog(settings, "model", file), Register(Counts(), SETTINGS.slo, [])
     for name in ids:
         receipt = register.open(Tenant(tenant), 0.0)
         receipt.id = name
         log.write(receipt, 1.0)
+    return log
 
 
 def test_the_log_rotates_between_lines_and_keeps_the_latest(tmp_path):
@@ -26,6 +28,28 @@ def test_the_log_rotates_between_lines_and_keeps_the_latest(tmp_path):
     assert len(files) == 4 and all(file.stat().st_size <= 1024 for file in files)
     ids = [json.loads(line)["id"] for file in files for line in file.read_text().splitlines()]
     assert len(ids) > 6 and ids == list(range(100))[-len(ids) :]
+
+
+def test_by_default_no_line_is_deleted_and_no_other_user_can_read_one(tmp_path):
+    settings = parse_settings({"request_log": {"max_bytes": 1024}})
+    write(tmp_path / "new/requests.jsonl", range(100), settings=settings)
+    files = list((tmp_path / "new").iterdir())
+    ids = [json.loads(line)["id"] for file in files for line in file.read_text().splitlines()]
+    assert sorted(ids) == list(range(100))
+    assert not any(path.stat().st_mode & 0o077 for path in [tmp_path / "new", *files])
+
+
+def test_lines_that_a_full_disk_cut_short_are_written_whole_once_it_has_room(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenlift.telemetry.request_log.log.disabled", True)  # pytest's is a file
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        log = write(file := tmp_path / "log", range(3))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [json.loads(line)["id"] for line in file.read_text().splitlines()] == [0]
+    log.flush()
+    assert [json.loads(line)["id"] for line in file.read_text().splitlines()] == [0, 1, 2]
 
 
 def test_a_name_stays_text(tmp_path):

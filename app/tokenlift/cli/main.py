@@ -39,13 +39,13 @@ def _parser() -> argparse.ArgumentParser:
     serve = add("serving", "serve", "Serve a model on a Ray of its own, and stop in good order.")
     serve.add_argument("model", nargs="?", help="a hub id or a folder, in place of model.id")
     serve.add_argument("--config", type=Path, help="a settings file, which the rest overrides")
-    serve.add_argument("--host", help="(127.0.0.1)")
+    serve.add_argument("--host", help="a public one needs tenants in --config (127.0.0.1)")
     serve.add_argument("--port", type=int, help="(8000)")
     serve.add_argument(
         "--grace", type=float, default=20, help="seconds for streams to finish at a stop (20)"
     )
     for name, summary in [
-        ("init", "Write a commented settings file for `serve run`."),
+        ("init", "Write a commented settings file."),
         (
             "check",
             "Check a settings file, and that its model exists and fits, without starting Ray.",

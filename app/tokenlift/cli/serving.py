@@ -1,10 +1,11 @@
 """`tokenlift serve`, `init` and `check`."""
 
+import contextlib
 import math
 import os
 import socket
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,29 +26,36 @@ def serve(
 ) -> None:
     if not 0 <= grace < math.inf:
         raise SetupError(f"--grace must be a number of seconds, not {grace}.")
+    # HAProxy's sockets go in this folder, and most values of TMPDIR make their paths too long.
+    parent = "/tmp" if os.access("/tmp", os.W_OK) else None
     with (
-        tempfile.TemporaryDirectory(prefix="tokenlift-") as folder,
+        tempfile.TemporaryDirectory(prefix="tokenlift-", dir=parent) as folder,
         private_serve(Path(folder)) as private,
     ):
         file = read_config(config) if config else yaml.safe_load(default_text())
-        variables = {**serve_mode(file), **private}
-        os.environ.update(variables)  # Serve reads them when it is imported
+        os.environ.update(private)
+        # Serve reads its variables when it is imported, and its handles here must match it.
+        os.environ.update({k: v for k, v in serve_mode(file).items() if k.startswith("RAY_SERVE_")})
+        from tokenlift.deployments.address import check_address
         from tokenlift.deployments.local import serve_until_interrupted
-        from tokenlift.deployments.schema import tokenlift_args
+        from tokenlift.deployments.schema import parse_config, variables_of
 
-        args = tokenlift_args(file)[0]
-        if len(file["applications"]) > 1:
+        parsed = parse_config(file)
+        if len(parsed.applications) > 1:
             raise SetupError(f"{config} has several applications: start it with `serve run`.")
-        http = file.get("http_options") or {}
-        host = host or http.get("host") or "127.0.0.1"
-        port = int(http.get("port", 8000)) if port is None else port
-        _check_address(host, port)
+        http, application = parsed.http_options, parsed.applications[0]
+        http.host = host or (http.host if "host" in http.model_fields_set else "127.0.0.1")
+        http.port = http.port if port is None else port
         if model:
-            args = {**args, "model": {**(args.get("model") or {}), "id": model}}
-        plan = _checked_plan(args)
+            args = application.args
+            application.args = {**args, "model": {**(args.get("model") or {}), "id": model}}
+        check_address(http, parse_settings(application.args))
+        _check_port(http.host, http.port)
+        with _variables_set(variables_of(parsed, application)):
+            plan = _checked_plan(application.args)
         if plan.settings.engine.device == "cuda" and not this_machine().num_gpus:
             raise SetupError("engine.device is cuda, and this machine shows no NVIDIA GPU.")
-        serve_until_interrupted(plan, host, port, variables, grace)
+        serve_until_interrupted(parsed, grace)
 
 
 def init(file: Path) -> None:
@@ -58,16 +66,35 @@ def init(file: Path) -> None:
         raise SetupError(f"{file} exists already. Name another file, or remove it.") from None
     except OSError as error:
         raise SetupError(f"Can't write {file}: {error.strerror}.") from None
-    print(f"Wrote {file}. Start the server with: serve run {file}")
+    print(f"Wrote {file}. Start the server with: tokenlift serve --config {file}")
 
 
 def check(file: Path) -> None:
     config = read_config(file)
-    from tokenlift.deployments.schema import tokenlift_args
+    from tokenlift.deployments.address import check_address
+    from tokenlift.deployments.schema import parse_config, tokenlift_apps, variables_of
 
-    for args in tokenlift_args(config):
-        _checked_plan(args)
+    parsed = parse_config(config)
+    for application in tokenlift_apps(parsed):
+        check_address(parsed.http_options, parse_settings(application.args))
+        with _variables_set(variables_of(parsed, application)):
+            print(_checked_plan(application.args).summary())
     print(f"{file} is ready to serve.")
+
+
+@contextlib.contextmanager
+def _variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """A check must see the variables that the replicas will, since one may hold a key."""
+    before = dict(os.environ)
+    os.environ.update({name: os.path.expandvars(value) for name, value in variables.items()})
+    try:
+        yield
+    finally:
+        for name in variables:
+            if name in before:
+                os.environ[name] = before[name]
+            else:
+                del os.environ[name]
 
 
 def _checked_plan(args: Mapping[str, Any]) -> "Plan":
@@ -81,15 +108,17 @@ def _checked_plan(args: Mapping[str, Any]) -> "Plan":
     check_folder(settings.request_log)
     plan = make_plan(settings)
     ServedModel(plan)  # loads the tokenizer and the chat template
-    print(plan.summary(), flush=True)
     return plan
 
 
-def _check_address(host: str, port: int) -> None:
+def _check_port(host: str, port: int) -> None:
     if not 0 < port < 65536:
         raise SetupError(f"--port must be from 1 to 65535, not {port}.")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
     except OSError as error:
-        raise SetupError(f"Can't listen on {host}:{port}: {error.strerror}.") from None
+        raise SetupError(
+            f"Can't listen on {host}:{port}: {error.strerror}. Choose another address in "
+            "http_options, or with --host and --port."
+        ) from None

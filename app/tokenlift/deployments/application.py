@@ -12,12 +12,15 @@ from ray.serve.exceptions import RayServeException
 from tokenlift.api.keys import Keyring
 from tokenlift.api.served import ServedModel
 from tokenlift.config import Settings, parse_settings
+from tokenlift.deployments import controller
+from tokenlift.deployments.address import check_address
 from tokenlift.deployments.autoscaling import follow_the_scheduler
 from tokenlift.deployments.decoder import Decoder
 from tokenlift.deployments.ingress import Ingress
 from tokenlift.deployments.routing import NamedReplicaRouter
 from tokenlift.deployments.scheduler import Scheduler
 from tokenlift.deployments.shards import needs_of_a_shard, placement
+from tokenlift.deployments.status import outcome_of_refusal
 from tokenlift.errors import SetupError
 from tokenlift.logs import log_to_terminal
 from tokenlift.machine import Machine, this_machine
@@ -40,13 +43,15 @@ def build_application(
     log_to_terminal()
     try:
         settings = parse_settings(args)
+        if controller.is_running():
+            check_address(controller.http_options(), settings)
         plan = make_plan(settings, *_decoder_machines(settings))
         # A bad tokenizer, template, key or folder fails here, not in each Ingress.
         ServedModel(plan)
         Keyring(settings)
         check_folder(settings.request_log)
     except SetupError as error:
-        log.error("%s\nThe server did not start. Stop it with Ctrl-C.", error)
+        log.error("%s\n%s", error, outcome_of_refusal(args))
         # Serve retries a build that fails in any other way, and buries the message.
         raise RayServeException(str(error)) from None
     log.info("%s", plan.summary())
@@ -64,7 +69,7 @@ def bind(plan: Plan, decoder_class: type[Decoder] = Decoder) -> serve.Applicatio
         **placement(plan),
         **_scaling(plan),
         request_router_config={"request_router_class": NamedReplicaRouter},
-        max_constructor_retry_count=3,
+        max_constructor_retry_count=_num_start_attempts(),
     ).bind(plan)
     # A Scheduler has nothing to drain: its tickets move to the next one.
     scheduler = serve.deployment(Scheduler, **_options(1, frozen_s, _ON_THE_HEAD))
@@ -77,6 +82,15 @@ def bind(plan: Plan, decoder_class: type[Decoder] = Decoder) -> serve.Applicatio
     return application
 
 
+def _num_start_attempts() -> int:
+    """How many failed Decoders end a start or a deploy. One that has succeeded retries for ever.
+
+    On one machine, a second attempt would load the model again only to fail in the same way. In a
+    cluster, the node may be at fault, or may have been taken away.
+    """
+    return 1 if _is_one_machine(_node_resources()) else 3
+
+
 def _options(drain_s: float, health_timeout_s: float, needs: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "max_ongoing_requests": _NO_LIMIT,
@@ -84,8 +98,17 @@ def _options(drain_s: float, health_timeout_s: float, needs: Mapping[str, Any]) 
         "graceful_shutdown_timeout_s": drain_s,
         "health_check_period_s": 2,
         "health_check_timeout_s": health_timeout_s,
-        "ray_actor_options": {**needs, "runtime_env": {"env_vars": _FOREGROUND}},
+        "ray_actor_options": {**needs, "runtime_env": _runtime_env()},
     }
+
+
+def _runtime_env() -> dict[str, Any]:
+    """The application's, in which this build runs, with our own variables.
+
+    Serve gives the application's only to a deployment that has none of its own.
+    """
+    inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
+    return {**inherited, "env_vars": {**_FOREGROUND, **inherited.get("env_vars", {})}}
 
 
 def _scaling(plan: Plan) -> dict[str, Any]:
@@ -108,10 +131,9 @@ def _scaling(plan: Plan) -> dict[str, Any]:
 
 def _decoder_machines(settings: Settings) -> tuple[Machine | None, int]:
     """The smallest node that can hold a Decoder (None for this one), and how many can."""
-    nodes = [n["Resources"] for n in ray.nodes() if n["Alive"]] if ray.is_initialized() else []
-    if not nodes:
+    if not (nodes := _node_resources()):
         return None, 1
-    if len(nodes) == 1 and nodes[0].get("CPU"):  # Ray may hide the GPUs from this process
+    if _is_one_machine(nodes):  # Ray may hide the GPUs from this process
         return replace(this_machine(), num_gpus=int(nodes[0].get("GPU", 0))), 1
     threads = 1 if settings.engine.threads == "auto" else settings.engine.threads
     num_shards = settings.model.tensor_parallel
@@ -122,3 +144,12 @@ def _decoder_machines(settings: Settings) -> tuple[Machine | None, int]:
         return None, 0
     cpus, memory, gpus = (int(min(n.get(k, 0) for n in able)) for k in ("CPU", "memory", "GPU"))
     return Machine(cpus, cpus, memory, gpus), len(able)
+
+
+def _node_resources() -> list[dict[str, float]]:
+    return [n["Resources"] for n in ray.nodes() if n["Alive"]] if ray.is_initialized() else []
+
+
+def _is_one_machine(nodes: list[dict[str, float]]) -> bool:
+    """A lone head with no CPUs is a cluster whose workers have yet to come."""
+    return len(nodes) == 1 and bool(nodes[0].get("CPU"))

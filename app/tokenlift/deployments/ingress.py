@@ -1,26 +1,35 @@
 """The Ingress deployment: the HTTP application, joined to the Scheduler and the Decoders."""
 
+import asyncio
 import logging
 import sys
 from typing import Any
 
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
 from tokenlift.api.app import create_app
 from tokenlift.api.door import Closing
 from tokenlift.api.served import ServedModel
-from tokenlift.deployments.ray_telemetry import RayCounters, log_as_replica, request_log_file
+from tokenlift.deployments import controller
+from tokenlift.deployments.address import check_address, is_loopback
+from tokenlift.deployments.calls import detach
+from tokenlift.deployments.haproxy import make_folders_private
+from tokenlift.deployments.ray_telemetry import RayCounters, log_as_replica
 from tokenlift.deployments.transport import Transport
+from tokenlift.errors import SetupError
 from tokenlift.sizing import Plan
 from tokenlift.telemetry.monitor import Monitor
-from tokenlift.telemetry.request_log import RequestLog
+from tokenlift.telemetry.request_log import RequestLog, check_folder, log_folder
 
 log = logging.getLogger(__name__)
 
+_FLUSH_S = 1.0
+
 
 class Ingress:
-    def __init__(
+    async def __init__(  # type: ignore[misc]
         self, plan: Plan, scheduler: DeploymentHandle[Any], decoder: DeploymentHandle[Any]
     ) -> None:
         log_as_replica()
@@ -28,14 +37,38 @@ class Ingress:
         sys.setswitchinterval(0.001)
         self._closing = Closing()
         settings, model = plan.settings, plan.served_name
-        log.info("Requests are logged to %s", file := request_log_file(settings))
-        sinks = RequestLog(settings, model, file).write, RayCounters(settings).count
+        http = await asyncio.to_thread(controller.http_options)
+        try:
+            # The build may have run on another node, or before Serve had an address.
+            check_address(http, settings)
+            check_folder(settings.request_log)
+            make_folders_private()  # a config file may lack the hook that has done it already
+        except SetupError as error:
+            log.error("The Ingress can't start: %s", error)
+            raise
+        name = f"requests-{serve.get_replica_context().replica_id.unique_id}.jsonl"
+        log.info("Requests are logged to %s", file := log_folder(settings.request_log) / name)
+        self._request_log = RequestLog(settings, model, file)
+        self._flushing = detach(self._flush_request_log())
+        sinks = self._request_log.write, RayCounters(settings).count
         monitor = Monitor(settings, model, sinks)
         transport = Transport(plan, scheduler, decoder, monitor)
-        self._app = create_app(ServedModel(plan), transport, self._closing, monitor)
+        self._app = create_app(
+            ServedModel(plan),
+            transport,
+            self._closing,
+            monitor,
+            is_on_loopback=is_loopback(http.host),
+        )
 
     async def close(self, grace_s: float) -> None:
         await self._closing.close(grace_s)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._app
+
+    async def _flush_request_log(self) -> None:
+        """Lines that a full disk refused are written once it has room, even if no request comes."""
+        while True:
+            await asyncio.sleep(_FLUSH_S)
+            self._request_log.flush()

@@ -2,70 +2,85 @@
 
 import asyncio
 import logging
+import os
 import signal
 import time
-from collections.abc import Mapping
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.config import ControllerOptions
+from ray.serve.schema import ServeDeploySchema
 
-from tokenlift.deployments.application import bind
+from tokenlift.deployments import controller
+from tokenlift.deployments.status import cause_in
 from tokenlift.errors import SetupError
 from tokenlift.logs import log_to_terminal
-from tokenlift.sizing import Plan
 
 log = logging.getLogger(__name__)
 
-_NAME = "tokenlift"
 _STOPS = (signal.SIGINT, signal.SIGTERM)
+_POLL_S = 0.25
 
 
-def serve_until_interrupted(
-    plan: Plan, host: str, port: int, variables: Mapping[str, str], grace_s: float
-) -> None:
+def serve_until_interrupted(config: ServeDeploySchema, grace_s: float) -> None:
+    """Serve is given the whole file, so each key means what it does under `serve run`."""
     log_to_terminal()
+    (application,) = config.applications
+    os.environ.pop("RAY_ADDRESS", None)  # Ray's own processes inherit it, and could follow it
     try:
-        ray.init(address="local", runtime_env={"env_vars": dict(variables)})
+        ray.init(address="local")
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's own
-        _start_proxy(host, port, variables)
-        try:
-            serve.run(bind(plan), name=_NAME, logging_config={"enable_access_log": False})
-        except RuntimeError:
-            raise SetupError("The server did not start; the cause is above.") from None
+        _start_proxy(config)
+        controller.deploy(config)
+        _wait_until_running(application.name)
         while True:
             time.sleep(3600)
     except KeyboardInterrupt:
         pass
     finally:
         if ray.is_initialized():
-            asyncio.run(_stop(grace_s))  # in Serve's throughput mode, a handle needs a loop
+            # In Serve's throughput mode, a handle needs a loop.
+            asyncio.run(_stop(application.name, grace_s))
         for stop in _STOPS:  # a stop cut short would leave processes
             signal.signal(stop, signal.SIG_IGN)
         ray.shutdown()
 
 
-def _start_proxy(host: str, port: int, variables: Mapping[str, str]) -> None:
+def _start_proxy(config: ServeDeploySchema) -> None:
+    http = config.http_options
     try:
         serve.start(
-            http_options={"host": host, "port": port},
-            controller_options=ControllerOptions(runtime_env={"env_vars": dict(variables)}),
+            proxy_location=config.proxy_location,
+            http_options=http.model_dump(),
+            grpc_options=config.grpc_options.model_dump(),
+            logging_config=config.logging_config,
+            tracing_config=config.tracing_config,
+            controller_options=config.controller_options,
         )
-    except (RayError, TimeoutError) as error:
-        cause = str(getattr(error, "cause", error)).strip().rpartition("\n")[2]
+    except (RayError, TimeoutError, ValueError) as error:
+        cause = cause_in(str(getattr(error, "cause", error)))
         raise SetupError(
-            f"Ray Serve's proxy failed to start on {host}:{port}, or took too long: {cause}"
+            f"Ray Serve's proxy failed to start on {http.host}:{http.port}, or took too long: "
+            f"{cause}"
         ) from None
 
 
-async def _stop(grace_s: float) -> None:
+def _wait_until_running(name: str) -> None:
+    while (application := serve.status().applications[name]).status != "RUNNING":
+        if application.status == "DEPLOY_FAILED":
+            failed = [d for d in application.deployments.values() if d.status == "DEPLOY_FAILED"]
+            cause = cause_in((failed[0] if failed else application).message)
+            raise SetupError(f"The server did not start: {cause}")
+        time.sleep(_POLL_S)
+
+
+async def _stop(name: str, grace_s: float) -> None:
     hurry = asyncio.Event()
     for stop in _STOPS:
         asyncio.get_running_loop().add_signal_handler(stop, hurry.set)
 
     async def close(limit_s: float) -> None:
-        closing = serve.get_app_handle(_NAME).broadcast("close", limit_s)
+        closing = serve.get_app_handle(name).broadcast("close", limit_s)
         await closing.results_async(timeout_s=limit_s + 5)
 
     async def close_if_hurried() -> None:
@@ -73,7 +88,8 @@ async def _stop(grace_s: float) -> None:
         await close(0)
 
     try:
-        if _has_an_ingress():
+        # An Ingress takes requests before the whole application runs.
+        if controller.is_running() and "Ingress" in controller.running_deployments(name):
             log.info("Stopping: streams have %g s to finish. Ctrl-C ends them now.", grace_s)
             hurried = asyncio.create_task(close_if_hurried())
             await close(grace_s)
@@ -81,10 +97,3 @@ async def _stop(grace_s: float) -> None:
     except Exception as error:
         log.warning("Streams may be cut, because the orderly stop failed: %r", error)
     await serve.shutdown_async()
-
-
-def _has_an_ingress() -> bool:
-    """One takes requests before `serve.run` returns."""
-    application = serve.status().applications.get(_NAME)
-    ingress = application and application.deployments.get("Ingress")
-    return bool(ingress and "RUNNING" in ingress.replica_states)

@@ -3,12 +3,9 @@
 import logging
 import math
 from logging.handlers import MemoryHandler
-from pathlib import Path
 
-from ray import serve
 from ray.serve import metrics
 from ray.serve._private.constants import SERVE_LOGGER_NAME
-from ray.serve._private.logging_utils import get_serve_logs_dir
 
 from tokenlift.config import Settings
 from tokenlift.logs import log_to_terminal
@@ -19,14 +16,12 @@ from tokenlift.telemetry.receipt import Receipt, tenant_label
 
 
 def log_as_replica() -> None:
+    # Python reports a failed log write on stderr, and in its throughput mode Serve sends stderr to
+    # that same log. On a full disk, each report would cause the next, inside whichever request
+    # happened to log.
+    logging.raiseExceptions = False
     log_to_terminal()
     logging.getLogger("tokenlift").addHandler(_REPLICA_LOG)
-
-
-def request_log_file(settings: Settings) -> Path:
-    folder = settings.request_log.folder or get_serve_logs_dir()
-    name = serve.get_replica_context().replica_id.unique_id
-    return Path(folder, f"requests-{name}.jsonl").absolute()
 
 
 class _ReplicaLog(logging.Handler):

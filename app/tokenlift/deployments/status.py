@@ -1,30 +1,60 @@
 """How the start went, as Serve's controller knows it and `serve run` doesn't say."""
 
 import asyncio
-import ipaddress
 import logging
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatusOverview
 
+from tokenlift.deployments import controller
 from tokenlift.sizing import Plan
 
 log = logging.getLogger(__name__)
 
 
 async def announce(plan: Plan) -> None:
+    name = serve.get_replica_context().app_name
     while True:
         await asyncio.sleep(0.5)
         application = await _application()
         if application and application.status == "RUNNING":
-            _greet(plan, *await asyncio.to_thread(_address))
+            url = await asyncio.to_thread(_url, name)
+            log.info("Ready: %s at %s/v1, and the console at %s/", plan.served_name, url, url)
             return
         if application and application.status == "DEPLOY_FAILED":
-            log.error("The server did not start; the cause is above. Stop it with Ctrl-C.")
+            running = await asyncio.to_thread(controller.running_deployments, name)
+            log.error("%s", outcome_of_failure(running))
             return
+
+
+def outcome_of_refusal(args: Mapping[str, Any]) -> str:
+    """What is left after the build has refused these settings. No replica has been touched."""
+    names = controller.apps_with_args(args) if controller.is_running() else []
+    running = set().union(*map(controller.running_deployments, names))
+    if "Ingress" not in running:
+        return "The server did not start. Correct the settings, then start or deploy it again."
+    state = "is still serving, so don't stop it" if "Decoder" in running else "has no Decoder"
+    return (
+        f"The new settings were not applied. The previous version {state}. Serve won't autoscale "
+        "it until you correct the file and send it with `serve deploy`."
+    )
+
+
+def outcome_of_failure(running: set[str]) -> str:
+    """What is left after a replica has failed to start, given the deployments that do run."""
+    if {"Ingress", "Decoder"} <= running:
+        return (
+            "The deploy failed; the cause is above. The replicas that run are still serving, so "
+            "don't stop the server. Send a corrected file, or the last one, with `serve deploy`."
+        )
+    return (
+        "The server did not start, and is not serving; the cause is above. Correct it, then "
+        "start or deploy the server again."
+    )
 
 
 async def start_failure() -> str | None:
@@ -33,25 +63,12 @@ async def start_failure() -> str | None:
     decoder = application and application.deployments.get("Decoder")
     if not decoder or "failed to start" not in decoder.message:
         return None
-    return re.sub(r"^[\w.]+Error: ", "", decoder.message.strip().splitlines()[-1])
+    return cause_in(decoder.message)
 
 
-def _is_public(host: str) -> bool:
-    try:
-        return not ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host != "localhost"
-
-
-def _greet(plan: Plan, host: str, port: int) -> None:
-    if _is_public(host) and not plan.settings.tenants:
-        log.warning(
-            "The server listens on %s with no API keys, so anyone who reaches it can use it. "
-            "Add `tenants` to its settings.",
-            host,
-        )
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    log.info("Ready: %s at %s/v1, and the console at %s/", plan.served_name, url, url)
+def cause_in(traceback: str) -> str:
+    """Its last line, without the exception's class."""
+    return re.sub(r"^[\w.]+(Error|Exception): ", "", traceback.strip().rpartition("\n")[2])
 
 
 async def _application() -> ApplicationStatusOverview | None:
@@ -62,7 +79,7 @@ async def _application() -> ApplicationStatusOverview | None:
     return status.applications.get(serve.get_replica_context().app_name)
 
 
-def _address() -> tuple[str, int]:
-    client = _get_global_client()
-    assert client is not None
-    return str(client.http_config.host), client.http_config.port
+def _url(app_name: str) -> str:
+    http = controller.http_options()
+    host = f"[{http.host}]" if ":" in str(http.host) else http.host
+    return f"http://{host}:{http.port}{controller.route_prefix(app_name).rstrip('/')}"
