@@ -199,14 +199,15 @@ def test_the_breaker_trips_under_load_holds_through_a_dip_and_resets():
     assert not capacity.breaker.is_tripped
 
 
-def test_a_burst_of_long_prompts_trips_no_breaker():
+@pytest.mark.parametrize("count", [3, 12])
+def test_a_burst_of_long_prompts_trips_no_breaker(count):
     sim, states = Simulation(places=64, cost=COST._replace(token=0.006)), []
     (capacity,) = sim.queue.decoders.values()
-    calls = sim.send(A, prompt=500, count=3)
+    calls = sim.send(A, prompt=500, count=count)
     sim.run(5)
     assert len(sim.queue), "the last prompt still waits"
     calls += sim.send(B)
-    sim.run(30, lambda: states.append(capacity.breaker.is_tripped))
+    sim.run(60, lambda: states.append(capacity.breaker.is_tripped))
     assert not any(states) and all(call.ended_at and not call.is_degraded for call in calls)
 
 

@@ -149,7 +149,8 @@ class Queue:
         depth = sum(line.depth for line in self._lines.waiting())
         shares = []
         for capacity in self.decoders.values():
-            fullness = 1.0 if depth else capacity.fullness * (capacity.num_requests > 1)
+            # A queue alone is no sign: it also forms behind one long prompt, beside empty places.
+            fullness = capacity.fullness * (capacity.num_requests > 1)
             capacity.breaker.observe(capacity.report.utilization, fullness, now)
             shares.append(max(capacity.fullness, capacity.report.work_share))
         self.demand.observe(depth, shares, now)
