@@ -71,7 +71,7 @@ def test_reasoning_effort_reaches_a_template_that_can_use_it(server, thinker):
     for effort, ending in [("low", "assistant\nlow"), ("none", "assistant\n<think></think>")]:
         thinker.chat(reasoning_effort=effort)
         assert last_prompt(thinker).endswith(ending)
-    assert server.chat(reasoning_effort="none").status == 200
+    assert {server.chat(reasoning_effort=effort).status for effort in ("none", "medium")} == {200}
     assert server.chat(reasoning_effort="high").json["error"]["param"] == "reasoning_effort"
 
 
@@ -82,6 +82,8 @@ def test_reasoning_effort_reaches_a_template_that_can_use_it(server, thinker):
 def test_skip_special_tokens_holds_for_every_special_token(thinker, skips, expected):
     text = "a<|im_start|>[TOOL_CALLS]b"
     assert printed(thinker, text, skip_special_tokens=skips) == (expected, "stop")
+    body = {**thinker.call("/tokenize", {"prompt": text}).json, "skip_special_tokens": skips}
+    assert thinker.call("/detokenize", body).json["prompt"] == ("ab" if skips else text)
 
 
 @pytest.mark.parametrize(
@@ -152,3 +154,24 @@ def test_a_field_that_is_lacking_is_refused_unless_neutral(server, field, value,
 def test_fields_that_contradict_each_other_are_refused(server):
     answer = server.chat(messages=BEGUN, continue_final_message=True, add_generation_prompt=True)
     assert answer.json["error"]["param"] == "continue_final_message"
+
+
+def test_a_failed_continuation_does_not_quote_the_operators_template(make_server):
+    source = "SECRET {% for m in messages %}{{ m.content[:3] }}{% endfor %}"
+    server = make_server(model={"chat_template": source})
+    error = server.chat(messages=BEGUN, continue_final_message=True).json["error"]
+    assert "continue_final_message" in error["message"] and "SECRET" not in error["message"]
+
+
+def test_the_window_of_the_penalties_matters_only_beside_one(server):
+    plain = whole(server.chat(seed=1).json)
+    assert whole(server.chat(seed=1, repeat_last_n=256).json) == plain
+    assert whole(server.chat(seed=1, repeat_last_n=0, repetition_penalty=0.1).json) == plain
+    answer = server.chat(repeat_last_n=64, presence_penalty=1)
+    assert answer.json["error"]["param"] == "repeat_last_n"
+
+
+def test_a_tool_may_have_keys_of_its_own(server):
+    parameters = {"type": "object", "properties": {"n": {"type": "integer", "min": 1}}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    assert server.chat(tools=[tool]).status == 200

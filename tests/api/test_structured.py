@@ -68,7 +68,10 @@ def test_every_reply_that_stops_follows_its_schema(server, closers, schema):
         ({"type": "object", "properties": {"a": {"max_length": 3}}}, "use maxLength"),
         ({"type": "object", "Required": ["a"]}, "use required"),
         ({"type": "integer", "divisibleBy": 3}, "use multipleOf"),
-        ({"city": {"type": "string"}}, "under properties"),
+        ({"city": "string"}, "under properties"),
+        ({"items": {"type": "object", "city": {"type": "string"}}}, "'city' sets no"),
+        ({"type": "object", "propertys": {"city": {"type": "string"}}}, "'propertys' sets no"),
+        ({"title": {"type": "string"}}, "'title' sets no"),
     ],
     ids=str,
 )

@@ -57,6 +57,7 @@ def test_what_does_not_fit_is_refused_before_any_weight_loads(tmp_path, config, 
 
 def test_tensors_that_play_no_part_are_no_obstacle(tmp_path):
     names = ["model.layers.0.self_attn.rotary_emb.inv_freq", "v_head.summary.weight"]
+    names += ["model.layers.0.self_attn.rotary_emb.cos_cached", "model.mtp_layers.0.norm.weight"]
     assert plan_of(change_tensors(tiny.save_model(tmp_path), dict.fromkeys(names, torch.ones(8))))
 
 
@@ -70,6 +71,13 @@ def test_tensors_that_play_no_part_are_no_obstacle(tmp_path):
 def test_the_fallbacks_tensors_are_checked_too(tmp_path, config, complaint):
     with pytest.raises(SetupError, match=complaint):
         plan_of(change_config(variants.save(tmp_path, "mixtral"), **config))
+
+
+def test_the_fallback_takes_no_integer_weights(tmp_path):
+    folder = variants.save(tmp_path, "gpt_neox")
+    name = "gpt_neox.layers.0.attention.dense.weight"
+    with pytest.raises(SetupError, match="is I8"):
+        plan_of(change_tensors(folder, {name: torch.ones(96, 96, dtype=torch.int8)}))
 
 
 def test_shards_of_two_checkpoints_are_refused(tmp_path):
@@ -88,7 +96,7 @@ def test_the_tokenizer_of_another_model_is_refused(tmp_path, vocab_size):
 def test_an_added_token_without_a_row_is_refused_only_if_the_template_needs_it(tmp_path):
     (tokenizer := tiny.byte_level_tokenizer()).add_tokens(["<image>"])
     folder = tiny.save_model(tmp_path, tokenizer, vocab_size=310)
-    ServedModel(plan_of(folder))
+    ServedModel(plan_of(folder, chat_template="{{ '<image>' if messages[0].image }}{{ 1 }}"))
     with pytest.raises(SetupError, match="'<image>' is token 310"):
         ServedModel(plan_of(folder, chat_template="<image>{{ 1 }}"))
 

@@ -99,8 +99,9 @@ def test_a_node_that_holds_no_weights_starts_again_without_the_hub(find):
     assert sorted(contents(folder)) == sorted(DESCRIPTION)
 
 
-def test_a_snapshot_that_another_program_cached_opens_offline_if_it_is_whole(find):
+@pytest.mark.parametrize("lost", ["generation_config.json", "chat_template.jinja"])
+def test_a_snapshot_that_another_program_cached_opens_offline_if_it_is_whole(find, lost):
     shutil.rmtree((folder := find()).parents[1] / "tokenlift")
     assert find(is_online=False) == folder
-    (folder / "generation_config.json").unlink()
+    (folder / lost).unlink()
     assert "not cached whole" in find(is_online=False)

@@ -16,7 +16,7 @@ UNFLAGGED = ["<‖User‖>", "<‖Assistant‖>", "<tool_response>", "[SYS]", "<
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'system' %}"
     "<|im_start|>{{ m.content.replace('/think', '') | lower }}<|im_end|>"
-    "{% elif m.role == 'user' %}<‖User‖>{{ m.content.replace('<note>', '') }}"
+    "{% elif m.role == 'user' %}<‖User‖>{{ m.content.replace('<note>', '').split('[THE END]')[0] }}"
     "{% elif loop.last %}<‖Assistant‖>{{ m.content }}"
     "{% else %}<‖Assistant‖>{{ m.content.split('</think>')[-1] }}{% endif %}{% endfor %}"
 )
@@ -60,7 +60,7 @@ def test_no_text_places_a_marker_however_the_template_joins_it(pair, text):
 
 def test_replayed_thinking_and_ordinary_added_tokens_are_as_in_transformers(pair):
     template, theirs = pair
-    user = {"role": "user", "content": "a <table>    with 1<2<note> [x]"}
+    user = {"role": "user", "content": "a <table>    with 1<2<note> [x] [THE END] y"}
     reply = {"role": "assistant", "content": "<think>a < b</think>yes"}
     messages = [user, reply, user, reply]
     tokens = template.encode(messages, {})

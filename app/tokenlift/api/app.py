@@ -172,7 +172,11 @@ class _Routes:
         """The text of token ids, with control tokens written out."""
         self._model.check_name(body.model)
         self._model.check_tokens(body.tokens, "tokens")
-        return JSONResponse({"prompt": self._model.vocabulary.decode(body.tokens)})
+        vocabulary = self._model.vocabulary
+        skipped = vocabulary.control_tokens if body.skip_special_tokens else ()
+        return JSONResponse(
+            {"prompt": vocabulary.decode(t for t in body.tokens if t not in skipped)}
+        )
 
     async def list_models(self, request: Request) -> Response:
         """The served model, under its name and each alias."""

@@ -18,15 +18,8 @@ from tokenlift.api.steering import Steering, call_steering, offered_tools, text_
 from tokenlift.protocol import Ban, Request, Sampling, Search
 from tokenlift.text.thinking import thinking_after, thinking_within
 
-_COMPLETION_DEFAULTS = {
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": 0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-}
+_NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+_COMPLETION_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, **_NO_PENALTIES}
 _CHAT_DEFAULTS = {**_COMPLETION_DEFAULTS, "top_p": 0.95}
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 _COLDEST = 1e-5  # below this, dividing by the temperature only risks overflow
@@ -68,8 +61,10 @@ def chat_job(body: ChatBody, model: ServedModel) -> Job:
     steering = call_steering(body, tools, form) if tools else text_steering(body)
     common = _common(body, sampling, steering, model)
     begun = body.continue_final_message and body.messages[-1].content
-    if thinking:
-        thinking = thinking_within(begun, thinking) if begun else thinking_after(prompt, thinking)
+    if thinking and begun:
+        thinking = thinking_within(prompt, thinking, model.vocabulary)
+    elif thinking:
+        thinking = thinking_after(prompt, thinking)
     requests = _requests([prompt], replace(common, thinking=thinking), body.n, model)
     return Job(body, requests, steering=steering, stops=_stops(body, model), begins_reply=not begun)
 
@@ -122,6 +117,13 @@ def _sampling(
         defaults = {**defaults, "temperature": 0.0}
     stop_tokens = {*body.stop_token_ids, *_control_tokens(_stops(body, model), model)}
     rules = {**defaults, **body.model_dump(include=set(defaults), exclude_none=True)}
+    if body.repeat_last_n == 0:
+        rules |= _NO_PENALTIES
+    elif body.repeat_last_n != -1 and any(
+        getattr(body, name) not in (None, off) for name, off in _NO_PENALTIES.items()
+    ):
+        message = "repeat_last_n is not supported: the penalties look at the whole text. Use -1."
+        raise ApiError(message, "repeat_last_n", code="unsupported_parameter")
     if rules["temperature"] < _COLDEST:
         rules["temperature"] = 0.0
     rules["top_k"] = min(max(rules["top_k"], 0), model.plan.model.vocab_size)

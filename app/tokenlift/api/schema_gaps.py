@@ -25,10 +25,10 @@ _TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
 _BEGINNINGS = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}[Tt]{_TIME}"}
 
 
-def without_gaps(schema: dict[str, Any], param: str) -> dict[str, Any]:
+def without_gaps(schema: dict[str, Any], param: str, is_of_tool: bool = False) -> dict[str, Any]:
     check_json(schema, (param,))  # it may have come as text
     try:
-        check_spelling(schema)
+        check_spelling(schema, is_of_tool)
         return dict(_mended(schema))
     except ValueError as error:
         raise ApiError(f"{param} can't be enforced: {error}.", param) from None

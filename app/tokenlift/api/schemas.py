@@ -190,6 +190,7 @@ class Generation(Addressed):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
+    repeat_last_n: int = -1  # llama.cpp's window for the penalties: -1 for all, 0 for none
     logit_bias: Annotated[
         dict[
             Annotated[str, Field(pattern="^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]
@@ -316,3 +317,4 @@ class TokenizeBody(Addressed, Rendering):
 
 class DetokenizeBody(Addressed):
     tokens: Annotated[list[int], Field(fail_fast=True)]
+    skip_special_tokens: bool = False

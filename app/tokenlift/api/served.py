@@ -27,7 +27,7 @@ class ServedModel:
         self.vocabulary = self.tokenizer.vocabulary
         self.template = load_template(self.tokenizer, plan.chat_template)
         self.tokenizer.check_fit(
-            plan.model.vocab_size, self.template.all_sources if self.template else ""
+            plan.model.vocab_size, self.template.sample_prompt() if self.template else []
         )
         self.refusals = Refusals()
         self.grammars = Grammars()

@@ -66,7 +66,7 @@ def call_steering(body: ChatBody, offered: list[ToolSpec], form: CallFormat) -> 
 
 
 def _arguments(tool: ToolSpec) -> Schema:
-    schema = without_gaps(tool.function.parameters or _NO_PARAMETERS, "tools")
+    schema = without_gaps(tool.function.parameters or _NO_PARAMETERS, "tools", is_of_tool=True)
     if schema.get("type", "object") != "object":
         raise ApiError(
             f"The parameters of {tool.function.name} must have the type object.", "tools"

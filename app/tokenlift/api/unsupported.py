@@ -26,6 +26,11 @@ _PENALTIES = "Use repetition_penalty, presence_penalty or frequency_penalty."
 _BUDGET = "Use reasoning_effort or max_tokens."
 _IDS = "Use logprobs, or /tokenize."
 _REMOVE = "Leave it out."
+# llama.cpp's default order, as its manual gives it and as its server reports it.
+_USUAL_SAMPLERS = (
+    ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+    ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+)
 
 GENERATION: Table = {
     **_each("guided_json", _STRUCTURE, ""),
@@ -33,10 +38,10 @@ GENERATION: Table = {
     **_each("structural_tag grammar_lazy grammar_triggers", _STRUCTURE),
     **_each("typical_p tfs_z", _FILTERS, 1),
     **_each("top_n_sigma adaptive_target", _FILTERS, -1, 0),
-    **_each("xtc_probability dynatemp_range mirostat samplers", _FILTERS),
+    **_each("xtc_probability dynatemp_range mirostat", _FILTERS),
+    **_each("samplers", _FILTERS, [], *_USUAL_SAMPLERS),
     **_each("min_keep", _FILTERS, 0, 1),
     **_each("repeat_penalty", _PENALTIES, 1),
-    **_each("repeat_last_n", f"{_PENALTIES} They look at the whole text.", -1, 0, 64),
     **_each("dry_multiplier repetition_detection no_repeat_ngram_size", _PENALTIES),
     **_each("n_predict max_new_tokens", "Use max_tokens.", -1),
     **_each("t_max_predict_ms", "Use max_tokens.", -1, 0),
@@ -63,7 +68,12 @@ _RENDERING: Table = {
     **_each("chat_template", "Render the prompt yourself, and use /v1/completions."),
 }
 
-TOKENIZE: Table = {**_RENDERING, **_each("return_token_strs with_pieces", "Use /detokenize.")}
+TOKENIZE: Table = {
+    **_RENDERING,
+    **_each("return_token_strs with_pieces", "Use /detokenize."),
+    **_each("add_special", "Use add_special_tokens.", True),
+    **_each("parse_special", "Markers stay text only in messages.", True),
+}
 
 CHAT: Table = {
     **GENERATION,
@@ -74,7 +84,7 @@ CHAT: Table = {
     **_each("modalities", "Replies are text.", ["text"], []),
     **_each("web_search_options", "Offer a search in tools.", None),
     **_each("verbosity", "Ask for the length in a message, or use max_tokens.", "medium"),
-    **_each("reasoning", "Use reasoning_effort."),
+    **_each("reasoning", "Use reasoning_effort.", {}, {"exclude": False}),
     **_each(
         "include_reasoning separate_reasoning stream_reasoning",
         "Thinking comes in reasoning_content, and reasoning_effort: none turns it off.",
@@ -102,5 +112,6 @@ TOOL: Table = {
 STRUCTURED_OUTPUTS: Table = {
     **_each("structural_tag", "Use tools or grammar."),
     **_each("whitespace_pattern disable_any_whitespace", "Use grammar."),
+    **_each("disable_fallback", _REMOVE, False, True),  # there is none to disable
     **_each("disable_additional_properties", "Set additionalProperties in the schema."),
 }

@@ -19,10 +19,11 @@ _PREFIXES = (
     "model.language_model.",
 )
 # Tensors that have no part in generating text: tables that follow from the config, the parts that
-# see or hear, layers that predict further tokens, and the value head of RLHF training.
+# see or hear, layers that predict further tokens, and heads that only training uses.
 _NOT_NEEDED = re.compile(
     r"(^|\.)(inv_freq|attn\.bias|attention\.bias|masked_bias|position_ids)$"
-    r"|(^|\.)((vision|audio)_\w+|embed_(vision|audio)|visual|multi_modal_projector|mtp|v_head)\."
+    r"|(^|\.)((vision|audio)_\w+|embed_(vision|audio)|visual|multi_modal_projector)\."
+    r"|(^|\.)(rotary_emb\w*|mtp\w*|v_head|multiple_choice_head)\."
 )
 
 Shape = tuple[int, ...]
@@ -57,6 +58,14 @@ def stores_both_tables(spec: Architecture, headers: Mapping[str, TensorHeader]) 
     return all(any(prefix + name in headers for prefix in _PREFIXES) for name in names)
 
 
+def refuse_integer_weights(headers: Mapping[str, TensorHeader], location: str) -> None:
+    """For the fallback, where transformers would cast quantized weights and miss their scales."""
+    for name, header in headers.items():
+        is_float = header.dtype in (*_DTYPES, "F64")
+        if name.endswith(".weight") and not is_float and not _NOT_NEEDED.search(name):
+            raise SetupError(f"{name} of {location} is {header.dtype}: use unquantized weights.")
+
+
 def refuse_missing(names: Iterable[str], location: str) -> None:
     if name := min(names, default=None):
         raise SetupError(
@@ -69,7 +78,7 @@ def refuse_unused(names: Iterable[str], location: str) -> None:
     if unused := sorted(name for name in names if not _NOT_NEEDED.search(name)):
         raise SetupError(
             f"The weights of {location} have {len(unused)} tensor(s) that its config.json has no "
-            f"place for, such as {unused[0]}. Without them the model would answer differently. "
+            f"place for, such as {unused[0]}. Without them the model may answer differently. "
             "Correct that file, or save the model again."
         )
 

@@ -1,6 +1,6 @@
 """Brings a model's files from the Hugging Face hub into its cache, and knows when they are whole.
 
-The cache doesn't say which files a commit has. So the first download saves the hub's list of them
+The cache needn't say which files a commit has. So the first download saves the hub's list of them
 in a note beside the snapshots, and later starts need no network.
 """
 
@@ -49,7 +49,7 @@ def snapshot(repo: str, revision: str | None) -> Path:
     if not isinstance(config, str):
         return _download_description(repo, revision)
     folder = Path(config).parent
-    names = _read_note(folder, "files")
+    names = _saved_listing(repo, folder)
     if names is not None and all((folder / name).exists() for name in _description_in(names)):
         return folder
     # Weights that are here keep their commit. Without them, the hub's latest costs no more.
@@ -86,13 +86,26 @@ def _description_in(names: list[str]) -> list[str]:
     return [name for name in names if any(Path("/", name).match(f"/{p}") for p in patterns)]
 
 
-def _is_known_to_be_whole(repo: str, folder: Path) -> bool:
-    """For a snapshot that another program cached. Each of these is there, or the hub has none.
+def _saved_listing(repo: str, folder: Path) -> list[str] | None:
+    """The commit's files, from our own note or from that of the hub's `snapshot_download`."""
+    if names := _read_note(folder, "files"):
+        return list(names)
+    try:
+        return [file.path for file in hub.get_cached_repo_tree(repo, revision=folder.name)]
+    except errors.CachedRepoTreeNotFoundError:
+        return None
 
-    A missing tokenizer or template gets an error of its own. These two would go unnoticed.
-    """
-    needed = ("generation_config.json", "tokenizer_config.json")
-    return all(hub.try_to_load_from_cache(repo, name, revision=folder.name) for name in needed)
+
+def _is_known_to_be_whole(repo: str, folder: Path) -> bool:
+    """For a snapshot with no listing. The cache also knows the files that the hub said it lacks."""
+
+    def is_settled(name: str) -> bool:
+        return hub.try_to_load_from_cache(repo, name, revision=folder.name) is not None
+
+    tokenizer = folder / "tokenizer_config.json"
+    has_template = tokenizer.exists() and b'"chat_template"' in tokenizer.read_bytes()
+    needed = ["generation_config.json", tokenizer.name]
+    return all(map(is_settled, needed)) and (has_template or is_settled("chat_template.jinja"))
 
 
 def _download_description(repo: str, revision: str | None) -> Path:

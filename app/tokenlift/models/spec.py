@@ -13,6 +13,7 @@ from tokenlift.errors import SetupError
 from tokenlift.models.architecture import Architecture
 from tokenlift.models.checkpoint import (
     locate_tensors,
+    refuse_integer_weights,
     refuse_missing,
     refuse_unused,
     stores_both_tables,
@@ -73,7 +74,10 @@ def describe_model(settings: ModelSettings) -> ModelSpec:
         ),
         **sizes,
     )
-    if headers is None or spec.why_fallback:
+    if headers is None:
+        return spec
+    if spec.why_fallback:
+        refuse_integer_weights(headers, files.location)
         return spec
     locate_tensors(spec, headers, files.location)
     # Whether two stored tables differ shows only when they are read, so both get room.

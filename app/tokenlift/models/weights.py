@@ -6,7 +6,13 @@ import torch
 from safetensors import safe_open
 
 from tokenlift.errors import SetupError
-from tokenlift.models.checkpoint import HEAD, locate_tensors, refuse_missing, refuse_unused
+from tokenlift.models.checkpoint import (
+    HEAD,
+    locate_tensors,
+    refuse_integer_weights,
+    refuse_missing,
+    refuse_unused,
+)
 from tokenlift.models.spec import ModelSpec
 
 _ROWS_AT_ONCE = 4096
@@ -23,7 +29,9 @@ class Weights:
                 f"The files of {self._location} have changed since the server started. "
                 "Put them back, or start it again."
             )
-        if not spec.why_fallback:
+        if spec.why_fallback:
+            refuse_integer_weights(self._headers, self._location)
+        else:
             self._stored_names = locate_tensors(spec, self._headers, self._location)
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> torch.Tensor:

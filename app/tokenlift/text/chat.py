@@ -21,6 +21,7 @@ Ending = Literal["new_turn", "continued", "closed"]
 
 _HELLO = [{"role": "user", "content": "Hello"}]
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_CANNOT_CONTINUE = "it doesn't show the last one whole, so continue_final_message can't work."
 
 
 class TemplateRefusal(Exception):
@@ -35,8 +36,7 @@ class ChatTemplate:
         self.call_format = format_of(self._tools_source)
         self.thinking = find_thinking(tokenizer.vocabulary, source)
         self._tokenizer = tokenizer
-        self.all_sources = f"{source}\n{tools_source or ''}"
-        self._markers = Markers(tokenizer, self.all_sources)
+        self._markers = Markers(tokenizer, f"{source}\n{tools_source or ''}")
         parameters = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
         # Variables of these names would steer the rendering, not the template.
         self.reserved_names = {*parameters, "self", "messages", "conversations"}
@@ -66,8 +66,13 @@ class ChatTemplate:
         messages = adapt_history(messages, tools, form, self._takes_system)
         try:
             text = self.render(messages, variables, source, ending)
-        except Exception as error:  # a template is a program, and may raise anything
+        except jinja2.TemplateError as error:
             raise TemplateRefusal(self._markers.reveal(str(error))) from None
+        except Exception as error:
+            # Other errors may quote the prompt, and with it the operator's own instructions.
+            if ending == "continued" and isinstance(error, ValueError):
+                raise TemplateRefusal(_CANNOT_CONTINUE) from None
+            raise TemplateRefusal(f"it fails on them with a {type(error).__name__}.") from None
         return self._markers.encode(text, max_tokens)
 
     def render(
@@ -94,8 +99,17 @@ class ChatTemplate:
         takes_effort = re.search(r"\breasoning_effort\b", self.source)
         if takes_effort and (wants_thinking or re.search("['\"]none['\"]", self.source)):
             variables["reasoning_effort"] = effort
-        opens_thinking = self.thinking or takes_effort or "think" in self.source.lower()
-        return variables if variables or not (wants_thinking or opens_thinking) else None
+        if variables or effort == "medium":  # OpenAI's default, so it asks for no change
+            return variables
+        may_think = takes_effort or "think" in self.source.lower()
+        return None if wants_thinking or may_think else {}
+
+    def sample_prompt(self) -> list[int]:
+        """That of the simplest chat, or none if the template wants other messages."""
+        try:
+            return self.encode(_HELLO, {})
+        except TemplateRefusal:
+            return []
 
     def _obeys(self, switch: str) -> bool:
         try:

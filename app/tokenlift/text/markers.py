@@ -15,8 +15,8 @@ import tokenizers
 
 from tokenlift.text.tokenizer import Tokenizer
 
-_TAG = re.compile(r"<[^<>\s'\"]+>|\[[^\[\]\s'\"]+\]")
-_THINKING = re.compile(r"think|thought|reason", re.I)
+_TAG = re.compile(r"<[^<>\n'\"]+>|\[[^\[\]\n'\"]+\]")
+_THINKING = re.compile(r"think|thought|reason|inner_", re.I)
 # Gemma has a token for each of these, and saw them in ordinary text.
 _HTML = re.compile(
     r"</?(a|b|i|s|u|em|strong|su[bp]|code|blockquote|h[1-6]|html|body|div|span|img|iframe|footer"
@@ -41,10 +41,10 @@ class Markers:
         nonce, firsts = _digits(), sorted({spelling[0] for spelling in self._token_of})
         self._disguises = {first: f"{nonce}{index:03}" for index, first in enumerate(firsts)}
         # A tag that is plain text stays as it is, since the template may look for it.
-        plain = {tag for tag in _TAG.findall(template) if not self._could_be_part_of_one(tag)}
+        plain = {tag for tag in _TAG.findall(template) if not self._overlaps_a_marker(tag)}
         thinking = {one for one in self._token_of if _is_thinking_tag(one, template)}
-        self._start = self._starts_but_of(plain)
-        self._start_in_reply = self._starts_but_of(plain | thinking)
+        self._start = self._marker_starts(kept=plain)
+        self._start_in_reply = self._marker_starts(kept=plain | thinking)
 
     def disguise(self, text: str, is_reply: bool = False) -> str:
         """An earlier reply keeps its thinking tags, which the template strips or shows."""
@@ -73,10 +73,11 @@ class Markers:
                     tokens += self._tokenizer.encode_exactly(character.encode())
         return tokens
 
-    def _starts_but_of(self, kept: set[str]) -> re.Pattern[str]:
+    def _marker_starts(self, kept: set[str]) -> re.Pattern[str]:
         """Matches a character that could begin a marker, unless it begins one of `kept`."""
 
         def rests(first: str, texts: Iterable[str]) -> str:
+            """A regex for what follows `first` in those of the texts that begin with it."""
             return _any_of(text[1:] for text in texts if text[0] == first)
 
         # Templates compare letters and other signs, so those are disguised only in a whole marker.
@@ -87,7 +88,7 @@ class Markers:
         ]
         return re.compile("|".join(starts) or "(?!)")
 
-    def _could_be_part_of_one(self, tag: str) -> bool:
+    def _overlaps_a_marker(self, tag: str) -> bool:
         return bool(self._marker.search(tag)) or any(tag in one for one in self._token_of)
 
     @cached_property

@@ -40,7 +40,13 @@ def follow(thinking: Thinking | None, token: int | None) -> tuple[Part, Thinking
     return "tag", replace(thinking, phase="open") if thinking.phase == "possible" else None
 
 
-def thinking_within(reply: str, thinking: Thinking) -> Thinking | None:
-    """For a reply that the client has begun. Unless it ends in a thought, its answer has begun."""
-    is_open = reply.rfind("<think>") > reply.rfind("</think>")
-    return replace(thinking, phase="open") if is_open else None
+def thinking_within(
+    prompt: Sequence[int], thinking: Thinking, vocabulary: Vocabulary
+) -> Thinking | None:
+    """For a prompt that ends inside a reply. Unless that is in a thought, its answer has begun."""
+    for token in reversed(prompt):
+        if token == thinking.opening:
+            return replace(thinking, phase="open")
+        if token == thinking.closing or token in vocabulary.control_tokens:
+            break
+    return None

@@ -57,16 +57,15 @@ class Tokenizer:
                 return list(tokens)
         return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
 
-    def check_fit(self, vocab_size: int, template: str) -> None:
+    def check_fit(self, vocab_size: int, sample_prompt: list[int]) -> None:
         """Refuses the tokenizer of another model. Either may have spare tokens at its end."""
         size = self.backend.get_vocab_size()
         added = self.backend.get_added_tokens_decoder()
-        always = {*self.encode(""), self.pretrained.eos_token_id}
+        needed = {*sample_prompt, *self.encode(""), self.pretrained.eos_token_id}
         beyond = [
             (token, spelling)
             for spelling, token in self.backend.get_vocab().items()
-            if token >= vocab_size
-            and (token not in added or token in always or spelling in template)
+            if token >= vocab_size and (token not in added or token in needed)
         ]
         if beyond or 2 * size < vocab_size:
             example = " {1!r} is token {0:,}.".format(*min(beyond)) if beyond else ""
