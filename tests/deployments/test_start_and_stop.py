@@ -102,3 +102,6 @@ def test_serve_run_refuses_a_bad_setting_and_a_keyless_public_address_in_plain_w
         )
         assert "ERROR tokenlift: The server would listen on every interface" in server.log
         assert not server.processes("ServeReplica")
+        # No Ingress has run, so HAProxy's own process has closed its folder.
+        modes = [path.parent.stat().st_mode & 0o777 for path in server.home.glob("*/admin.sock")]
+        assert modes == [0o700] * (sys.platform == "linux")
