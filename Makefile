@@ -21,7 +21,7 @@ test: $(INSTALLED)
 test-cuda: $(INSTALLED)
 	$(BIN)/pytest tests/cuda
 
-# Faults, autoscaling and a soak, on real Ray clusters.
+# Starts, stops, faults, autoscaling and a soak, on real Ray clusters.
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest tests/cluster
 
