@@ -51,7 +51,7 @@ class Generation:
         self._breaker = model.plan.settings.breaker
         self._may_degrade = (
             job.requests[0].sampling.temperature > self._breaker.degraded_temperature
-            and not job.body.has_seed
+            and job.body.seed is None
             and job.body.n == 1
             and not tenant.is_breaker_exempt
         )

@@ -131,7 +131,7 @@ def _sampling(
         max_tokens=cap if asked is None else min(max(asked, 1), cap),
         min_tokens=min(body.min_tokens, cap),
         stop_tokens=tuple({*stop_tokens, *(() if body.ignore_eos else model.eos_tokens)}),
-        seed=(body.seed or 0) if body.has_seed else secrets.randbits(64),
+        seed=secrets.randbits(64) if body.seed is None else body.seed,
         logit_bias=logit_bias,
         **rules,
     )

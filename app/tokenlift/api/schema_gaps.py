@@ -6,11 +6,10 @@ from typing import Any
 
 from tokenlift.api.body import check_json
 from tokenlift.api.errors import ApiError
-from tokenlift.api.schema_spelling import check_spelling
+from tokenlift.api.schema_spelling import OF_NAMES, check_spelling
 
 _MAX_EXACT = 2**53  # it keeps numbers as doubles
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
-_OF_NAMES = ("properties", "patternProperties", "$defs", "definitions")
 _OF_DATA = ("default", "examples")
 # Only \u can spell these, and replies may not use it. llguidance leaves them out of a literal.
 _CONTROL = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
@@ -69,7 +68,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _mended_value(keyword: str, value: Any) -> Any:
-    if keyword in _OF_NAMES and isinstance(value, dict):
+    if keyword in OF_NAMES and isinstance(value, dict):
         return {name: _mended(item) for name, item in value.items()}
     if keyword in ("const", "enum", "multipleOf"):
         _check_literal(keyword, value)

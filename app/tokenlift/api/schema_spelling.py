@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any
 
-_OF_NAMES = {"properties", "patternProperties", "$defs", "definitions"}
+OF_NAMES = {"properties", "patternProperties", "$defs", "definitions"}
 _OF_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties"}
 _OF_SCHEMAS |= {"allOf", "anyOf", "oneOf"}
-_KEYWORDS = _OF_NAMES | _OF_SCHEMAS | {"type", "enum", "const", "required", "$ref", "not", "if"}
+_KEYWORDS = OF_NAMES | _OF_SCHEMAS | {"type", "enum", "const", "required", "$ref", "not", "if"}
 _KEYWORDS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _KEYWORDS |= {"minLength", "maxLength", "pattern", "format", "minProperties", "maxProperties"}
 _KEYWORDS |= {"minItems", "maxItems", "uniqueItems", "contains", "propertyNames"}
@@ -55,7 +55,7 @@ def _check_keys(schema: Any, whole_text: str) -> None:
     for key, value in schema.items() if isinstance(schema, dict) else ():
         if (meant := _MEANT.get(_bare(key), key)) != key and meant not in schema:
             raise ValueError(f"{key[:64]!r} is no keyword of JSON Schema: use {meant}")
-        if key in _OF_NAMES and isinstance(value, dict):
+        if key in OF_NAMES and isinstance(value, dict):
             _check_keys(list(value.values()), whole_text)
         elif key in _OF_SCHEMAS:
             _check_keys(value, whole_text)

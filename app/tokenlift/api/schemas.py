@@ -42,6 +42,11 @@ def _stops(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _seed(value: int | None) -> int | None:
+    """llama.cpp and vLLM take -1 for none."""
+    return None if value == -1 else value
+
+
 def _is_ids(value: object) -> bool:
     return isinstance(value, list) and all(type(item) is int for item in value)
 
@@ -182,7 +187,7 @@ class Generation(Addressed):
     no_stop_trim: bool = False  # SGLang's name for the same
     skip_special_tokens: bool | None = None
     cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
-    seed: int | None = None
+    seed: Annotated[int | None, AfterValidator(_seed)] = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: _Share | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
@@ -208,11 +213,6 @@ class Generation(Addressed):
     regex: str = ""
     use_beam_search: bool = False
     length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1
-
-    @property
-    def has_seed(self) -> bool:
-        """llama.cpp and vLLM take -1 for none."""
-        return self.seed not in (None, -1)
 
 
 class FunctionSpec(_Object):

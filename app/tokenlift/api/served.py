@@ -31,7 +31,7 @@ class ServedModel:
         )
         self.refusals = Refusals()
         self.grammars = Grammars()
-        self._operators_phrases = compile_ban(plan.ban) if plan.ban else None
+        self._operators_bans = [(plan.ban, compile_ban(plan.ban))] if plan.ban else []
         self._facts = _facts_behind_a_reply(plan)
         # Some checkpoints end a turn with a token that only their tokenizer names.
         eos = {*plan.model.eos_tokens, self.tokenizer.pretrained.eos_token_id} - {None}
@@ -97,13 +97,7 @@ class ServedModel:
     def held_bans(self, request: Request, is_reprinted: bool) -> list[WordBan]:
         """The bans that the Ingress has a part in: of whole words, or all, for a reply that isn't
         printed just as the Decoder's masks read it."""
-        held = []
-        if (
-            self._operators_phrases
-            and self.plan.ban
-            and (is_reprinted or self.plan.ban.whole_words)
-        ):
-            held.append(self._operators_phrases)
+        held = [phrases for ban, phrases in self._operators_bans if is_reprinted or ban.whole_words]
         if request.ban and (is_reprinted or request.ban.whole_words):
             held.append(compile_ban(request.ban))
         return [

@@ -53,9 +53,9 @@ def locate_tensors(
     return found
 
 
-def stores_both_tables(spec: Architecture, headers: Mapping[str, TensorHeader]) -> bool:
-    names = HEAD, f"{spec.family.embedding}.weight"
-    return all(any(prefix + name in headers for prefix in _PREFIXES) for name in names)
+def stores_both_tables(spec: Architecture, stored_names: Mapping[str, str]) -> bool:
+    """`stored_names` is what `locate_tensors` has found."""
+    return stored_names[HEAD] != stored_names[f"{spec.family.embedding}.weight"]
 
 
 def refuse_integer_weights(headers: Mapping[str, TensorHeader], location: str) -> None:

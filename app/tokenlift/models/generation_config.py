@@ -1,12 +1,13 @@
 """What a model's generation config says about its replies."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from tokenlift.errors import SetupError
+from tokenlift.fields import as_list
 
 # The keys with which transformers changes a reply, and Tokenlift doesn't. Each has its value for
 # "off", beside null.
@@ -25,7 +26,6 @@ _NOT_HONOURED: dict[str, object] = {
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 
 class _Sampling(BaseModel, allow_inf_nan=False):
@@ -42,16 +42,16 @@ class _File(_Sampling):
     do_sample: bool = True
     suppress_tokens: list[int] = []
     bad_words_ids: list[Annotated[list[int], Field(min_length=1)]] = []
-    stop_strings: Annotated[list[str], _OneOrMore] = []
+    stop_strings: Annotated[list[str], BeforeValidator(as_list)] = []
 
 
 @dataclass(frozen=True)
 class GenerationConfig:
-    chat_sampling: Mapping[str, float] = field(default_factory=dict)  # what its makers recommend
-    is_greedy: bool = False
-    banned_tokens: tuple[tuple[int, ...], ...] = ()  # no such run of tokens is completed
-    stop_strings: tuple[str, ...] = ()
-    ignored_keys: tuple[str, ...] = ()
+    chat_sampling: Mapping[str, float]  # what its makers recommend
+    is_greedy: bool
+    banned_tokens: tuple[tuple[int, ...], ...]  # no such run of tokens is completed
+    stop_strings: tuple[str, ...]
+    ignored_keys: tuple[str, ...]
 
 
 def read_generation_config(

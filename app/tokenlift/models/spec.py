@@ -79,9 +79,9 @@ def describe_model(settings: ModelSettings) -> ModelSpec:
     if spec.why_fallback:
         refuse_integer_weights(headers, files.location)
         return spec
-    locate_tensors(spec, headers, files.location)
+    stored_names = locate_tensors(spec, headers, files.location)
     # Whether two stored tables differ shows only when they are read, so both get room.
-    return replace(spec, tied_embeddings=not stores_both_tables(spec, headers))
+    return replace(spec, tied_embeddings=not stores_both_tables(spec, stored_names))
 
 
 class _Refusal(Exception):

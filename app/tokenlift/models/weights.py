@@ -12,6 +12,7 @@ from tokenlift.models.checkpoint import (
     refuse_integer_weights,
     refuse_missing,
     refuse_unused,
+    stores_both_tables,
 )
 from tokenlift.models.spec import ModelSpec
 
@@ -42,9 +43,9 @@ class Weights:
 
     def has_own_head(self) -> bool:
         """As in transformers, a stored head that differs is used whatever the config says."""
-        names = HEAD, f"{self._spec.family.embedding}.weight"
-        if len({self._stored_names[name] for name in names}) == 1:
+        if not stores_both_tables(self._spec, self._stored_names):
             return False
+        names = HEAD, f"{self._spec.family.embedding}.weight"
         return any(
             not torch.equal(*(self._view(name)[first : first + _ROWS_AT_ONCE] for name in names))
             for first in range(0, self._spec.vocab_size, _ROWS_AT_ONCE)
