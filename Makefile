@@ -18,8 +18,10 @@ test: $(INSTALLED)
 	$(BIN)/pytest
 
 # The CUDA back end without a GPU: Triton's interpreter and its compiler. Needs Linux.
+# The interpreter uses one core, so two tests run at once. The one that starts Ray runs alone.
 test-cuda: $(INSTALLED)
-	$(BIN)/pytest tests/cuda
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/cuda -n 2 --dist worksteal --ignore tests/cuda/test_serving.py
+	$(BIN)/pytest tests/cuda/test_serving.py
 
 # Starts, stops, faults, autoscaling and a soak, on real Ray clusters.
 test-cluster: $(INSTALLED)
