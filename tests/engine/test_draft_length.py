@@ -134,14 +134,26 @@ def test_steps_overlap_when_drafts_gain_less_than_the_wait_for_them_costs(stall_
     assert rig.speculator.needs_the_last_tokens == waits
 
 
-def test_a_compute_bound_batch_overlaps_nearly_all_its_steps():
+@pytest.mark.parametrize("num_requests", [1, 4, 40])
+def test_text_without_repeats_never_gives_up_the_overlap(num_requests):
     rig = Rig(cost=LARGE, lookup=True, depth=2, next_token=unpredictable)
-    rig.add(*(request(i, [i], 100) for i in range(40)))
-    num_waits = 0
+    rig.speculator.extend = partial(rig.speculator.extend, stall_s=0.2 * LARGE.step)
+    rig.add(*(request(i, [i], 100) for i in range(num_requests)))
     for _ in range(90):
         rig.step()
-        num_waits += rig.speculator.needs_the_last_tokens
-    assert num_waits <= 12
+        assert not rig.speculator.needs_the_last_tokens
+
+
+@pytest.mark.parametrize("stall_share", [0.1, 1.0])
+def test_overlapping_steps_find_a_repeat_that_begins_in_mid_reply(stall_share):
+    def next_token(tokens):
+        return unpredictable(tokens) if len(tokens) < 80 else copying(tokens)
+
+    rig = Rig(cost=LARGE, lookup=True, depth=2, next_token=next_token)
+    rig.speculator.extend = partial(rig.speculator.extend, stall_s=stall_share * LARGE.step)
+    rig.add(request(0, [1], 280))
+    rig.finish()
+    assert rig.results["0"].num_accepted > 130
 
 
 def test_drafts_stop_while_the_batch_is_full_and_come_back_after():

@@ -63,6 +63,7 @@ class Engine:
         self._searches = Searches(self._batcher, loaded.copy_page)
         self.meter = Meter()
         self._step_ended_at = 0.0
+        self._host_times_s = deque([0.0], maxlen=4)  # from a step's end to the next launch's
         self._launched: deque[Launched] = deque()
         self.work_s = 0.0  # spent on tokens so far, beyond reading the weights
         self._has_warned = self._was_idle = False
@@ -123,6 +124,7 @@ class Engine:
             try:
                 drafts_s = self._speculator.extend(batch, self._stall_s())
                 self._launched.append(self._runner.launch(batch, drafts_s))
+                self._host_times_s.append(time.perf_counter() - self._step_ended_at)
             except Abandoned:
                 self._batcher.withdraw()
                 break
@@ -154,8 +156,11 @@ class Engine:
         return len(self._launched) < (1 if self._speculator.needs_the_last_tokens else self._depth)
 
     def _stall_s(self) -> float:
-        """How long a device that could overlap steps has stood idle, so that this one can draft."""
-        return time.perf_counter() - self._step_ended_at if self._depth > 1 else 0.0
+        """How long a device that could overlap steps stands idle before one that has drafts.
+
+        The least of the last few: the others include a prompt's launches, or a wait for requests.
+        """
+        return min(self._host_times_s) if self._depth > 1 else 0.0
 
     def _drafters(self) -> list[Drafter]:
         plan = self._plan

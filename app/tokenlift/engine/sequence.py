@@ -224,9 +224,9 @@ class Chunk:
 
     @property
     def may_draft(self) -> bool:
-        """It decodes a token that the host knows, and that isn't the reply's first."""
+        """It decodes the reply's last token, known or still awaited, and not in a new row."""
         sequence = self.sequence
-        is_last = self.start == sequence.num_computed == len(sequence.tokens) - 1
+        is_last = self.chooses and self.count == 1
         is_decoding = not self.is_first and self.start >= len(sequence.request.prompt)
         return is_last and is_decoding and not sequence.is_beam
 

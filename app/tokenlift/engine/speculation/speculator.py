@@ -9,12 +9,16 @@ from tokenlift.engine.speculation.market import Draft, Drafter, Market
 _HOPELESS = 0.95  # where a row needs a token this likely, the batch is compute-bound
 _SLACK_BESIDE_PREFILL = 0.02  # of the step: a resumed stream stands still until it is read
 _KEPT_A_STEP = 0.85
-# Steps that overlap can't have drafts. After some without gain, they overlap until the next look.
-_LOOK_STEPS, _LOOK_PERIOD = 4, 20
+_LOOK_PERIOD = 8  # steps, where the host has no time to spare for a look at each
 
 
 class Speculator:
-    """The first drafter takes no time to speak of, and is the only one asked beside prefill."""
+    """The first drafter takes no time to speak of, and is the only one asked beside prefill.
+
+    A step that overlaps the one before has no drafts, since the host lacks its last tokens. The
+    drafters then look at the tokens that it has, while the device works. The next step gives up
+    the overlap only if they promise more than the device would compute in that stall.
+    """
 
     def __init__(
         self,
@@ -29,32 +33,42 @@ class Speculator:
         self._make_room = make_room
         # Recent steps' expected tokens, and those that their time would have given undrafted.
         self._num_with = self._num_without = 1.0
-        self._num_dry_steps = 0
-
-    @property
-    def needs_the_last_tokens(self) -> bool:
-        """Whether the next step should wait for the one in flight, so that it can have drafts."""
-        return bool(self._drafters) and self._num_dry_steps % _LOOK_PERIOD < _LOOK_STEPS
+        self._num_overlapped = 0
+        # Whether the next step should wait for the one in flight, so that it can have drafts.
+        self.needs_the_last_tokens = False
 
     def extend(self, batch: Batch, stall_s: float = 0.0) -> float:
-        """Returns the time that the drafts add to the step, unless prefill is part of it."""
-        self._num_dry_steps += 1
-        if all(chunk.start < len(chunk.sequence.request.prompt) for chunk in batch):
-            self._num_dry_steps = 0  # what missed in earlier replies says nothing of these
-        chunks = {chunk.sequence: chunk for chunk in batch if chunk.may_draft}
-        if not (self._drafters and chunks) or any(chunk.is_before_first_token for chunk in batch):
+        """Returns the time that the drafts add to the step, unless prefill is part of it.
+
+        `stall_s` is how long the device stands idle before a step that doesn't overlap.
+        """
+        self.needs_the_last_tokens = False
+        if not self._drafters or any(chunk.is_before_first_token for chunk in batch):
+            return 0.0
+        if not (chunks := {chunk.sequence: chunk for chunk in batch if chunk.may_draft}):
             return 0.0
         is_all_decoding = len(chunks) == len(batch)
+        drafters = self._drafters if is_all_decoding else self._drafters[:1]
+        if any(sequence.num_awaited > 1 for sequence in chunks):
+            self._num_overlapped += 1
+            if self._num_overlapped % _LOOK_PERIOD and 2 * stall_s > self._pace.cost.step_s(batch):
+                return 0.0
+            market = self._market(batch, list(chunks), is_all_decoding)
+            profit = sum(profit for profit, _ in self._promises(market, drafters).values())
+            self.needs_the_last_tokens = profit > market.tokens_per_s * stall_s
+            return 0.0
+
         market = self._market(batch, list(chunks), is_all_decoding)
-        drafts = self._draft(market, self._drafters if is_all_decoding else self._drafters[:1])
+        drafts = self._draft(market, drafters)
         max_rows = self._pace.max_step_tokens - sum(chunk.count for chunk in batch)
         lengths = market.buy(drafts, max_rows) if drafts else {}
+        gain = sum(sum(drafts[one].chances[:count]) for one, count in lengths.items())
+        # After drafts, the next step must wait to learn where each reply goes on.
+        self.needs_the_last_tokens = gain > market.tokens_per_s * stall_s or market.spent_s > 0
+        if not self.needs_the_last_tokens:
+            lengths, gain = {}, 0.0
         for sequence, count in lengths.items():
             sequence.add_drafts(chunks[sequence], drafts[sequence].tokens[:count])
-        gain = sum(sum(drafts[one].chances[:count]) for one, count in lengths.items())
-        # The next step waits for this one if that pays, or while the draft model is at work.
-        if gain > market.tokens_per_s * stall_s or market.spent_s:
-            self._num_dry_steps = 0
         if not is_all_decoding:
             return 0.0
         rows_s = market.rows_s(sum(lengths.values()))
@@ -65,7 +79,7 @@ class Speculator:
 
     def _market(self, batch: Batch, sequences: list[Sequence], is_all_decoding: bool) -> Market:
         """Time is priced at the recent rate with drafts: that is what a poor draft displaces."""
-        limits = {s: min(self._max_tokens, s.max_length - len(s.tokens) - 1) for s in sequences}
+        limits = {s: min(self._max_tokens, s.max_length - s.num_launched - 1) for s in sequences}
         boost = max(1.0, self._num_with / self._num_without)
         market = Market(self._pace.cost, batch, boost, limits)
         if is_all_decoding:  # drafts may lengthen a step as far as a prompt may
@@ -74,21 +88,27 @@ class Speculator:
             market.slack_s = _SLACK_BESIDE_PREFILL * market.step_s
         return market
 
+    @staticmethod
+    def _promises(market: Market, drafters: list[Drafter]) -> dict[Sequence, tuple[float, Drafter]]:
+        """The most that a drafter expects to gain for each request, and that drafter."""
+        if market.least_chance > _HOPELESS or market.rows_s(1) > market.slack_s:
+            return {}
+        best: dict[Sequence, tuple[float, Drafter]] = {}
+        for drafter in drafters:
+            for sequence, profit in drafter.promises(market).items():
+                if sequence not in best or profit > best[sequence][0]:
+                    best[sequence] = profit, drafter
+        return best
+
     def _draft(self, market: Market, drafters: list[Drafter]) -> dict[Sequence, Draft]:
-        if market.least_chance > _HOPELESS:
-            self._num_dry_steps = _LOOK_STEPS  # this look is over
-            return {}
-        if market.rows_s(1) > market.slack_s:
-            return {}
-        promises = [drafter.promises(market) for drafter in drafters]
-        jobs: list[list[Sequence]] = [[] for _ in drafters]
+        promises = self._promises(market, drafters)
+        jobs: dict[Drafter, list[Sequence]] = {drafter: [] for drafter in drafters}
         for sequence, limit in market.limits.items():
-            profits = [promised.get(sequence, -1.0) for promised in promises]
-            if max(profits) >= 0 and (limit := self._make_room(sequence, limit)):
+            if sequence in promises and (limit := self._make_room(sequence, limit)):
                 market.limits[sequence] = limit
-                jobs[profits.index(max(profits))].append(sequence)
+                jobs[promises[sequence][1]].append(sequence)
         drafts: dict[Sequence, Draft] = {}
-        for drafter, sequences in zip(drafters, jobs, strict=True):
+        for drafter, sequences in jobs.items():
             drafts |= drafter.draft(sequences, market)
         for sequence, (tokens, chances) in drafts.items():
             allowed = (constraint.num_allowed(tokens) for constraint in sequence.constraints)
