@@ -35,17 +35,17 @@ data:
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
-metadata: {name: tokenlift-weights}
+metadata: {name: tokenlift-models}
 spec:
-  accessModes: [ReadWriteMany]   # the old pod and the new one meet in an upgrade
+  accessModes: [ReadWriteOnce]
   resources:
-    requests: {storage: 100Gi}
+    requests: {storage: 200Gi}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: tokenlift-state}   # the request log
 spec:
-  accessModes: [ReadWriteMany]
+  accessModes: [ReadWriteOnce]
   resources:
     requests: {storage: 20Gi}
 ---
@@ -56,8 +56,7 @@ spec:
   replicas: 1
   selector:
     matchLabels: {app: tokenlift}
-  strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  strategy: {type: Recreate}   # the claims attach to one node at a time
   template:
     metadata:
       labels: {app: tokenlift}
@@ -102,7 +101,7 @@ spec:
         - {name: keys, mountPath: /keys, readOnly: true}
       volumes:
       - {name: config, configMap: {name: tokenlift}}
-      - {name: weights, persistentVolumeClaim: {claimName: tokenlift-weights}}
+      - {name: weights, persistentVolumeClaim: {claimName: tokenlift-models}}
       - {name: state, persistentVolumeClaim: {claimName: tokenlift-state}}
       - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
       - {name: keys, secret: {secretName: tokenlift-keys}}

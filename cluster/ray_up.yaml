@@ -14,12 +14,17 @@ docker:
   - --ulimit nofile=65536:65536
   - --volume /var/lib/tokenlift:/weights
   - --volume /var/lib/tokenlift-state:/state
+  worker_run_options: [--gpus all]
 
 head_node_type: head
 available_node_types:
   head:
     resources: {CPU: 0}   # no Decoder here
     node_config:
+      # Ray's default image has too old a driver. Put in the id that this prints for your region:
+      # aws ssm get-parameter --query Parameter.Value --name \
+      #   /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      ImageId: &image ami-SEE-ABOVE
       InstanceType: m7i.2xlarge
       BlockDeviceMappings:   # this disk holds the request log, so it outlives the head
       - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 256, DeleteOnTermination: false}}
@@ -28,6 +33,7 @@ available_node_types:
     max_workers: 4
     resources: {CPU: 8, GPU: 1}
     node_config:
+      ImageId: *image
       InstanceType: g6e.2xlarge
       BlockDeviceMappings:
       - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 256}}
@@ -43,8 +49,11 @@ initialization_commands:
 setup_commands: []
 head_setup_commands:
 - pip install --user boto3
+# A later `ray up` leaves a running Ray alone, and deploys the settings again.
 head_start_ray_commands:
-- ray start --head --disable-usage-stats --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+- wget -q -O /dev/null http://127.0.0.1:8265/api/gcs_healthz ||
+  ray start --head --disable-usage-stats --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
 - serve run --non-blocking --address auto /config/serve_config.yaml
 worker_start_ray_commands:
-- ray start --address=$RAY_HEAD_IP:6379
+- wget -q -O /dev/null http://127.0.0.1:52365/api/local_raylet_healthz ||
+  ray start --address=$RAY_HEAD_IP:6379

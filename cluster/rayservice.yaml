@@ -1,17 +1,9 @@
 # A Ray cluster on Kubernetes, whose GPU workers come and go with the queue. See docs/cluster.md.
 apiVersion: v1
 kind: PersistentVolumeClaim
-metadata: {name: tokenlift-weights}
-spec:
-  accessModes: [ReadWriteMany]
-  resources:
-    requests: {storage: 100Gi}
----
-apiVersion: v1
-kind: PersistentVolumeClaim
 metadata: {name: tokenlift-state}   # the request log
 spec:
-  accessModes: [ReadWriteMany]
+  accessModes: [ReadWriteOnce]
   resources:
     requests: {storage: 20Gi}
 ---
@@ -61,7 +53,14 @@ spec:
     headGroupSpec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}   # no Decoder here
       template:
+        metadata:
+          labels: {app: tokenlift-head}
         spec:
+          affinity:   # in an upgrade two heads write the request log, whose claim attaches to one node
+            podAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+              - labelSelector: {matchLabels: {app: tokenlift-head}}
+                topologyKey: kubernetes.io/hostname
           # By default, each start would open the request log's files to the group.
           securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
           containers:
@@ -95,7 +94,10 @@ spec:
             - {name: shared-memory, mountPath: /dev/shm}
             - {name: keys, mountPath: /keys, readOnly: true}
           volumes:
-          - {name: weights, persistentVolumeClaim: {claimName: tokenlift-weights}}
+          - name: weights   # the head needs only configs and tokenizers
+            ephemeral:
+              volumeClaimTemplate:
+                spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 20Gi}}}
           - {name: state, persistentVolumeClaim: {claimName: tokenlift-state}}
           - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 4Gi}}
           - {name: keys, secret: {secretName: tokenlift-keys}}
@@ -138,6 +140,9 @@ spec:
             - {name: shared-memory, mountPath: /dev/shm}
             - {name: keys, mountPath: /keys, readOnly: true}
           volumes:
-          - {name: weights, persistentVolumeClaim: {claimName: tokenlift-weights}}
+          - name: weights   # each pod downloads its own
+            ephemeral:
+              volumeClaimTemplate:
+                spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 200Gi}}}
           - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
           - {name: keys, secret: {secretName: tokenlift-keys}}

@@ -14,6 +14,7 @@ from unittest import mock
 import jsonschema
 import pytest
 import yaml
+from packaging.requirements import Requirement
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from tests.servers import ROOT
@@ -109,6 +110,47 @@ def test_the_request_log_is_on_a_volume_that_outlives_its_pod(pod, config):
     (name,) = (mount["name"] for mount in mounts if folder.is_relative_to(mount["mountPath"]))
     (volume,) = (volume for volume in PODS[pod]["spec"]["volumes"] if volume["name"] == name)
     assert "persistentVolumeClaim" in volume
+
+
+def test_every_claim_binds_on_a_default_storage_class_and_holds_a_70b_model():
+    for name in ("rayservice.yaml", "deployment.yaml"):
+        assert "ReadWriteMany" not in (ROOT / "cluster" / name).read_text()
+    own = next(one for one in PODS["worker"]["spec"]["volumes"] if one["name"] == "weights")
+    kept = yaml.safe_load((ROOT / "cluster/deployment.yaml").read_text().split("---")[1])
+    for claim in (own["ephemeral"]["volumeClaimTemplate"], kept):
+        assert int(claim["spec"]["resources"]["requests"]["storage"].removesuffix("Gi")) > 150
+
+
+def test_two_pods_on_different_nodes_never_need_one_claim():
+    assert ONE_POD["Deployment"]["spec"]["strategy"] == {"type": "Recreate"}
+    assert not any("persistentVolumeClaim" in one for one in PODS["worker"]["spec"]["volumes"])
+    rules = PODS["head"]["spec"]["affinity"]["podAffinity"]
+    (rule,) = rules["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert rule["labelSelector"]["matchLabels"] == PODS["head"]["metadata"]["labels"]
+
+
+def test_the_containers_are_shown_their_gpus():
+    dockerfile = (ROOT / "cluster/Dockerfile").read_text()
+    assert "NVIDIA_VISIBLE_DEVICES=all" in dockerfile
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in dockerfile
+    assert "--gpus all" in RAY_UP["docker"]["worker_run_options"]
+    assert all("ImageId" in one["node_config"] for one in RAY_UP["available_node_types"].values())
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize("node", ["head", "worker"])
+def test_ray_up_starts_ray_only_where_none_runs(node, is_running):
+    stand_ins = f"wget() {{ {str(is_running).lower()}; }}; ray() {{ echo $1; }}; "
+    script = stand_ins + RAY_UP[f"{node}_start_ray_commands"][0]
+    assert subprocess.check_output(["bash", "-c", script], text=True) == "start\n" * (
+        not is_running
+    )
+
+
+def test_no_torch_is_admitted_whose_triton_is_untried():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (torch,) = (one for one in map(Requirement, project["dependencies"]) if one.name == "torch")
+    assert "2.13.0" in torch.specifier and "2.14.0" not in torch.specifier
 
 
 def test_the_images_own_command_starts_with_a_key(tmp_path):
