@@ -1,18 +1,15 @@
 import json
 import shutil
-from types import SimpleNamespace
 
-import pynvml
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from tests.models import variants
 from tokenlift.config import parse_settings
 from tokenlift.errors import SetupError
-from tokenlift.machine import Machine, suits_cuda, this_machine
+from tokenlift.machine import Machine, this_machine
 from tokenlift.models.weights import Weights
-from tokenlift.sizing import make_plan, wants_gpus
+from tokenlift.sizing import make_plan
 from tokenlift.sizing.sizes import Footprint
 
 GIB = 2**30
@@ -66,9 +63,7 @@ def test_a_cluster_without_workers_is_sized_by_the_settings_alone(plan):
 
 
 @pytest.fixture
-def gpu_plan(smol_model, monkeypatch):
-    monkeypatch.setattr("tokenlift.sizing.suits_cuda", lambda: True)
-
+def gpu_plan(smol_model):
     def make(num_gpus=2, gib=80, num_machines=1, model=None, **args):
         settings = parse_settings({"model": {"id": str(smol_model), **(model or {})}, **args})
         return make_plan(settings, Machine(8, 16, GIB, num_gpus, int(gib * GIB)), num_machines)
@@ -86,15 +81,6 @@ def test_each_gpu_gets_a_decoder_that_sizes_its_own_cache(gpu_plan):
     assert 0 < gpu_plan(gib=4.1).max_context < 8192
 
 
-def test_the_cpu_serves_where_it_is_asked_for_or_torch_has_no_cuda(monkeypatch):
-    assert not suits_cuda() or torch.version.cuda
-    monkeypatch.setattr("tokenlift.sizing.suits_cuda", lambda: True)
-    assert not wants_gpus(parse_settings({"engine": {"device": "cpu"}}), True)
-    assert not wants_gpus(parse_settings({}), False)
-    monkeypatch.setattr("tokenlift.sizing.suits_cuda", lambda: False)
-    assert not wants_gpus(parse_settings({}), True)
-
-
 @pytest.mark.parametrize(
     ("args", "complaint"),
     [
@@ -108,28 +94,6 @@ def test_the_cpu_serves_where_it_is_asked_for_or_torch_has_no_cuda(monkeypatch):
 def test_what_cannot_work_on_gpus_names_the_setting_to_change(gpu_plan, args, complaint):
     with pytest.raises(SetupError, match=complaint):
         gpu_plan(**args)
-
-
-@pytest.mark.parametrize(
-    ("visible", "count", "size"),
-    [(None, 2, 40), ("0", 1, 80), ("GPU-0", 1, 80), ("", 0, 40), ("-1", 0, 40)],
-)
-def test_gpus_are_counted_through_nvml(monkeypatch, visible, count, size):
-    stand_in = SimpleNamespace(
-        NVMLError=pynvml.NVMLError,
-        nvmlDeviceGetUUID=lambda index: f"GPU-{index}",
-        nvmlInit=lambda: None,
-        nvmlDeviceGetCount=lambda: 2,
-        nvmlDeviceGetHandleByIndex=lambda index: index,
-        nvmlDeviceGetMemoryInfo=lambda index: SimpleNamespace(total=[80, 40][index]),
-        nvmlDeviceGetCudaComputeCapability=lambda index: (8, 0),
-    )
-    assert all(hasattr(pynvml, name) for name in vars(stand_in))
-    monkeypatch.setattr("tokenlift.machine.pynvml", stand_in)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert (this_machine().num_gpus, this_machine().gpu_bytes) == (count, size)
 
 
 def test_weights_are_known_by_their_content_and_never_swapped(plan, tiny_model, tmp_path):

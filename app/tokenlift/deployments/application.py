@@ -134,7 +134,9 @@ def _decoder_machines(settings: Settings) -> tuple[Machine | None, int]:
     if not (nodes := _node_resources()):
         return None, 1
     if _is_one_machine(nodes):  # Ray may hide the GPUs from this process
-        return replace(this_machine(), num_gpus=int(nodes[0].get("GPU", 0))), 1
+        here, num_gpus = this_machine(), int(nodes[0].get("GPU", 0))
+        # Ray counts no GPU behind a broken driver, which must not pass for a machine without one.
+        return replace(here, num_gpus=num_gpus or here.num_gpus * bool(here.gpu_fault)), 1
     threads = 1 if settings.engine.threads == "auto" else settings.engine.threads
     num_shards = settings.model.tensor_parallel
     able = [node for node in nodes if node.get("CPU", 0) >= threads * num_shards]

@@ -1,14 +1,13 @@
 """Settles every `auto` against the model and the machine, or says what doesn't fit."""
 
 import hashlib
-import logging
 import time
 from dataclasses import dataclass
 
 from tokenlift.config import Settings
 from tokenlift.draft_model import describe_draft_model
 from tokenlift.errors import SetupError
-from tokenlift.machine import Machine, suits_cuda, this_machine
+from tokenlift.machine import Machine, this_machine
 from tokenlift.models.spec import ModelSpec, describe_model
 from tokenlift.protocol import Ban, Build
 from tokenlift.sizing.cpu import size_for_cpus
@@ -16,8 +15,6 @@ from tokenlift.sizing.gpu import size_for_gpus
 from tokenlift.sizing.sizes import Footprint, gib
 from tokenlift.text.chat import read_template_setting
 from tokenlift.text.phrases import operators_ban
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ class Plan:
 
 def wants_gpus(settings: Settings, are_there_any: bool) -> bool:
     device = settings.engine.device
-    return device == "cuda" or (device == "auto" and are_there_any and suits_cuda())
+    return device == "cuda" or (device == "auto" and are_there_any)
 
 
 def make_plan(settings: Settings, machine: Machine | None = None, num_machines: int = 1) -> Plan:
@@ -80,8 +77,11 @@ def make_plan(settings: Settings, machine: Machine | None = None, num_machines: 
     """
     machine = (machine or this_machine()) if num_machines else None
     device = "cuda" if wants_gpus(settings, bool(machine and machine.num_gpus)) else "cpu"
-    if settings.engine.device == "auto" and device == "cpu" and machine and machine.num_gpus:
-        log.warning("The GPUs stay unused: torch was built without CUDA, or one predates the A100.")
+    if device == "cuda" and machine and machine.gpu_fault:
+        raise SetupError(
+            f"This machine's GPU can't be used: {machine.gpu_fault}. To serve on the CPU, set "
+            "engine.device: cpu."
+        )
     engine = settings.engine.model_copy(update={"device": device})
     settings = settings.model_copy(update={"engine": engine})
     model = describe_model(settings.model)
