@@ -144,6 +144,15 @@ def test_text_without_repeats_never_gives_up_the_overlap(num_requests):
         assert not rig.speculator.needs_the_last_tokens
 
 
+def test_a_compute_bound_batch_is_not_looked_at(monkeypatch):
+    monkeypatch.setattr(Suffixes, "add", pytest.fail)
+    rig = Rig(cost=LARGE, lookup=True, depth=2, next_token=unpredictable)
+    rig.add(*(request(i, [i], 30) for i in range(12)))
+    for _ in range(25):
+        rig.step()
+    assert len(rig.results) == 12
+
+
 @pytest.mark.parametrize("stall_share", [0.1, 1.0])
 def test_overlapping_steps_find_a_repeat_that_begins_in_mid_reply(stall_share):
     def next_token(tokens):

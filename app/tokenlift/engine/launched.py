@@ -23,7 +23,8 @@ class Launched:
         self.batch = batch
         self._failures = failures
         self._chunks = [chunk for chunk in batch if chunk.sequence not in failures]
-        self._sampler = sampler
+        self._masked = [chunk for chunk in self._chunks if chunk.sequence.constraints]
+        self._sampler: Sampler | None = sampler
         self._num_words = -(-vocab_size // 32)
         self._pending: Pending | None = None
         self._host_s = time.perf_counter() - started_at
@@ -31,14 +32,16 @@ class Launched:
     @property
     def knows_its_masks(self) -> bool:
         """A mask depends on the token before it, which an earlier step may still be choosing."""
-        return not any(c.needs_masks and c.sequence.num_awaited > 1 for c in self._chunks)
+        return not any(c.needs_masks and c.sequence.num_awaited > 1 for c in self._masked)
 
     def sample(self) -> Pending:
         """Ends the pass, once. On the CPU, all of it runs here."""
-        if self._pending is None:
+        if self._sampler:
             started = time.perf_counter()
-            self._pending = self._sampler(self._masks())
+            # The sampler holds the logits, whose memory the next step needs.
+            self._pending, self._sampler = self._sampler(self._masks()), None
             self._host_s += time.perf_counter() - started
+        assert self._pending
         return self._pending
 
     def wait(self) -> tuple[Outcomes, float]:
@@ -46,13 +49,14 @@ class Launched:
         samples, device_s = self.sample().wait()
         tokens: list[int] = samples["token"].tolist()
         outcomes: dict[Sequence, list[Sample] | Exception] = {}
-        first = 0
+        end = 0
         for chunk in self._chunks:
-            own = range(first, first + chunk.num_logits)
-            first = own.stop
+            first, end = end, end + chunk.num_logits
             num_top = chunk.sequence.request.sampling.num_logprobs
+            if chunk.num_logits == 1 and num_top is None and tokens[first] >= 0:  # most chunks
+                outcomes[chunk.sequence] = [Sample(tokens[first])]
             # After a draft, whether a failure counts depends on whether the draft is accepted.
-            if NOT_FINITE in tokens[own.start : own.stop - len(chunk.drafts)]:
+            elif NOT_FINITE in tokens[first : end - len(chunk.drafts)]:
                 outcomes[chunk.sequence] = ArithmeticError(
                     "the model gave no finite logit to choose from"
                 )
@@ -61,13 +65,13 @@ class Launched:
                     Sample(tokens[i], None, tokens[i] == NONE_ALLOWED)
                     if num_top is None or tokens[i] < 0
                     else Sample(tokens[i], _logprobs(samples[i], num_top))
-                    for i in own
+                    for i in range(first, end)
                 ]
         outcomes |= self._failures
         return [outcomes[chunk.sequence] for chunk in self.batch], max(self._host_s, device_s)
 
     def _masks(self) -> Masks | None:
-        if not any(chunk.needs_masks for chunk in self._chunks):
+        if not any(chunk.needs_masks for chunk in self._masked):
             return None
         num_rows, end = sum(chunk.num_logits for chunk in self._chunks), 0
         masks = np.full((num_rows, self._num_words), 0xFFFFFFFF, np.uint32)

@@ -129,18 +129,20 @@ class Sequence:
         return int(count == self.gap)
 
     def launch(self, count: int) -> "Chunk":
+        chooses, is_first = count == self.gap, not self.is_row_written
+        num_logits = self.num_logits(count) if self._is_scoring else int(chooses)
         chunk = Chunk(
-            sequence=self,
-            row=self.row,
-            start=self.num_launched,
-            count=count,
-            num_logits=self.num_logits(count),
-            chooses=count == self.gap,
-            is_first=not self.is_row_written,
-            first_new_page=self.num_sent_pages,
+            self,
+            self.row,
+            self.num_launched,
+            count,
+            num_logits,
+            chooses,
+            is_first,
+            self.num_sent_pages,
         )
         self.num_launched += count
-        self.num_awaited += chunk.chooses and not self.is_beam
+        self.num_awaited += chooses and not self.is_beam
         self.num_sent_pages = len(self.pages)
         self.is_row_written = True
         return chunk
@@ -161,8 +163,8 @@ class Sequence:
 
     def advance(self, chunk: "Chunk", samples: list[Sample]) -> Progress | None:
         """Take in a computed chunk's samples."""
-        num_scored = len(samples) - chunk.chooses - len(chunk.drafts)
-        self._prompt_logprobs += [one.logprobs for one in samples[:num_scored] if one.logprobs]
+        if num_scored := len(samples) - chunk.chooses - len(chunk.drafts):
+            self._prompt_logprobs += [one.logprobs for one in samples[:num_scored] if one.logprobs]
         if not chunk.chooses:
             return None
         if self.is_beam:
@@ -170,9 +172,10 @@ class Sequence:
             return Progress(name, [token], None, [logprobs] if logprobs else [])
         chosen, finish = self._accept(samples[num_scored:], chunk.drafts)
         tokens = [sample.token for sample in chosen]
-        num_accepted = sum(a == b for a, b in zip(tokens, chunk.drafts, strict=False))
         self.num_awaited -= 1
+        num_accepted = 0
         if chunk.drafts:
+            num_accepted = sum(a == b for a, b in zip(tokens, chunk.drafts, strict=False))
             self.num_computed = self.num_launched = len(self.tokens) - 1
         prompt_logprobs, self._prompt_logprobs, self._is_scoring = self._prompt_logprobs, [], False
         return Progress(

@@ -43,22 +43,21 @@ class Speculator:
         `stall_s` is how long the device stands idle before a step that doesn't overlap.
         """
         self.needs_the_last_tokens = False
-        if not self._drafters or any(chunk.is_before_first_token for chunk in batch):
+        is_overlapped = any(chunk.sequence.num_awaited > 1 for chunk in batch)
+        if not self._drafters or (is_overlapped and not self._is_time_to_look(batch, stall_s)):
+            return 0.0
+        if any(chunk.is_before_first_token for chunk in batch):
             return 0.0
         if not (chunks := {chunk.sequence: chunk for chunk in batch if chunk.may_draft}):
             return 0.0
         is_all_decoding = len(chunks) == len(batch)
         drafters = self._drafters if is_all_decoding else self._drafters[:1]
-        if any(sequence.num_awaited > 1 for sequence in chunks):
-            self._num_overlapped += 1
-            if self._num_overlapped % _LOOK_PERIOD and 2 * stall_s > self._pace.cost.step_s(batch):
-                return 0.0
-            market = self._market(batch, list(chunks), is_all_decoding)
+        market = self._market(batch, list(chunks), is_all_decoding)
+        if is_overlapped:
             profit = sum(profit for profit, _ in self._promises(market, drafters).values())
             self.needs_the_last_tokens = profit > market.tokens_per_s * stall_s
             return 0.0
 
-        market = self._market(batch, list(chunks), is_all_decoding)
         drafts = self._draft(market, drafters)
         max_rows = self._pace.max_step_tokens - sum(chunk.count for chunk in batch)
         lengths = market.buy(drafts, max_rows) if drafts else {}
@@ -76,6 +75,14 @@ class Speculator:
         self._num_with = _KEPT_A_STEP * self._num_with + 1 + gain / len(chunks)
         self._num_without = _KEPT_A_STEP * self._num_without + 1 + extra_s / market.step_s
         return rows_s
+
+    def _is_time_to_look(self, batch: Batch, stall_s: float) -> bool:
+        """Never where one draft for each request would make the step compute-bound."""
+        cost = self._pace.cost
+        if len(batch) > 1 and 2 * len(batch) * cost.seconds.token > cost.seconds.step:
+            return False
+        self._num_overlapped += 1
+        return self._num_overlapped % _LOOK_PERIOD == 0 or 2 * stall_s <= cost.step_s(batch)
 
     def _market(self, batch: Batch, sequences: list[Sequence], is_all_decoding: bool) -> Market:
         """Time is priced at the recent rate with drafts: that is what a poor draft displaces."""
