@@ -9,7 +9,7 @@ CONFIG := $(if $(filter Linux,$(shell uname -s)),serve_config.yaml,build/serve_c
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test setup lint test-cuda test-cluster test-dashboards test-clients test-sanitized test-emulated
+.PHONY: serve test setup lint test-cuda test-gpu test-cluster test-dashboards test-clients test-sanitized test-emulated
 
 serve: $(INSTALLED) $(CONFIG)
 	$(BIN)/tokenlift serve --config $(CONFIG)
@@ -22,6 +22,10 @@ test: $(INSTALLED)
 test-cuda: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/cuda -n 2 --dist worksteal --ignore tests/cuda/test_serving.py
 	$(BIN)/pytest tests/cuda/test_serving.py
+
+# The same tests on a real GPU, in bfloat16 too. Needs a CUDA build of torch.
+test-gpu: $(INSTALLED)
+	TOKENLIFT_TEST_GPU=1 OMP_NUM_THREADS=1 $(BIN)/pytest tests/cuda -n 4 --dist worksteal
 
 # Starts, stops, faults, autoscaling and a soak, on real Ray clusters.
 test-cluster: $(INSTALLED)

@@ -48,7 +48,7 @@ def make_engine(tiny_model):
         **engine,
     ):
         model = {"id": str(folder), "dtype": dtype, "max_context": max_context}
-        args = {"model": model, "engine": engine}
+        args = {"model": model, "engine": {"device": "cpu", **engine}}
         args |= {
             "slo": slo,
             "scheduling": scheduling,

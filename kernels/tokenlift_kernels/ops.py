@@ -118,11 +118,14 @@ Pass = Callable[[Chunks], Sampler]
 
 class Backend(Protocol):
     name: str
-    numerics: str  # differs between two back ends whose results may differ in a bit
     gpu_uuid: str | None
     torch_device: torch.device
     depth: int  # the steps to keep in flight
     fallbacks: tuple[str, ...]  # the kernels that failed the check at start-up
+
+    @property
+    def numerics(self) -> str:
+        """Differs between two back ends whose results may differ in a bit."""
 
     @property
     def dtype(self) -> torch.dtype | None:

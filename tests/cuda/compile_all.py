@@ -17,8 +17,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tokenlift_kernels.cuda import fused, int8, sampling
+from tokenlift_kernels.cuda import fused, sampling
 from tokenlift_kernels.cuda.attention import TritonAttention
+from tokenlift_kernels.cuda.matmul import TritonLinear
+from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.ops import Shape
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -36,16 +38,15 @@ def launch_everything(dtype, device):
     floats, words = torch.float32, meta(8, 999, dtype=torch.int32)
     state = SimpleNamespace(device_pages=words, device_tokens=words, device_rules=words)
     tables = {"logit_rows": meta(8), "logit_lengths": meta(8)}
-    step = SimpleNamespace(state=state, attention_tables=[meta(8, 7), meta(8, 4)], **tables)
+    step = SimpleNamespace(state=state, attention_tables=[meta(8, 7), meta(8, 4)] * 2, **tables)
     for size in HEAD_SIZES:
         heads, cache = meta(8, 48, size, dtype=dtype), meta(2, 9, 64, 8, size, dtype=dtype)
         fused.rotate_and_store(heads, meta(99, size, dtype=floats), meta(8), meta(8), cache)
-        for is_wide in (False, True):
-            attention = TritonAttention(Shape(0, 0, 0, 32, 8, size), dtype, device, is_wide)
-            attention.prepare(step)(heads[:, :32], cache)
-            if dtype == torch.bfloat16 and size in (96, 128, 256):  # Phi, Mistral, Gemma
-                attention.prepare(step)(heads[:, :32], cache, 512)
-                attention.prepare(step)(heads[:, :32], cache, 512, 50.0 * (size == 256))
+        attention = TritonAttention(Shape(0, 0, 0, 32, 8, size), dtype, device, is_wide=True)
+        attention.prepare(step)(heads[:, :32], cache)
+        if dtype == torch.bfloat16 and size in (96, 128, 256):  # Phi, Mistral, Gemma
+            attention.prepare(step)(heads[:, :32], cache, 512)
+            attention.prepare(step)(heads[:, :32], cache, 512, 50.0 * (size == 256))
         fused.norm_parts(heads.flatten(1), meta(40, size, dtype=floats), 1e-5)
     for size in HIDDEN_SIZES:
         delta = meta(8, size, dtype=dtype)
@@ -55,18 +56,18 @@ def launch_everything(dtype, device):
     for size in (14_336, 1000):
         for gated, gelu in [(True, False), (True, True), (False, True)]:
             fused.activate(meta(8, 2 * size, dtype=dtype), gated, gelu)
-    for outputs, inputs, has_bias in [
-        (4096, 14_336, False),
-        (50_257, 768, False),
-        (960, 576, True),
+    for outputs, inputs, gated, has_bias in [
+        (4096, 14_336, False, False),
+        (28_672, 4096, True, False),
+        (3072, 1024, True, False),
+        (50_257, 768, False, False),
+        (960, 576, False, True),
     ]:
-        weights = (
-            meta(outputs, inputs, dtype=torch.int8),
-            meta(outputs, -(-inputs // 128), dtype=floats),
-        )
+        values, bias = meta(outputs, inputs, dtype=torch.int8), meta(outputs, dtype=dtype)
+        scales = meta(outputs, -(-inputs // 128), dtype=floats)
+        matrix = Matrix(values, gated, False, bias if has_bias else None, dtype, scales)
         for rows in (8, 40, 500):
-            bias = meta(outputs, dtype=dtype) if has_bias else None
-            int8.int8_linear(meta(rows, inputs, dtype=dtype), *weights, bias)
+            TritonLinear(device)(meta(rows, inputs, dtype=dtype), matrix)
     for size in VOCAB_SIZES:
         sampling.sample(words, meta(8, size, dtype=dtype), step, words)
 

@@ -1,9 +1,14 @@
 import pytest
 import torch
 
+from tests.gpu_or_interpreter import ON_A_GPU
+
 pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)
 def a_gpu_for_xformers_to_ask(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    if ON_A_GPU:
+        assert torch.cuda.is_available(), "torch sees no GPU"
+    else:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))

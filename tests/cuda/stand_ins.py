@@ -1,16 +1,22 @@
-"""Devices that hold the back end to a GPU's rules, on a CPU."""
+"""Devices that hold the back end to a GPU's rules on a CPU, and the GPU where there is one."""
 
 import contextlib
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
-from tokenlift_kernels.cuda.device import Device
+from tests.gpu_or_interpreter import ON_A_GPU
+from tokenlift_kernels.cuda.device import Device, Gpu
+
+# The interpreter gets bfloat16 wrong.
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_A_GPU]
+without_a_gpu = pytest.mark.skipif(ON_A_GPU, reason="it tests a stand-in for the GPU")
 
 
 class _Tape(TorchDispatchMode):
@@ -40,11 +46,8 @@ def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-class TapeDevice(Device):
+class _TapeDevice(Device):
     """Its graphs repeat recorded ops and launches, on the same memory and with the same scalars."""
-
-    def __init__(self):
-        self.num_replays = self.num_waits = 0
 
     def capture(self, work):
         tape, run = _Tape(), InterpretedFunction.run
@@ -58,11 +61,23 @@ class TapeDevice(Device):
             work()
 
         def replay():
-            self.num_replays += 1
             for entry in tape.entries:
                 entry()
 
         return replay
+
+
+class CountingDevice(Gpu if ON_A_GPU else _TapeDevice):
+    num_replays = num_waits = 0
+
+    def capture(self, work):
+        replay = super().capture(work)
+
+        def counted():
+            self.num_replays += 1
+            replay()
+
+        return counted
 
     def wait_s(self, start, end):
         self.num_waits += 1

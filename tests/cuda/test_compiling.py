@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.cuda.stand_ins import without_a_gpu
+
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # the most for one block
 KERNELS = {"_attend", "_merge", "_sample", "_add_and_norm", "_activate", "_rotate_and_store"}
-KERNELS |= {"_norm_parts", "_int8_linear"}
+KERNELS |= {"_norm_parts", "_multiply", "_sum_parts", "_widen", "score_blocks"}
 
 
+@without_a_gpu
 @pytest.mark.timeout(900)
 def test_every_launch_compiles_within_shared_memory_and_without_spills(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

@@ -2,20 +2,19 @@
 
 import logging
 import queue
-import subprocess
 import sys
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 
 from tests import tiny
-from tests.cuda.stand_ins import TapeDevice
+from tests.cuda.stand_ins import CountingDevice
 from tests.engine.test_beams import beams_of, search
 from tests.engine.test_constraints import GRAMMAR
 from tests.engine.test_speculation import FEW, steady_costs  # noqa: F401
 from tests.generate import generate, random_tokens, request
-from tests.servers import ROOT
 from tokenlift.config import parse_settings
 from tokenlift.engine import gpu
 from tokenlift.engine.loop import EngineLoop
@@ -23,7 +22,7 @@ from tokenlift.engine.start import backend_for, start_engine
 from tokenlift.errors import SetupError
 from tokenlift.protocol import Ban
 from tokenlift.sizing import make_plan
-from tokenlift_kernels.cuda import attention, fused, passes, sampling
+from tokenlift_kernels.cuda import attention, fused, matmul, passes, sampling
 from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.reference import ReferenceBackend
 
@@ -44,7 +43,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def device(monkeypatch):
-    monkeypatch.setattr(gpu, "find_device", lambda one=TapeDevice(): one)  # noqa: B008
+    monkeypatch.setattr(gpu, "find_device", lambda one=CountingDevice(): one)  # noqa: B008
     return gpu.find_device()
 
 
@@ -110,6 +109,23 @@ def test_it_generates_the_references_tokens_with_overlap_and_one_wait_a_step(
     assert in_flight.count(2) > 0.8 * len(in_flight)
 
 
+def test_a_step_in_flight_keeps_no_logits_alive(plan, monkeypatch):
+    engine, launch, samplers = (
+        start_engine(plan(gpu_kernels="torch")),
+        passes.DevicePass.__call__,
+        [],
+    )
+
+    def watched(*args):
+        assert not any(sampler() for sampler in samplers)
+        samplers.append(weakref.ref(sampler := launch(*args)))
+        return sampler
+
+    monkeypatch.setattr(passes.DevicePass, "__call__", watched)
+    generate(engine, REQUESTS[1:2])
+    assert len(samplers) > 2
+
+
 def test_beams_fork_their_pages(plan, make_engine, folder):
     searches, reference = (
         [search(0, [7, 8, 9], 3, 6)],
@@ -144,9 +160,9 @@ def plant(monkeypatch, owner, name, spoil):
 
 
 def one_key_short(right, self, chunks, num_tokens):
-    items, merges = right(self, chunks, num_tokens)
+    items, *others = right(self, chunks, num_tokens)
     items[:, 5] -= items[:, 5] > 1
-    return [items, merges]
+    return [items, *others]
 
 
 def fail_to_compile(right, *args):
@@ -161,7 +177,7 @@ def stale_tables(right, self, work):
 
 FAULTS = {
     "add_and_norm (triton)": (fused, "add_and_norm", lambda right, *a: right(*a[:3], 0.0)),
-    "activate (triton)": (fused, "activate", fail_to_compile),
+    "linear (triton)": (matmul, "activate", fail_to_compile),
     "rotate_and_store (triton)": (
         fused,
         "rotate_and_store",
@@ -169,7 +185,7 @@ FAULTS = {
     ),
     "decode_attention (triton)": (attention.TritonAttention, "tables", one_key_short),
     "sample (triton)": (sampling, "sample", lambda right, out, x, *a: right(out, 1.1 * x, *a)),
-    "whole_pass (graphs)": (TapeDevice, "capture", stale_tables),
+    "whole_pass (graphs)": (CountingDevice, "capture", stale_tables),
 }
 
 
@@ -184,7 +200,7 @@ def test_a_planted_fault_is_caught_and_the_engine_falls_back(
 
 
 def test_without_triton_every_place_falls_to_torch(plan, expected, monkeypatch):
-    for name in ("attention", "fused", "sampling", "splitk"):
+    for name in ("attention", "fused", "matmul", "sampling", "splitk"):
         monkeypatch.setitem(sys.modules, f"tokenlift_kernels.cuda.{name}", None)
     backend = backend_for(plan())
     assert len(backend.fallbacks) == 7
@@ -192,15 +208,15 @@ def test_without_triton_every_place_falls_to_torch(plan, expected, monkeypatch):
 
 
 def test_the_strict_setting_refuses_to_start(plan, monkeypatch):
-    plant(monkeypatch, *FAULTS["activate (triton)"])
-    with pytest.raises(SetupError, match=r"activate \(triton\) failed .*strict_kernels"):
+    plant(monkeypatch, *FAULTS["linear (triton)"])
+    with pytest.raises(SetupError, match=r"linear \(triton\) failed .*strict_kernels"):
         backend_for(plan(strict_kernels=True))
 
 
 def test_a_kernel_that_wrecks_the_device_is_named(plan, device, monkeypatch):
-    plant(monkeypatch, *FAULTS["activate (triton)"])
+    plant(monkeypatch, *FAULTS["linear (triton)"])
     plant(monkeypatch, device, "free_bytes", fail_to_compile)
-    with pytest.raises(SetupError, match=r"activate \(triton\) has left .*gpu_kernels: torch"):
+    with pytest.raises(SetupError, match=r"linear \(triton\) has left .*gpu_kernels: torch"):
         backend_for(plan())
 
 
@@ -249,18 +265,3 @@ def test_a_fatal_error_ends_the_engine_and_fails_no_request(plan, device, monkey
     plant(monkeypatch, device, method, fail_to_compile)
     EngineLoop(engine, news.put, news.put).submit(REQUESTS[0])
     assert isinstance(news.get(timeout=60), RuntimeError) and news.empty()
-
-
-def test_the_selftest_runs_from_a_bare_checkout():
-    program = f"""if True:
-        import runpy, sys
-        sys.meta_path[:] = [f for f in sys.meta_path if "tokenlift" not in type(f).__module__]
-        sys.path[:0] = {[str(ROOT / "app"), str(ROOT / "kernels")]}
-        absent = "ray pydantic yaml transformers safetensors huggingface_hub psutil pynvml xformers"
-        sys.modules.update(dict.fromkeys([*absent.split(), "tokenlift_kernels._native"]))
-        runpy.run_module("tokenlift", run_name="__main__")
-    """
-    command = [sys.executable, "-c", program, "selftest", "tiny"]
-    *_, one, three, verdict = subprocess.check_output(command, text=True).splitlines()
-    assert verdict == "Every kernel passed the check."
-    assert [(line.split()[0], len(line.split())) for line in (one, three)] == [("1", 5), ("3", 5)]

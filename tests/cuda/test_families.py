@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests import tiny
-from tests.cuda.stand_ins import TapeDevice
+from tests.cuda.stand_ins import CountingDevice
 from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tokenlift.config import parse_settings
@@ -45,7 +45,7 @@ def assert_matches(engine, folder):
 
 @pytest.mark.parametrize("family", [*variants.NATIVE[1:], "mixtral", "gemma2"])
 def test_each_family_matches_past_its_window(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(gpu, "find_device", TapeDevice)
+    monkeypatch.setattr(gpu, "find_device", CountingDevice)
     assert_matches(start_engine(plan_of(tmp_path, family, strict_kernels=True)), tmp_path)
 
 
@@ -58,7 +58,7 @@ def test_the_torch_kernels_carry_each_feature_too(tmp_path, family):
 def test_int8_gives_what_the_reference_makes_of_the_same_rounded_weights(
     tmp_path, monkeypatch, family, kernels
 ):
-    monkeypatch.setattr(gpu, "find_device", TapeDevice)
+    monkeypatch.setattr(gpu, "find_device", CountingDevice)
     plan = plan_of(tmp_path, family, 1, "int8", gpu_kernels=kernels, strict_kernels=True)
     one = request(0, random_tokens(22, 1), 3, num_logprobs=0, score_prompt=True)
     found, expected = (

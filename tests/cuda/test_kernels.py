@@ -1,9 +1,8 @@
-"""Each Triton kernel and its fallbacks, under the interpreter, against the reference.
+"""Each Triton kernel and its fallbacks, against the reference."""
 
-The interpreter gets bfloat16 wrong, so only the torch kernels are run in it.
-"""
-
+import math
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenlift_kernels.cuda.backend import Choice
+from tests.cuda.stand_ins import DTYPES, CountingDevice
+from tests.gpu_or_interpreter import ON_A_GPU
+from tokenlift_kernels.cuda import flash, matmul, plain
+from tokenlift_kernels.cuda.backend import Choice, CudaBackend
 from tokenlift_kernels.cuda.bench import Mismatch
 from tokenlift_kernels.cuda.check import check
-from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.kernels import Kernels, candidates
 from tokenlift_kernels.cuda.pass_trial import PassTrial
 from tokenlift_kernels.cuda.plain import GatheredAttention
@@ -30,23 +31,26 @@ HEADS = [(4, 1, 128), (2, 2, 64), (14, 2, 80), (3, 1, 256), (20, 1, 16)]
 
 
 def kernel(place, source, shape, dtype, device=None):
-    return candidates(place, source, shape, dtype)[source](device or Device())
+    return candidates(place, source, shape, dtype)[source](device or CountingDevice())
 
 
 def try_out(place, source, shape, dtype):
     kernels = Kernels(**{place: kernel(place, source, shape, dtype)})
-    getattr(Trials(Device(), dtype, shape), place)(kernels)
+    getattr(Trials(CountingDevice(), dtype, shape), place)(kernels)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 class TestTritonMatchesTheReference:
-    @pytest.mark.parametrize("place", ["add_and_norm", "activate"])
     @pytest.mark.parametrize("size", [16, 1000, 4096])
-    def test_row_by_row(self, place, size, dtype):
-        try_out(place, "triton", Shape(size, size, 0, 1, 1, 16), dtype)
+    def test_row_by_row(self, size, dtype):
+        try_out("add_and_norm", "triton", Shape(size, size, 0, 1, 1, 16), dtype)
 
-    def test_with_int8_weights(self, dtype):
-        try_out("int8_linear", "triton", Shape(128, 200, 0, 1, 1, 16), dtype)
+    @pytest.mark.parametrize("is_int8", [False, True])
+    @pytest.mark.parametrize("is_gated", [False, True])
+    def test_in_linear_layers(self, is_int8, is_gated, dtype):
+        sizes = (4096, 14_336) if ON_A_GPU else (32, 72)
+        shape = Shape(*sizes, 0, 1, 1, 16, is_gated, has_gelu=not is_gated, is_int8=is_int8)
+        try_out("linear", "triton", shape, dtype)
 
     @pytest.mark.parametrize("place", ["rotate_and_store", "decode_attention", "prompt_attention"])
     @pytest.mark.parametrize("heads", HEADS, ids=str)
@@ -61,15 +65,62 @@ def test_xformers_matches_the_reference(heads, monkeypatch):
     try_out("decode_attention", "xformers", Shape(0, 0, 0, *heads), torch.float16)
 
 
+@pytest.mark.parametrize("heads", [(4, 2, 64), (2, 2, 80)], ids=str)
+def test_flash_attention_takes_the_long_chunks_of_a_step(heads, monkeypatch):
+    right, counts = torch.nn.functional.scaled_dot_product_attention, []
+    monkeypatch.setattr(flash, "LEAST_TOKENS", 21)
+    monkeypatch.setattr(
+        flash,
+        "functional",
+        SimpleNamespace(
+            scaled_dot_product_attention=lambda *args, **named: (
+                counts.append(args[0].shape[2]) or right(*args, **named)
+            )
+        ),
+    )
+    try_out("prompt_attention", "flash", Shape(0, 0, 0, *heads), torch.float16)
+    assert counts[:2] == [70, 21]
+
+
+@pytest.mark.parametrize(("gated", "has_bias"), [(True, False), (False, True)])
+@pytest.mark.parametrize("num_rows", [2, 257], ids=["split inputs", "widened in pieces"])
+def test_int8_in_parts_gives_the_whole_product(monkeypatch, gated, has_bias, num_rows):
+    monkeypatch.setattr(matmul, "_WIDENED_WEIGHTS", 7 * 1700)
+    device, dice = CountingDevice(), torch.Generator().manual_seed(0)
+    device.num_processors = 132
+    x, weights, bias = (torch.randn(n, generator=dice) for n in [(num_rows, 1700), (20, 1700), 20])
+    backend = CudaBackend(device, torch.float16, {})
+    matrix = backend.matrix(weights / 40, gated, bias=bias if has_bias else None, int8=True)
+    linear, x = matmul.TritonLinear(device), x.to(device.torch_device, torch.float16)
+    assert linear.grid(2, 20, 1700).num_splits == 3
+    torch.testing.assert_close(linear(x, matrix), plain.linear(x, matrix), atol=5e-3, rtol=5e-3)
+
+
+@pytest.mark.parametrize("num_rows", [1, 16, 64, 128, 256])
+@pytest.mark.parametrize("size", [(6144, 4096), (4096, 4096), (14_336, 4096), (4096, 14_336)])
+def test_each_int8_matrix_of_an_8b_model_fills_an_h100(size, num_rows):
+    grid = matmul.TritonLinear(SimpleNamespace(num_processors=132)).grid(num_rows, *size)
+    assert math.prod(grid) >= 132
+
+
+def test_decoding_beside_a_prompt_keeps_its_narrow_tiles():
+    attention = kernel("prompt_attention", "triton", Shape(0, 0, 0, 32, 8, 128), torch.float16)
+    chunks = np.array([(0, 99, 1, 1), (1, 0, 40, 1), (2, 99, 3, 3)], np.int32)
+    narrow, _, wide, _ = attention.tables(chunks, None)
+    assert (set(narrow[:, 2]), set(wide[:, 2])) == ({0, 2}, {1})
+
+
 @pytest.mark.parametrize("place", Kernels._fields)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_the_torch_kernels_pass_at_the_shape_of_an_8b_model(place, dtype):
-    try_out(place, "torch", Shape(4096, 14_336, 128_256, 32, 8, 128), dtype)
+    mlp_size = 14_336 if ON_A_GPU else 256  # a CPU can take minutes over such a matmul in 16 bits
+    hidden_size = 4096 if ON_A_GPU or place != "linear" else 256
+    try_out(place, "torch", Shape(hidden_size, mlp_size, 128_256, 32, 8, 128), dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_rounding_alone_raises_no_false_alarm_in_a_whole_pass(dtype):
-    PassTrial(Device(), dtype, Shape(2048, 0, 0, 32, 8, 64)).run(Choice(Kernels(), False))
+    PassTrial(CountingDevice(), dtype, Shape(2048, 0, 0, 32, 8, 64)).run(Choice(Kernels(), False))
 
 
 def test_a_whole_pass_shows_attention_that_is_a_fifth_too_weak():
@@ -77,13 +128,13 @@ def test_a_whole_pass_shows_attention_that_is_a_fifth_too_weak():
         def prepare(self, step):
             return lambda *args, attend=super().prepare(step): 0.8 * attend(*args)  # noqa: B008
 
-    trial = PassTrial(Device(), torch.bfloat16, Shape(256, 0, 0, 4, 2, 64))
+    trial = PassTrial(CountingDevice(), torch.bfloat16, Shape(256, 0, 0, 4, 2, 64))
     with pytest.raises(Mismatch):
         trial.run(Choice(Kernels(decode_attention=Weak()), False))
 
 
 def test_the_check_of_a_large_device_has_both_long_items_and_many_parts(monkeypatch):
-    device, seen, right = Device(), [], Tiling.tables
+    device, seen, right = CountingDevice(), [], Tiling.tables
     device.num_processors = 132
     monkeypatch.setattr(Tiling, "tables", lambda *args: seen.append(right(*args)) or seen[-1])
     monkeypatch.setattr(Kernels, "_fields", ("decode_attention",))
@@ -101,22 +152,23 @@ def attend_both_ways(source, place, cache, pages, chunks, device):
     state.write_pages(0, 0, pages)
     state.send_changes()
     used = torch.from_numpy(state.page_table[0]).long()
-    cache[:, used] = torch.randn(cache[:, used].shape, generator=dice).half()
+    small = torch.randn(cache[:, used].shape, generator=dice).half()
+    cache[:, used] = small.to(there := device.torch_device)
     chunks = np.array(chunks, np.int32)
     qkv = torch.randn(chunks[0, 2], 4, 64, generator=dice).half()
     cos_sin = torch.rand(len(pages) * PAGE_SIZE, 64, generator=dice)
-    small, heads = cache[:, used], qkv.clone()
+    heads = qkv.to(there, copy=True)
 
     attention = kernel(place, source, shape, torch.float16, device)
     step = new_step(device, state, chunks, Size(len(qkv), 1), attention)
     store = kernel("rotate_and_store", "triton", shape, torch.float16)
-    store(heads, cos_sin, step.positions, step.slots, cache)
+    store(heads, cos_sin.to(there), step.positions, step.slots, cache)
     found = attention.prepare(step)(heads[:, :2], cache)
 
     state.page_table[0] = range(len(pages))
     expected = ReferenceOps(state, chunks).attention(qkv.flatten(1).float(), cos_sin, small)
-    torch.testing.assert_close(cache[:, used], small, atol=2e-3, rtol=1e-3)
-    torch.testing.assert_close(found.float(), expected, atol=2e-3, rtol=1e-3)
+    torch.testing.assert_close(cache[:, used].cpu(), small, atol=2e-3, rtol=1e-3)
+    torch.testing.assert_close(found.cpu().float(), expected, atol=2e-3, rtol=1e-3)
     return step
 
 
@@ -131,16 +183,20 @@ def attend_both_ways(source, place, cache, pages, chunks, device):
 def test_pages_past_two_to_the_31_elements(source, place):
     pytest.importorskip(source)
     num_pages = 2**31 // (PAGE_SIZE * 64) + 9
-    # Only the pages in use are ever touched.
-    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
-    memory = mmap.mmap(-1, 2 * num_pages * PAGE_SIZE * 64 * 2, flags)
-    cache = torch.frombuffer(memory, dtype=torch.float16).view(2, num_pages, PAGE_SIZE, 1, 64)
+    size = 2, num_pages, PAGE_SIZE, 1, 64
+    if ON_A_GPU:
+        cache = torch.empty(size, dtype=torch.float16, device="cuda")
+    else:  # only the pages in use are ever touched
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+        memory = mmap.mmap(-1, 2 * math.prod(size), flags)
+        cache = torch.frombuffer(memory, dtype=torch.float16).view(size)
     pages = [num_pages - 2, 5, num_pages - 7]
-    attend_both_ways(source, place, cache, pages, [(0, 126, 5, 1)], Device())
+    attend_both_ways(source, place, cache, pages, [(0, 126, 5, 1)], CountingDevice())
 
 
 def test_one_long_context_is_split_over_a_large_device():
-    device, cache = Device(), torch.zeros(2, 41, PAGE_SIZE, 1, 64, dtype=torch.float16)
+    device = CountingDevice()
+    cache = torch.zeros(2, 41, PAGE_SIZE, 1, 64, dtype=torch.float16, device=device.torch_device)
     device.num_processors = 5
     # The last part starts inside the tile, so that its first rows see none of that part's keys.
     chunks = [(0, 19 * 128 - 2, 4, 1)]
@@ -152,11 +208,12 @@ def test_one_long_context_is_split_over_a_large_device():
     spans=st.lists(st.tuples(st.integers(0, 20_000), st.integers(1, 70)), max_size=9),
     tile_tokens=st.sampled_from([1, 4, 16]),
     num_shares=st.sampled_from([1, 7, 132]),
+    least_count=st.sampled_from([1, 17]),
 )
-def test_the_items_cover_each_tokens_keys_once(spans, tile_tokens, num_shares):
+def test_the_items_cover_each_tokens_keys_once(spans, tile_tokens, num_shares, least_count):
     chunks = np.array([(row, *span, 0) for row, span in enumerate(spans)], np.int32).reshape(-1, 4)
     places = [(row, at) for row, start, count, _ in chunks for at in range(start, start + count)]
-    tiling = Tiling(tile_tokens, num_shares)
+    tiling = Tiling(tile_tokens, num_shares, least_count)
     items, merges = (table.tolist() for table in tiling.tables(chunks, len(places)))
     ranges = [[] for _ in places]
     for first, count, row, position, begin, end, part in items:
@@ -165,6 +222,9 @@ def test_the_items_cover_each_tokens_keys_once(spans, tile_tokens, num_shares):
             ranges[first + index].append((begin, end, part, index))
     merged = {token: rest for token, *rest in merges if rest[-1]}
     for token, own in enumerate(map(sorted, ranges)):
+        assert bool(own) == (spans[places[token][0]][1] >= least_count)
+        if not own:
+            continue
         begins, ends, parts, indices = map(list, zip(*own, strict=True))
         assert begins == [0, *ends[:-1]] and ends[-1] > places[token][1]
         if parts != [-1]:

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cuda.stand_ins import HostSync, MetaDevice, TapeDevice
+from tests.cuda.stand_ins import CountingDevice, HostSync, MetaDevice, without_a_gpu
 from tests.generate import random_tokens
 from tests.kernels.test_sampling import some_masks
 from tokenlift.config import ModelSettings
 from tokenlift.models.spec import describe_model
 from tokenlift.models.transformer import Transformer
 from tokenlift.models.weights import Weights
+from tokenlift_kernels.cuda import passes
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
 from tokenlift_kernels.cuda.kernels import Kernels, candidates
 from tokenlift_kernels.cuda.step import PAGE_SIZE
@@ -57,17 +58,35 @@ class Bench:
 
 @pytest.mark.parametrize("preference", ["triton", "torch"])
 def test_replays_give_the_references_samples_and_cache(tiny_model, preference):
-    ours, theirs = Bench(tiny_model, device := TapeDevice(), preference), Bench(tiny_model, None)
+    ours, theirs = (
+        Bench(tiny_model, device := CountingDevice(), preference),
+        Bench(tiny_model, None),
+    )
     for found, expected in zip(ours.launch_all(), theirs.launch_all(), strict=True):
         found, expected = found.wait().samples, expected.wait().samples
         assert found["token"].tolist() == expected["token"].tolist()
         np.testing.assert_allclose(found["logprob"], expected["logprob"], atol=1e-4)
     for found, expected in zip(ours.caches, theirs.caches, strict=True):
-        torch.testing.assert_close(found[:, 1:], expected, atol=1e-4, rtol=1e-4)
-    assert np.array_equal(ours.state.device_tokens, theirs.state.tokens)
+        torch.testing.assert_close(found[:, 1:].cpu(), expected, atol=1e-4, rtol=1e-4)
+    assert np.array_equal(ours.state.device_tokens.cpu(), theirs.state.tokens)
     assert device.num_replays == (len(STEPS) if preference == "triton" else 0)
 
 
+def test_a_prompts_graph_has_few_logits_and_a_scored_prompt_goes_without_it(
+    tiny_model, monkeypatch
+):
+    monkeypatch.setattr(passes, "_FREE_LOGIT_ROWS", 1)
+    bench = Bench(tiny_model, device := CountingDevice())
+    run = bench.record()
+    bench.state.write_pages(0, 0, [0])
+    bench.state.write_tokens(0, random_tokens(21, seed=0))
+    bench.state.write_sampling(0, key=0, prompt_length=21, num_logprobs=0)
+    few, many = (run(np.array([(0, 0, 20, n)], np.int32))().wait().samples for n in (3, 4))
+    assert device.num_replays == 1
+    np.testing.assert_allclose(few["logprob"], many["logprob"][1:], atol=1e-4)
+
+
+@without_a_gpu
 @pytest.mark.parametrize("preference", ["triton", "xformers", "torch"])
 def test_the_forward_pass_and_the_sampler_make_no_host_sync(tiny_model, preference):
     pytest.importorskip(preference)
@@ -76,6 +95,7 @@ def test_the_forward_pass_and_the_sampler_make_no_host_sync(tiny_model, preferen
         assert len(bench.launch_all()) == len(STEPS)
 
 
+@without_a_gpu
 @pytest.mark.parametrize(
     "sync",
     [

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from tests.cuda.stand_ins import CountingDevice
 from tests.kernels.test_sampling import RULES, some_logits, some_masks
 from tokenlift_kernels.cpu import CpuBackend
 from tokenlift_kernels.cuda import plain_sampling, sampling
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
-from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.step import PAGE_SIZE
 from tokenlift_kernels.state import NONE_ALLOWED
@@ -17,7 +17,7 @@ from tokenlift_kernels.state import NONE_ALLOWED
 @pytest.fixture(params=[sampling, plain_sampling], ids=["triton", "torch"])
 def backend(request):
     choice = Choice(Kernels(sample=request.param.sample), uses_graphs=False)
-    return CudaBackend(Device(), torch.float32, {None: choice})
+    return CudaBackend(CountingDevice(), torch.float32, {None: choice})
 
 
 def draw(backend, logits, all_rules, history=(0, 0, 4, 2, 2, 3), num_logits=1, masks=None):
@@ -26,7 +26,7 @@ def draw(backend, logits, all_rules, history=(0, 0, 4, 2, 2, 3), num_logits=1, m
         state.write_tokens(row, history)
         rules = {"prompt_length": 3, "num_logprobs": 2, **rules}
         state.write_sampling(row, key=row * 0x9E3779B97F4A7C15 % 2**64, **rules)
-    ones, one = backend.matrix(torch.ones(len(logits), 16)), torch.ones(16)
+    ones, one = backend.matrix(torch.ones(len(logits), 16)), backend.constant(torch.ones(16))
     output = backend.matrix(torch.nn.functional.pad(logits[:, None], (0, 15)))
 
     def forward(ops):
@@ -36,7 +36,7 @@ def draw(backend, logits, all_rules, history=(0, 0, 4, 2, 2, 3), num_logits=1, m
     span = len(history) - num_logits, num_logits, num_logits
     chunks = np.array([(row, *span) for row in range(len(all_rules))], np.int32)
     samples = run(chunks)(masks).wait().samples
-    return samples, np.asarray(getattr(state, "device_tokens", state.tokens))
+    return samples, torch.as_tensor(getattr(state, "device_tokens", state.tokens)).cpu().numpy()
 
 
 def assert_as_on_the_cpu(backend, *args, **options):

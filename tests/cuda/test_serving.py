@@ -2,11 +2,13 @@
 
 from tests import tiny
 from tests.client import eventually, whole
+from tests.cuda.stand_ins import without_a_gpu
 from tests.generate import generate, request
 from tests.servers import serve_run
 from tokenlift.text.tokenizer import Tokenizer
 
 
+@without_a_gpu
 def test_it_serves_and_reports_the_kernels_that_failed(tmp_path, make_engine):
     """The interpreter's bfloat16 is wrong, so here the check has real faults to find."""
     sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}

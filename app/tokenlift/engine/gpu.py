@@ -1,6 +1,7 @@
 """Opens the GPU, with the kernels that pass the check."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 
@@ -8,6 +9,7 @@ from tokenlift.engine.blueprint import Blueprint
 from tokenlift.engine.loading import out_of_memory
 from tokenlift.errors import SetupError
 from tokenlift.models.model import shape_of
+from tokenlift.models.shards import Shards, within_deadline
 from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.cuda.check import Unusable, Verdict, check
 from tokenlift_kernels.cuda.device import Device, find_device
@@ -16,10 +18,23 @@ log = logging.getLogger(__name__)
 
 
 def open_device() -> Device:
-    if device := find_device():
-        return device
-    reason = "sees no GPU" if torch.version.cuda else "was built without CUDA"
-    raise SetupError(f"The CUDA back end can't start: torch {torch.__version__} {reason}.")
+    if not (device := find_device()):
+        raise SetupError(
+            f"The CUDA back end can't start: torch {torch.__version__} {_why_no_gpu()}"
+        )
+    if device.generation < 8:
+        raise SetupError(f"The {device.name} predates the A100: set engine.device to cpu.")
+    return device
+
+
+def _why_no_gpu() -> str:
+    if not torch.version.cuda:
+        return "was built without CUDA."
+    try:
+        torch.cuda.init()  # unlike `is_available`, it names the cause, such as an old driver
+    except RuntimeError as error:
+        return f"can't use CUDA {torch.version.cuda}. {error}"
+    return "sees no GPU."
 
 
 def open_gpu(
@@ -28,19 +43,16 @@ def open_gpu(
     is_strict: bool,
     device: Device | None = None,
     num_shards: int = 1,
+    note: Callable[[Verdict], object] = lambda _: None,
 ) -> CudaBackend:
     failures: list[str] = []
 
     def tell(verdict: Verdict) -> None:
+        note(verdict)
         if verdict.fault is None:
             log.info("Kernel check passed: %s", verdict.name)
             return
-        log.error("KERNEL CHECK FAILED: %s will not be used. %s", verdict.name, verdict.fault)
-        if is_strict:
-            raise SetupError(
-                f"{verdict.name} failed its check on this GPU, and engine.strict_kernels allows "
-                "no fallback. Turn that off, or choose other engine.gpu_kernels."
-            )
+        _report_failure(verdict, is_strict)
         failures.append(verdict.name)
 
     device, target = device or open_device(), blueprint.model.spec
@@ -58,3 +70,40 @@ def open_gpu(
             "model.dtype."
         ) from None
     return CudaBackend(device, dtype, choices, tuple(failures))
+
+
+def check_collectives(backend: CudaBackend, shards: Shards, is_strict: bool) -> None:
+    """Every shard runs this at once. If one can't sum in a graph, all launch op by op.
+
+    They must agree, since a graph pads its step, and so sums more rows.
+    """
+    values, fault = torch.zeros(1, 8, device=backend.torch_device), None
+
+    def sum_in_place() -> None:
+        values.copy_(shards.sum(values))
+
+    def replays_rightly() -> bool:
+        values.fill_(1)
+        replay()
+        return bool((values == shards.count).all())
+
+    try:
+        replay = backend.device.capture(sum_in_place)
+    except RuntimeError as error:
+        fault = f"{type(error).__name__}: {error}"
+    if not any(shards.numbers(bool(fault))):
+        if all(shards.numbers(within_deadline(replays_rightly))):
+            return
+        fault = "A replayed sum was wrong."
+    verdict = Verdict("collectives", "graphs", fault or "Another shard's capture failed.")
+    _report_failure(verdict, is_strict)
+    backend.give_up_graphs(verdict.name)
+
+
+def _report_failure(verdict: Verdict, is_strict: bool) -> None:
+    log.error("KERNEL CHECK FAILED: %s will not be used. %s", verdict.name, verdict.fault)
+    if is_strict:
+        raise SetupError(
+            f"{verdict.name} failed its check on this GPU, and engine.strict_kernels allows "
+            "no fallback. Turn that off, or choose other engine.gpu_kernels."
+        )

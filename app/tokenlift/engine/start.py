@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenlift.engine.blueprint import Blueprint, Source
 from tokenlift.engine.constraints.maker import ConstraintMaker
 from tokenlift.engine.engine import Engine
-from tokenlift.engine.gpu import open_gpu
+from tokenlift.engine.gpu import check_collectives, open_gpu
 from tokenlift.engine.loading import load
 from tokenlift.engine.mirror import follow
 from tokenlift.engine.policy import Policy
@@ -17,6 +17,7 @@ from tokenlift.models.spec import ModelSpec
 from tokenlift.models.weights import Weights
 from tokenlift.sizing import Plan
 from tokenlift.text.tokenizer import Tokenizer
+from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.ops import Backend
 
 
@@ -46,14 +47,21 @@ def start_engine(
 ) -> Engine:
     size = plan.model.vocab_size
     maker = ConstraintMaker(Tokenizer(plan.model.files.folder(), size), size, plan.ban)
-    blueprint = replace(_blueprint(plan), shards=shards)
-    return Engine(blueprint, backend or backend_for(plan), depth, maker)
+    backend = backend or backend_for(plan)
+    _check_shards(plan, backend, shards)
+    return Engine(replace(_blueprint(plan), shards=shards), backend, depth, maker)
 
 
 def run_follower(plan: Plan, rank: int, meeting: Path) -> None:
     backend = backend_for(plan)
     with closing(Shards(rank, plan.num_shards, meeting, backend.torch_device)) as shards:
+        _check_shards(plan, backend, shards)
         follow(load(replace(_blueprint(plan), draft_model=None, shards=shards), backend), shards)
+
+
+def _check_shards(plan: Plan, backend: Backend, shards: Shards | None) -> None:
+    if shards and isinstance(backend, CudaBackend):
+        check_collectives(backend, shards, plan.settings.engine.strict_kernels)
 
 
 def _blueprint(plan: Plan) -> Blueprint:

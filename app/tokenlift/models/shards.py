@@ -2,14 +2,44 @@
 
 import os
 import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
 
+from tokenlift.errors import SetupError
+
+_T = TypeVar("_T")
 _PATIENCE = timedelta(days=3650)  # a server may idle, and a shard's death ends every wait for it
+_TRIAL_S = 120.0  # for a first collective, which sets up the links between the GPUs
 _FIRST_BYTES = 4096  # most messages fit, and then take one broadcast
+_ADVICE = "Start with NCCL_DEBUG=INFO to see why, and try NCCL_P2P_DISABLE=1."
+
+
+def within_deadline(collective: Callable[[], _T]) -> _T:
+    """For trials at start-up. NCCL can hang where no timeout of torch's reaches it."""
+    outcome = Future[_T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(collective())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="trial", daemon=True).start()
+    try:
+        return outcome.result(_TRIAL_S)
+    except TimeoutError:
+        raise SetupError(
+            f"A trial sum over the shards hung for {_TRIAL_S:g} s. {_ADVICE}"
+        ) from None
+    except RuntimeError as error:
+        raise SetupError(f"A trial sum over the shards failed: {error} {_ADVICE}") from None
 
 
 class Shards:
@@ -18,10 +48,16 @@ class Shards:
         self.rank, self.count = rank, count
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # no port faces a network
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+        # Between GPUs without peer access, NCCL's newer way to share host memory can crash.
+        os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")
         backends = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(
             backends, meeting.as_uri(), timeout=_PATIENCE, world_size=count, rank=rank
         )
+        self.numbers(0)  # all have met, so none is late for the trial
+        total = within_deadline(lambda: float(self.sum(torch.tensor([1.0 + rank], device=device))))
+        if total != count * (count + 1) / 2:
+            raise SetupError(f"A trial sum over the shards came out wrong. {_ADVICE}")
 
     def close(self) -> None:
         distributed.destroy_process_group()

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from tokenlift_kernels.cuda import step as steps
 from tokenlift_kernels.cuda.device import Device
-from tokenlift_kernels.cuda.step import Attend, Step, Table
+from tokenlift_kernels.cuda.step import MAX_SHORT_TOKENS, Attend, Step, Table
 from tokenlift_kernels.cuda.tiles import Tiling
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.state import Chunks
 
 _PAGE_SIZE = tl.constexpr(steps.PAGE_SIZE)
 _MERGED_AT_ONCE = tl.constexpr(16)
+_MERGING_PROGRAMS = 32  # for each head: a graph's merges are mostly padding
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that sees no key of a part gives no NaN
 
 
@@ -48,39 +49,65 @@ def tile_for(head_size: int, dtype: torch.dtype, generation: int, is_wide: bool)
 class TritonAttention:
     is_capturable = True
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, device: Device, is_wide: bool) -> None:
-        """Narrow tiles suit decoding, which waits for memory. Wide ones suit prompts."""
-        self._group = shape.num_heads // shape.num_kv_heads
-        self._tile = tile_for(
-            shape.head_size, dtype, device.generation, is_wide or self._group > 16
-        )
-        if self._group > self._tile.num_rows:
-            raise ValueError(f"a group of {self._group} query heads doesn't fit a tile")
-        num_programs = device.num_processors * (2 if is_wide else 8)
-        num_shares = -(-num_programs // shape.num_kv_heads)
-        self._tiling = Tiling(self._tile.num_rows // self._group, num_shares)
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        device: Device,
+        is_wide: bool,
+        most_tokens: float = math.inf,
+    ) -> None:
+        """Short chunks wait for memory, and get narrow tiles. With `is_wide`, longer ones get wide
+        tiles, and those of more than `most_tokens` are left to the caller.
+        """
+        self._group = group = shape.num_heads // shape.num_kv_heads
+
+        def cut(is_long: bool, num_waves: int, least: int, most: float) -> tuple[Tile, Tiling]:
+            tile = tile_for(shape.head_size, dtype, device.generation, is_long or group > 16)
+            if group > tile.num_rows:
+                raise ValueError(f"a group of {group} query heads doesn't fit a tile")
+            num_shares = -(-num_waves * device.num_processors // shape.num_kv_heads)
+            return tile, Tiling(tile.num_rows // group, num_shares, least, most)
+
+        self._cuts = [cut(False, 8, 1, math.inf)]
+        if is_wide:
+            self._cuts = [
+                cut(False, 8, 1, MAX_SHORT_TOKENS),
+                cut(True, 2, MAX_SHORT_TOKENS + 1, most_tokens),
+            ]
 
     def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
-        return self._tiling.tables(chunks, graph_tokens)
+        return [one for _, tiling in self._cuts for one in tiling.tables(chunks, graph_tokens)]
 
     def prepare(self, step: Step) -> Attend:
-        items, merges = step.attention_tables
-        return partial(self._attend, step.state.device_pages, items, merges)
+        return partial(self._attend, step)
 
     def _attend(
+        self, step: Step, queries: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0
+    ) -> Tensor:
+        out, tables = queries.new_empty(queries.shape).flatten(1), step.attention_tables
+        pages = step.state.device_pages
+        for cut, items, merges in zip(self._cuts, tables[::2], tables[1::2], strict=True):
+            if len(items):
+                self._launch(out, *cut, items, merges, pages, queries, cache, window, softcap)
+        return out
+
+    def _launch(
         self,
-        page_table: Tensor,
+        out: Tensor,
+        tile: Tile,
+        tiling: Tiling,
         items: Tensor,
         merges: Tensor,
+        page_table: Tensor,
         queries: Tensor,
         cache: Tensor,
-        window: int = 0,
-        softcap: float = 0.0,
-    ) -> Tensor:
-        (num_tokens, num_heads, head_size), tile = queries.shape, self._tile
+        window: int,
+        softcap: float,
+    ) -> None:
+        _, num_heads, head_size = queries.shape
         num_kv_heads, width = cache.shape[3], triton.next_power_of_2(head_size)
-        out = queries.new_empty(num_tokens, num_heads * head_size)
-        size = self._tiling.max_parts, num_kv_heads, tile.num_rows
+        size = tiling.max_parts, num_kv_heads, tile.num_rows
         parts = queries.new_empty(*size, head_size, dtype=torch.float32)
         log_sums = queries.new_empty(size, dtype=torch.float32)
         # The heads of an item run side by side, because they read the same lines of memory.
@@ -91,10 +118,11 @@ class TritonAttention:
             bool(window), bool(softcap), head_size, width, tile.num_rows, tile.num_keys,
             num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=255,
         )  # fmt: skip
-        _merge[len(merges), num_heads](
-            out, parts, log_sums, merges, num_kv_heads, self._group, tile.num_rows, head_size, width
-        )
-        return out
+        if len(merges):
+            _merge[min(len(merges), _MERGING_PROGRAMS), num_heads](
+                out, parts, log_sums, merges, len(merges), num_kv_heads, self._group,
+                tile.num_rows, head_size, width,
+            )  # fmt: skip
 
 
 @triton.jit(
@@ -215,35 +243,38 @@ def _accumulate(
     return sums, peaks, masses
 
 
-@triton.jit(do_not_specialize=["num_kv_heads", "group", "tile_rows"])
+@triton.jit(do_not_specialize=["num_merges", "num_kv_heads", "group", "tile_rows"])
 def _merge(
     out: tl.tensor,
     parts: tl.tensor,
     log_sums: tl.tensor,
     merges: tl.tensor,
+    num_merges: tl.tensor,
     num_kv_heads: tl.tensor,
     group: tl.tensor,
     tile_rows: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    merge, head = merges + tl.program_id(0) * 4, tl.program_id(1)
-    num_parts = tl.load(merge + 3).to(tl.int32)
-    if num_parts == 0:
-        return
-    row, first_part = tl.load(merge + 1) * group + head % group, tl.load(merge + 2)
-    lanes, dims = tl.arange(0, _MERGED_AT_ONCE), tl.arange(0, WIDTH)
-    sums = tl.zeros([WIDTH], tl.float32)
-    peak, mass = tl.full([], _NO_SCORE, tl.float32), tl.zeros([], tl.float32)
-    for first in range(0, num_parts, _MERGED_AT_ONCE):
-        is_part = first + lanes < num_parts
-        rows = ((first_part + first + lanes) * num_kv_heads + head // group) * tile_rows + row
-        scores = tl.load(log_sums + rows, is_part, other=-float("inf"))
-        is_there = is_part[:, None] & (dims < HEAD_SIZE)[None, :]
-        means = tl.load(parts + rows[:, None] * HEAD_SIZE + dims, is_there, other=0.0)
-        new_peak = tl.maximum(peak, tl.max(scores, 0))
-        kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
-        sums = sums * kept + tl.sum(means * weights[:, None], 0)
-        peak, mass = new_peak, mass * kept + tl.sum(weights, 0)
-    start = (tl.load(merge) * num_kv_heads * group + head) * HEAD_SIZE
-    tl.store(out + start + dims, (sums / mass).to(out.dtype.element_ty), dims < HEAD_SIZE)
+    head, lanes, dims = tl.program_id(1), tl.arange(0, _MERGED_AT_ONCE), tl.arange(0, WIDTH)
+    index = tl.program_id(0)
+    num_parts = tl.load(merges + 4 * index + 3).to(tl.int32)
+    while num_parts > 0:
+        merge = merges + 4 * index
+        row, first_part = tl.load(merge + 1) * group + head % group, tl.load(merge + 2)
+        sums = tl.zeros([WIDTH], tl.float32)
+        peak, mass = tl.full([], _NO_SCORE, tl.float32), tl.zeros([], tl.float32)
+        for first in range(0, num_parts, _MERGED_AT_ONCE):
+            is_part = first + lanes < num_parts
+            rows = ((first_part + first + lanes) * num_kv_heads + head // group) * tile_rows + row
+            scores = tl.load(log_sums + rows, is_part, other=-float("inf"))
+            is_there = is_part[:, None] & (dims < HEAD_SIZE)[None, :]
+            means = tl.load(parts + rows[:, None] * HEAD_SIZE + dims, is_there, other=0.0)
+            new_peak = tl.maximum(peak, tl.max(scores, 0))
+            kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
+            sums = sums * kept + tl.sum(means * weights[:, None], 0)
+            peak, mass = new_peak, mass * kept + tl.sum(weights, 0)
+        start = (tl.load(merge) * num_kv_heads * group + head) * HEAD_SIZE
+        tl.store(out + start + dims, (sums / mass).to(out.dtype.element_ty), dims < HEAD_SIZE)
+        index += tl.num_programs(0)
+        num_parts = tl.load(merges + 4 * index + 3, index < num_merges, other=0).to(tl.int32)

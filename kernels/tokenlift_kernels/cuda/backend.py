@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.kernels import Kernels
-from tokenlift_kernels.cuda.layers import Matrix
+from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.cuda.passes import GRAPH_SIZES, DevicePass
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE
@@ -38,21 +38,28 @@ class CudaBackend:
         fallbacks: tuple[str, ...] = (),
     ) -> None:
         self.name = f"cuda ({device.name}, {str(dtype).removeprefix('torch.')})"
-        self.numerics = f"{self.name}, torch {torch.__version__}, without {fallbacks}"
         self.gpu_uuid = device.uuid
         self.torch_device = device.torch_device
         self.fallbacks = fallbacks
         self.dtype = dtype  # of weights, activations and cache alike
-        self._device = device
+        self.device = device
         self._choices = choices
+
+    @property
+    def numerics(self) -> str:
+        return f"{self.name}, torch {torch.__version__}, without {self.fallbacks}"
+
+    def give_up_graphs(self, failed: str) -> None:
+        self.fallbacks += (failed,)
+        self._choices = {shape: Choice(one.kernels, False) for shape, one in self._choices.items()}
 
     def state(self, num_rows: int, max_length: int, page_size: int) -> DeviceState:
         if page_size != PAGE_SIZE:
             raise ValueError(f"the CUDA back end's pages hold {PAGE_SIZE} tokens")
-        return DeviceState(self._device, num_rows, max_length, page_size)
+        return DeviceState(self.device, num_rows, max_length, page_size)
 
     def constant(self, values: Tensor) -> Tensor:
-        return values.to(self._device.torch_device)
+        return values.to(self.device.torch_device)
 
     def matrix(
         self,
@@ -73,7 +80,7 @@ class CudaBackend:
         """Keys, then values, of [pages, slots, heads, size]. Page 0 takes what padding writes."""
         size = (2, 1 + shape.num_pages, shape.page_size, shape.num_heads, shape.head_size)
         return [
-            torch.zeros(size, dtype=self.dtype, device=self._device.torch_device)
+            torch.zeros(size, dtype=self.dtype, device=self.device.torch_device)
             for _ in range(shape.num_layers)
         ]
 
@@ -89,19 +96,19 @@ class CudaBackend:
     def cache_room(self, trials: list[tuple[Forward, Shape]], state: State, max_tokens: int) -> int:
         """The bytes that are left for caches, after each model has run the largest step."""
         chunks = _largest_step(state, max_tokens)
-        self._device.release_unused()
-        before = self._device.free_bytes()
+        self.device.release_unused()
+        before = self.device.free_bytes()
         for forward, shape in trials:
             self._eager(forward, state, max_tokens, shape)(chunks)().wait()
-        after = self._device.free_bytes()
-        self._device.release_unused()
+        after = self.device.free_bytes()
+        self.device.release_unused()
         # Graphs keep their own memory, beside that of the steps that are too large for them.
         for_graphs = (before - after) * min(GRAPH_SIZES[-1], max_tokens) // max_tokens
         return after - for_graphs - _MARGIN_BYTES
 
     def _eager(self, forward: Forward, state: State, max_tokens: int, shape: Shape) -> DevicePass:
         assert isinstance(state, DeviceState)
-        return DevicePass(self._device, self._choices[shape].kernels, forward, state, max_tokens)
+        return DevicePass(self.device, self._choices[shape].kernels, forward, state, max_tokens)
 
 
 def _largest_step(state: State, max_tokens: int) -> Chunks:

@@ -96,11 +96,16 @@ def _activate(
     start = tl.program_id(0).to(tl.int64) * size
     lanes = tl.program_id(1) * _GATES_AT_ONCE + tl.arange(0, _GATES_AT_ONCE)
     is_there, own = lanes < size, inputs + (2 if GATED else 1) * start + lanes
-    x = tl.load(own, is_there, other=0.0).to(tl.float32)
-    x *= tl.sigmoid(x * (1.59576912 + 0.0713548163 * x * x) if GELU else x)
+    x = activation(tl.load(own, is_there, other=0.0).to(tl.float32), GELU)
     if GATED:
         x *= tl.load(own + size, is_there, other=0.0).to(tl.float32)
     tl.store(out + start + lanes, x.to(out.dtype.element_ty), is_there)
+
+
+@triton.jit
+def activation(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """SiLU, or GELU in its form with tanh."""
+    return x * tl.sigmoid(x * (1.59576912 + 0.0713548163 * x * x) if GELU else x)
 
 
 @triton.jit(do_not_specialize=["num_heads", "num_kv_heads"])

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tokenlift_kernels.cuda import plain, plain_sampling
 from tokenlift_kernels.cuda.device import Device
+from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.cuda.step import Attention, Step
 from tokenlift_kernels.ops import Shape
-from tokenlift_kernels.reference import ReferenceOps, activate
+from tokenlift_kernels.reference import ReferenceOps
 
 
 class Kernels(NamedTuple):
@@ -19,8 +20,7 @@ class Kernels(NamedTuple):
         plain.add_and_norm
     )
     norm_parts: Callable[[Tensor, Tensor, float], Tensor] = ReferenceOps.norm_parts
-    int8_linear: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor] = plain.int8_linear
-    activate: Callable[[Tensor, bool, bool], Tensor] = activate
+    linear: Callable[[Tensor, Matrix], Tensor] = plain.linear
     rotate_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None] = (
         plain.rotate_and_store
     )
@@ -35,12 +35,11 @@ Maker = Callable[[Device], Any]
 
 def places(shape: Shape) -> list[str]:
     """The fields of Kernels that a model of this shape uses."""
-    is_used = {"norm_parts": shape.has_part_norms, "int8_linear": shape.is_int8}
-    return [place for place in Kernels._fields if is_used.get(place, True)]
+    return [place for place in Kernels._fields if place != "norm_parts" or shape.has_part_norms]
 
 
 def candidates(place: str, preference: str, shape: Shape, dtype: torch.dtype) -> dict[str, Maker]:
-    """For a field of Kernels, by source: triton, xformers or torch, from `preference` on."""
+    """For a field of Kernels, by source: flash, triton, xformers or torch, from `preference` on."""
 
     def module(name: str) -> Any:
         return import_module(f"{__package__}.{name}")
@@ -49,16 +48,18 @@ def candidates(place: str, preference: str, shape: Shape, dtype: torch.dtype) ->
         if place.endswith("attention"):
             is_wide = place == "prompt_attention"
             return module("attention").TritonAttention(shape, dtype, device, is_wide)
-        return getattr(
-            module({"sample": "sampling", "int8_linear": "int8"}.get(place, "fused")), place
-        )
+        if place == "linear":
+            return module("matmul").TritonLinear(device)
+        return getattr(module("sampling" if place == "sample" else "fused"), place)
 
     found: dict[str, Maker] = {}
     if preference != "torch":
+        is_plain = not (shape.has_window or shape.has_softcap)  # the libraries' ops have neither
+        if place == "prompt_attention" and is_plain and dtype != torch.float32:
+            found["flash"] = lambda device: module("flash").FlashAttention(shape, dtype, device)
         found["triton"] = own
-        # xformers' op has no window and no cap here, and compiles for each size that is no graph's.
-        is_plain = not (shape.has_window or shape.has_softcap or shape.is_eager)
-        if place == "decode_attention" and is_plain:
+        # xformers' op compiles for each size that is no graph's.
+        if place == "decode_attention" and is_plain and not shape.is_eager:
             found = {} if preference == "xformers" else found
             found["xformers"] = lambda _: module("splitk").XformersAttention()
     return {**found, "torch": lambda _: getattr(Kernels(), place)}

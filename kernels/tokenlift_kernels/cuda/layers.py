@@ -2,30 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tokenlift_kernels.cuda.kernels import Kernels
+from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.cuda.step import Attend, Step
-from tokenlift_kernels.quantizing import Quantized
-
-
-class Matrix(NamedTuple):
-    weights: Tensor
-    gated: bool
-    gelu: bool
-    bias: Tensor | None
-    dtype: torch.dtype  # of the activations
-    scales: Tensor | None = None  # if the weights are int8
-
-    def rows(self, indices: Tensor) -> Tensor:
-        rows = self.weights.index_select(0, indices)
-        if self.scales is None:
-            return rows
-        return Quantized(rows, self.scales.index_select(0, indices)).widened().to(self.dtype)
 
 
 @dataclass
@@ -69,12 +52,7 @@ class DeviceOps:
         return self._kernels.norm_parts(x, weights, epsilon)
 
     def linear(self, x: Tensor, weights: Matrix, add_to: _Hidden | None = None) -> Tensor | _Hidden:
-        if weights.scales is None:
-            out = functional.linear(x, weights.weights, weights.bias)
-        else:
-            out = self._kernels.int8_linear(x, weights.weights, weights.scales, weights.bias)
-        if weights.gated or weights.gelu:
-            out = self._kernels.activate(out, weights.gated, weights.gelu)
+        out = self._kernels.linear(x, weights)
         return out if add_to is None else self.add(out, add_to)
 
     def add(self, x: Tensor, add_to: _Hidden) -> _Hidden:

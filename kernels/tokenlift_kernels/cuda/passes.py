@@ -27,6 +27,7 @@ from tokenlift_kernels.state import SAMPLE, Chunks, Masks
 
 # A step is padded to the next of these. A larger one outlasts its launches, and needs no graph.
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+_FREE_LOGIT_ROWS = 64  # they take no longer than reading the output layer does
 _SAMPLE_WORDS = SAMPLE.itemsize // 4
 _NO_CHUNKS = np.zeros((0, 4), np.int32)
 
@@ -62,8 +63,9 @@ class DevicePass:
         trial = self._logits(self._new_step(_NO_CHUNKS, Size(1, 1, True), attention), attention)
         logits = trial.new_empty(self._sizes[-1], trial.shape[1])
         for attention, count in self._wanted_graphs():
-            step = self._new_step(_NO_CHUNKS, Size(count, count, True), attention)
-            replay = self._device.capture(partial(self._fill, step, attention, logits[:count]))
+            step = self._new_step(_NO_CHUNKS, size := self._graph_size(attention, count), attention)
+            own = logits[: size.num_logits]
+            replay = self._device.capture(partial(self._fill, step, attention, own))
             self._graphs[attention, count] = _Graph(step, logits, replay)
 
     def __call__(self, chunks: Chunks) -> Sampler:
@@ -78,8 +80,9 @@ class DevicePass:
 
         started = self._device.mark()
         self._state.send_changes()
-        if graph := self._graphs.get((attention, count)):
-            tables = tables_of(self._state, chunks, Size(count, count, True), attention)
+        size = self._graph_size(attention, count)
+        if (graph := self._graphs.get((attention, count))) and num_logits <= size.num_logits:
+            tables = tables_of(self._state, chunks, size, attention)
             step, logits, replay = graph
             step.memory.copy_(stage(self._device, tables), non_blocking=True)
             replay()
@@ -100,6 +103,12 @@ class DevicePass:
         staged = self._device.staging(count, _SAMPLE_WORDS, dtype=torch.int32)
         staged.copy_(samples, non_blocking=True)
         return _InFlight(self._device, staged, started, self._device.mark())
+
+    def _graph_size(self, attention: Attention, count: int) -> Size:
+        """Beside a prompt, a request has one row of logits, unless its prompt is scored."""
+        is_short = attention is self._kernels.decode_attention
+        most = count if is_short else max(len(self._state.tokens), _FREE_LOGIT_ROWS)
+        return Size(count, min(count, most), is_of_a_graph=True)
 
     def _wanted_graphs(self) -> Iterator[tuple[Attention, int]]:
         """The largest first, so that the others fit into its memory."""

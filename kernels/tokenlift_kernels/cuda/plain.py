@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
 from tokenlift_kernels.quantizing import Quantized
-from tokenlift_kernels.reference import attend, is_seen, rotate
+from tokenlift_kernels.reference import activate, attend, is_seen, rotate
 from tokenlift_kernels.state import Chunks
 
 _QUERIES_AT_ONCE = 128  # bounds the mask
@@ -30,13 +31,16 @@ def add_and_norm(
     return out.to(delta.dtype)
 
 
-def int8_linear(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    """Widens the weights at each call."""
-    count, parts = max(1, _WEIGHTS_AT_ONCE // values.shape[1]), []
-    for own in map(Quantized, values.split(count), scales.split(count)):
-        parts.append(functional.linear(x, own.widened().to(x.dtype)))
-    out = torch.cat(parts, dim=1)
-    return out if bias is None else out + bias
+def linear(x: Tensor, matrix: Matrix) -> Tensor:
+    """With the matrix's bias and activation. Weights in int8 are widened at each call."""
+    if matrix.scales is None:
+        out = functional.linear(x, matrix.weights, matrix.bias)
+    else:
+        count = max(1, _WEIGHTS_AT_ONCE // x.shape[1])
+        parts = map(Quantized, matrix.weights.split(count), matrix.scales.split(count))
+        out = torch.cat([functional.linear(x, own.widened().to(x.dtype)) for own in parts], dim=1)
+        out = out if matrix.bias is None else out + matrix.bias
+    return activate(out, matrix.gated, matrix.gelu) if matrix.gated or matrix.gelu else out
 
 
 def rotate_and_store(

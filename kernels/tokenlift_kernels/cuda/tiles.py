@@ -1,5 +1,6 @@
 """Cuts a step's attention into items of work for the Triton kernel."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ class Tiling(NamedTuple):
 
     tile_tokens: int
     num_shares: int  # the items that fill the device
+    least_count: int = 1  # it takes only the chunks whose tokens lie in this range
+    most_count: float = math.inf
 
     @property
     def max_parts(self) -> int:
@@ -32,7 +35,8 @@ class Tiling(NamedTuple):
         A merge is (token, its index in the tile, first part, parts).
         """
         rows, starts, counts, _ = chunks.astype(np.int64).T
-        chunk, index = spread(_ceil_div(counts, self.tile_tokens))
+        is_own = (self.least_count <= counts) & (counts <= self.most_count)
+        chunk, index = spread(_ceil_div(counts, self.tile_tokens) * is_own)
         skipped = index * self.tile_tokens
         firsts = (np.cumsum(counts) - counts)[chunk] + skipped
         sizes = np.minimum(counts[chunk] - skipped, self.tile_tokens)
@@ -55,9 +59,11 @@ class Tiling(NamedTuple):
         tile, index = spread(np.where(num_stored, sizes, 0))
         merges = np.stack([firsts[tile] + index, index, first_parts[tile], num_parts[tile]], 1)
 
-        num_items, num_merges = len(items), max(1, len(merges))
+        num_items, num_merges = len(items), len(merges)
         if graph_tokens:
-            num_items = graph_tokens + self.num_shares
+            # No chunk has more tiles for each of its tokens than this many.
+            density = min(1, 1 / self.least_count + 1 / self.tile_tokens)
+            num_items = math.ceil(graph_tokens * density) + self.num_shares
             num_merges = min(graph_tokens, self.num_shares * self.tile_tokens)
         longest_first = items[np.argsort(begins - ends)]
         return [padded(longest_first, num_items), padded(merges, num_merges)]

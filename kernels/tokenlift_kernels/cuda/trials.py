@@ -4,9 +4,11 @@ import math
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tokenlift_kernels.cuda.bench import LENGTH, Bench, Mismatch
 from tokenlift_kernels.cuda.kernels import Kernels
+from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, Size, Step, new_step, send_masks
 from tokenlift_kernels.quantizing import quantize
@@ -16,6 +18,8 @@ from tokenlift_kernels.state import MAX_TOP_LOGPROBS, SAMPLE, Chunks, State
 # Starts and counts: first tokens, ends of pages, drafts, and contexts that get split.
 _SHORT_STEP = [(0, 1), (630, 1), (63, 1), (253, 9), (1, 2)]
 _MIXED_STEP = [(500, 1), (0, 70), (563, 21), (64, 3)]
+_LONG_STEP = [(70, 1), (130, 400), (9, 30), (0, 390)]
+_LINEAR_ROWS = 3, 70, 257  # for each height of tile, and for cuBLAS
 _WINDOW = 150  # it begins within a block, and leaves whole parts unseen
 _SAMPLING_RULES: list[dict[str, object]] = [
     {},
@@ -66,22 +70,32 @@ class Trials(Bench):
             out = kernels.norm_parts(self._there(x), self._there(weights, torch.float32), 1.0)
             self._compare("the norm", out, ReferenceOps.norm_parts(x, weights, 1.0))
 
-    def int8_linear(self, kernels: Kernels) -> None:
-        """With each size of tile, and ragged edges."""
-        for num_inputs in (self._shape.hidden_size, self._shape.mlp_size):
-            weights, bias = quantize(self._random(144, num_inputs, scale=0.05)), self._random(144)
-            there = [one.to(self._device.torch_device) for one in weights]
-            for num_rows, has_bias in [(3, False), (37, True), (130, False)]:
-                x = self._random(num_rows, num_inputs)
-                out = kernels.int8_linear(
-                    self._there(x), there[0], there[1], self._there(bias) if has_bias else None
-                )
-                self._compare("the output", out, x @ weights.widened().T + has_bias * bias)
+    def linear(self, kernels: Kernels) -> None:
+        """The size of a matrix decides its tiles, so these are the model's own, and one is ragged.
 
-    def activate(self, kernels: Kernels) -> None:
-        kind = self._shape.is_gated, self._shape.has_gelu
-        x = self._random(5, (1 + self._shape.is_gated) * self._shape.mlp_size, scale=4)
-        self._compare("the output", kernels.activate(self._there(x), *kind), activate(x, *kind))
+        They are too large for the CPU's reference: the device multiplies them in fp32.
+        """
+        shape, there = self._shape, self._device.torch_device
+        dice, hidden = torch.Generator(there).manual_seed(0), shape.hidden_size
+
+        def random(*size: int) -> Tensor:
+            return torch.randn(size, generator=dice, device=there, dtype=self._dtype)
+
+        for num_outputs, num_inputs, gated, gelu, has_bias in [
+            (self._qkv_width, hidden, False, False, False),
+            ((1 + shape.is_gated) * shape.mlp_size, hidden, shape.is_gated, shape.has_gelu, False),
+            (hidden, shape.mlp_size, False, False, False),
+            (77, 336, False, False, True),
+        ]:
+            weights, scales = random(num_outputs, num_inputs).div_(num_inputs**0.5), None
+            if shape.is_int8:
+                weights, scales = quantize(weights)
+            bias = random(num_outputs) if has_bias else None
+            matrix = Matrix(weights, gated, gelu, bias, self._dtype, scales)
+            x = random(_LINEAR_ROWS[-1], num_inputs)
+            expected = _in_fp32(x, matrix).cpu()
+            for count in _LINEAR_ROWS:
+                self._compare("the output", kernels.linear(x[:count], matrix), expected[:count])
 
     def rotate_and_store(self, kernels: Kernels) -> None:
         self._attend(kernels, None, _MIXED_STEP)
@@ -91,6 +105,8 @@ class Trials(Bench):
 
     def prompt_attention(self, kernels: Kernels) -> None:
         self._attend(kernels, kernels.prompt_attention, _MIXED_STEP)
+        if self._device.num_processors > 2:  # too slow for the interpreter
+            self._attend(kernels, kernels.prompt_attention, _LONG_STEP)
 
     def sample(self, kernels: Kernels) -> None:
         all_rules = [*_SAMPLING_RULES, *_SAMPLING_RULES[1:7], {}]
@@ -160,6 +176,14 @@ class Trials(Bench):
         state.send_changes()
         size = Size(*chunks[:, 2:].sum(0).tolist())
         return new_step(self._device, state, chunks, size, attention)
+
+
+def _in_fp32(x: Tensor, matrix: Matrix) -> Tensor:
+    indices = torch.arange(len(matrix.weights), device=x.device)
+    exact = matrix._replace(dtype=torch.float32)
+    out = torch.cat([x.float() @ exact.rows(own).float().T for own in indices.split(4096)], dim=1)
+    out = out if matrix.bias is None else out + matrix.bias
+    return activate(out, matrix.gated, matrix.gelu) if matrix.gated or matrix.gelu else out
 
 
 def _numbers(sample: np.void, state: State, row: int) -> list[float]:

@@ -1,0 +1,196 @@
+"""Linear layers: cuBLAS or, for int8 weights, a Triton matmul that widens them in registers."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from tokenlift_kernels.cuda.device import Device
+from tokenlift_kernels.cuda.fused import activate, activation
+from tokenlift_kernels.cuda.matrix import Matrix
+from tokenlift_kernels.quantizing import GROUP_INPUTS
+
+# Our kernel widens the weights once for each tile of rows. Past this many rows, it should be
+# faster to widen them once, in memory, for cuBLAS.
+_MOST_ROWS = 256
+_WIDENED_WEIGHTS = 1 << 27  # at once, which bounds that memory
+_MOST_SPLITS, _LEAST_SPLIT_GROUPS = 8, 4
+_GROUP = tl.constexpr(GROUP_INPUTS)
+_OUTPUTS, _SUMMED_AT_ONCE, _GROUPS_AT_ONCE = tl.constexpr(64), tl.constexpr(512), tl.constexpr(16)
+
+
+class Grid(NamedTuple):
+    """A program takes a tile of rows and outputs, and one split of the inputs."""
+
+    num_row_tiles: int
+    num_output_tiles: int
+    num_splits: int
+
+
+class TritonLinear:
+    def __init__(self, device: Device) -> None:
+        self._num_programs = 2 * device.num_processors  # that keep the memory busy
+
+    def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.scales is None:
+            out = functional.linear(x, matrix.weights, matrix.bias)
+        elif len(x) > _MOST_ROWS or x.dtype == torch.float32:
+            out = _widen_and_multiply(x, matrix.weights, matrix.scales, matrix.bias)
+        else:
+            return self._multiply_int8(x.contiguous(), matrix)
+        return activate(out, matrix.gated, matrix.gelu) if matrix.gated or matrix.gelu else out
+
+    def grid(self, num_rows: int, num_outputs: int, num_inputs: int) -> Grid:
+        """The inputs are split where the tiles alone would leave processors idle."""
+        tiles = (
+            triton.cdiv(num_rows, _tile_rows(num_rows)),
+            triton.cdiv(num_outputs, _OUTPUTS.value),
+        )
+        most = min(_MOST_SPLITS, num_inputs // (_LEAST_SPLIT_GROUPS * GROUP_INPUTS))
+        return Grid(*tiles, max(1, min(most, self._num_programs // (tiles[0] * tiles[1]))))
+
+    def _multiply_int8(self, x: Tensor, matrix: Matrix) -> Tensor:
+        (num_rows, num_inputs), num_outputs = x.shape, len(matrix.weights) // (1 + matrix.gated)
+        out, parts = x.new_empty(num_rows, num_outputs), None
+        grid, kind = self.grid(num_rows, num_outputs, num_inputs), (matrix.gated, matrix.gelu)
+        if grid.num_splits > 1:
+            parts = x.new_empty(grid.num_splits, num_rows, len(matrix.weights), dtype=torch.float32)
+        _multiply[grid](
+            out, parts, x, matrix.weights, matrix.scales, matrix.bias, num_rows, num_outputs,
+            num_inputs, *kind, _tile_rows(num_rows), num_stages=4, maxnreg=255,
+        )  # fmt: skip
+        if parts is not None:
+            _sum_parts[num_rows, triton.cdiv(num_outputs, _SUMMED_AT_ONCE.value)](
+                out, parts, matrix.bias, num_outputs, grid.num_splits, *kind
+            )
+        return out
+
+
+def _tile_rows(num_rows: int) -> int:
+    return 16 if num_rows <= 16 else 64
+
+
+def _widen_and_multiply(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    num_inputs, parts = values.shape[1], []
+    count = max(1, _WIDENED_WEIGHTS // num_inputs)
+    for first in range(0, len(values), count):
+        own = slice(first, first + count)
+        wide = torch.empty_like(values[own], dtype=x.dtype)
+        _widen[len(wide), triton.cdiv(scales.shape[1], _GROUPS_AT_ONCE.value)](
+            wide, values[own], scales[own], num_inputs
+        )
+        parts.append(functional.linear(x, wide, None if bias is None else bias[own]))
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _multiply(
+    out: tl.tensor,
+    parts: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    num_rows: tl.tensor,
+    num_outputs: tl.tensor,
+    NUM_INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Computes `weights @ x.T`: Hopper's tensor cores take only the left side from registers."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    outputs = tl.program_id(1).to(tl.int64) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None]
+    # Past the last output, a tile reads that one again and stores nothing.
+    own = tl.minimum(outputs, num_outputs - 1)
+    split, num_groups = tl.program_id(2), tl.cdiv(NUM_INPUTS, _GROUP)
+    begin = split * num_groups // tl.num_programs(2)
+    end = (split + 1) * num_groups // tl.num_programs(2)
+
+    sums, values = tl.zeros((_OUTPUTS, ROWS), tl.float32), tl.zeros((_OUTPUTS, ROWS), tl.float32)
+    for group in range(begin, end):
+        inputs = group * _GROUP + tl.arange(0, _GROUP)[:, None]
+        is_there = (rows < num_rows) & (inputs < NUM_INPUTS)
+        columns = tl.load(x + rows * NUM_INPUTS + inputs, is_there, other=0.0)
+        sums += _product(weights, scales, own, group, columns, NUM_INPUTS)
+        if GATED:
+            values += _product(weights, scales, own + num_outputs, group, columns, NUM_INPUTS)
+
+    is_real = (rows < num_rows) & (outputs < num_outputs)
+    if parts is None:
+        finished = _finish(sums, values, bias, own, GATED, GELU)
+        tl.store(out + rows * num_outputs + outputs, finished.to(out.dtype.element_ty), is_real)
+    else:
+        part = parts + (split * num_rows + rows) * (2 if GATED else 1) * num_outputs + outputs
+        tl.store(part, sums, is_real)
+        if GATED:
+            tl.store(part + num_outputs, values, is_real)
+
+
+@triton.jit
+def _product(
+    weights: tl.tensor,
+    scales: tl.tensor,
+    outputs: tl.tensor,
+    group: tl.tensor,
+    columns: tl.tensor,
+    NUM_INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """Of one group of inputs. Its scale is applied to the product, and not to each weight."""
+    inputs = group * _GROUP + tl.arange(0, _GROUP)[None, :]
+    block = tl.load(weights + outputs * NUM_INPUTS + inputs, inputs < NUM_INPUTS, other=0)
+    scale = tl.load(scales + outputs * tl.cdiv(NUM_INPUTS, _GROUP) + group)
+    return scale * tl.dot(block.to(columns.dtype), columns)
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    values: tl.tensor,
+    bias: tl.tensor,
+    outputs: tl.tensor,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+) -> tl.tensor:
+    if bias is not None:
+        sums += tl.load(bias + outputs).to(tl.float32)
+    if GATED or GELU:
+        sums = activation(sums, GELU)
+    return sums * values if GATED else sums
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def _sum_parts(
+    out: tl.tensor,
+    parts: tl.tensor,
+    bias: tl.tensor,
+    num_outputs: tl.tensor,
+    num_splits: tl.tensor,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+) -> None:
+    row, num_rows = tl.program_id(0), tl.num_programs(0)
+    outputs = tl.program_id(1) * _SUMMED_AT_ONCE + tl.arange(0, _SUMMED_AT_ONCE)
+    is_there = outputs < num_outputs
+    sums, values = tl.zeros([_SUMMED_AT_ONCE], tl.float32), tl.zeros([_SUMMED_AT_ONCE], tl.float32)
+    for split in range(num_splits):
+        part = parts + (split * num_rows + row) * (2 if GATED else 1) * num_outputs + outputs
+        sums += tl.load(part, is_there, other=0.0)
+        if GATED:
+            values += tl.load(part + num_outputs, is_there, other=0.0)
+    finished = _finish(sums, values, bias, tl.minimum(outputs, num_outputs - 1), GATED, GELU)
+    tl.store(out + row * num_outputs + outputs, finished.to(out.dtype.element_ty), is_there)
+
+
+@triton.jit
+def _widen(out: tl.tensor, values: tl.tensor, scales: tl.tensor, num_inputs: tl.tensor) -> None:
+    output, num_groups = tl.program_id(0).to(tl.int64), tl.cdiv(num_inputs, _GROUP)
+    groups = tl.program_id(1) * _GROUPS_AT_ONCE + tl.arange(0, _GROUPS_AT_ONCE)[:, None]
+    inputs = groups * _GROUP + tl.arange(0, _GROUP)[None, :]
+    scale = tl.load(scales + output * num_groups + groups, groups < num_groups, other=0.0)
+    own, is_there = output * num_inputs + inputs, inputs < num_inputs
+    wide = tl.load(values + own, is_there, other=0).to(tl.float32) * scale
+    tl.store(out + own, wide.to(out.dtype.element_ty), is_there)

@@ -1,0 +1,23 @@
+"""A layer's weights on the device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenlift_kernels.quantizing import Quantized
+
+
+class Matrix(NamedTuple):
+    weights: Tensor
+    gated: bool
+    gelu: bool
+    bias: Tensor | None
+    dtype: torch.dtype  # of the activations
+    scales: Tensor | None = None  # if the weights are int8
+
+    def rows(self, indices: Tensor) -> Tensor:
+        rows = self.weights.index_select(0, indices)
+        if self.scales is None:
+            return rows
+        return Quantized(rows, self.scales.index_select(0, indices)).widened().to(self.dtype)
