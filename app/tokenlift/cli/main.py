@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     add_bench(add("bench", "bench", "Measure any OpenAI-compatible server."))
     add_plan(add("plan", "plan", "Estimate speed, memory and cost, with no server or weights."))
     selftest = add(
-        "selftest", "selftest", "Check the GPU's kernels, and time steps on random weights."
+        "selftest", "selftest", "Check the GPU's results and time it, on random weights."
     )
     selftest.add_argument(
         "shape", nargs="?", default="llama-3-8b", choices=SHAPES, help="(%(default)s)"
@@ -77,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
         default="triton",
         choices=["triton", "xformers", "torch"],
         help="as engine.gpu_kernels (%(default)s)",
+    )
+    selftest.add_argument(
+        "--report", type=Path, metavar="FILE", help="for the JSON (a new selftest-TIME.json)"
     )
     return parser
 

@@ -1,59 +1,130 @@
-"""`tokenlift selftest`. Of other packages, it needs torch, Triton and numpy alone."""
+"""`tokenlift selftest`: its sections, in order."""
 
+import contextlib
+import gc
+import platform
+import time
+from collections.abc import Iterator
 from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
 
 import torch
 
 from tokenlift.engine.blueprint import Blueprint, Source
-from tokenlift.engine.engine import Engine
 from tokenlift.engine.gpu import open_device, open_gpu
 from tokenlift.engine.policy import Policy
-from tokenlift.engine.stopwatch import RandomWeights, Roofline, time_steps
+from tokenlift.engine.roofline import RandomWeights, Roofline
 from tokenlift.errors import SetupError
-from tokenlift.logs import log_to_terminal
+from tokenlift.models.model import shape_of
 from tokenlift.models.shapes import SHAPES
+from tokenlift.selftest.kernels import attention_choices
+from tokenlift.selftest.parity import parity
+from tokenlift.selftest.report import Report, Row
+from tokenlift.selftest.speed import Sizes, Speed
+from tokenlift_kernels.cuda.backend import CudaBackend
+from tokenlift_kernels.cuda.check import Verdict
+from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS
 
-_BATCH_SIZES, _LENGTH, _NUM_STEPS = (1, 64, 128), 2000, 64
+_BATCHES = (1, 2000), (16, 2000), (64, 2000), (128, 2000), (256, 500)
+_SIZES = Sizes(_BATCHES, num_steps=96, prompts=(2000, 16_000), num_mixed=1000, mixed_median=140)
+_TINY_SIZES = Sizes(((1, 8), (3, 8)), num_steps=2, prompts=(20,), num_mixed=4, mixed_median=2)
 
 
-def selftest(shape: str, dtype: str | None, quantization: str, kernels: str) -> None:
-    log_to_terminal()
+def selftest(
+    shape: str, dtype: str | None, quantization: str, kernels: str, report: Path | None
+) -> None:
     device, spec = open_device(), SHAPES[shape]
     spec = replace(spec, weight_dtype=dtype or spec.weight_dtype, quantization=quantization)
-    kind = spec.weight_dtype + " with int8 weights" * spec.is_int8
-    print(f"{shape} in {kind} on {device.name}, torch {torch.__version__}", flush=True)
-    sizes, length, num_steps = (
-        ((1, 3), 20, 4) if shape == "tiny" else (_BATCH_SIZES, _LENGTH, _NUM_STEPS)
-    )
+    model = f"{shape} in {spec.weight_dtype}" + " with int8 weights" * spec.is_int8
+    file = report or Path(time.strftime("selftest-%Y%m%d-%H%M%S.json"))
+    results = Report(file, {"model": model, "kernels": kernels, **_environment(device)})
+    print(f"{model} on {device.name}, torch {torch.__version__}", flush=True)
+    is_tiny = shape == "tiny"
+    sizes = _TINY_SIZES if is_tiny else _SIZES
     plan = Blueprint(
         Source(spec, lambda: RandomWeights(spec, device)),
-        Policy(max(sizes), is_static=True),
-        max_context=length + num_steps,
-        max_step_tokens=min(GPU_STEP_TOKENS, length + num_steps),
+        Policy(sizes.batches[-1][0]),
+        max_context=max(sizes.prompts) + GPU_PAGE_SIZE,
+        max_step_tokens=8 if is_tiny else GPU_STEP_TOKENS,
         page_size=GPU_PAGE_SIZE,
         num_pages=None,
-        ttft_s=1.0,
-        tpot_s=1.0,
-        prefix_cache=False,
+        ttft_s=0.4,
+        tpot_s=0.05,
     )
-    backend = open_gpu(plan, kernels, is_strict=False, device=device)
-    roofline = Roofline.measure(device, spec)
-    print(f"A copy moves {roofline.bytes_per_s / 1e9:,.0f} GB/s, and a matmul does "
-          f"{roofline.flops_per_s / 1e12:,.0f} TFLOP/s.")  # fmt: skip
-    engine = Engine(plan, backend)
+    backends: list[CudaBackend] = []
+    results.run("kernels", "The check at start-up", _check(plan, kernels, device, backends))
+    for backend in backends:  # none, if no kernel can take a failed one's place
+        title = "Logprobs, against transformers in fp32"
+        results.run("parity", title, parity(plan, backend, num_output=3 if is_tiny else 48))
+        _time(results, plan, backend, device, sizes)
+        choices = attention_choices(
+            device,
+            backend.dtype,
+            shape_of(spec, spec.vocab_size),
+            sizes.batches[len(sizes.batches) // 2],
+            sizes.prompts[0],
+        )
+        results.run("attention", "Each choice of attention, in one layer", choices)
 
-    print(f"At {length:,} tokens of context, sampling with top_p 0.95:")
-    print("batch   step, ms   roofline, ms   tokens/s   prompt tokens/s", flush=True)
-    request_tokens = -(-plan.max_context // GPU_PAGE_SIZE) * GPU_PAGE_SIZE
-    for size in sizes:
-        if size * request_tokens > engine.load().num_cache_tokens:
-            print(f"{size:5}   skipped: its cache doesn't fit")
-            continue
-        prompt_rate, step_s = time_steps(engine, spec.vocab_size, size, length, num_steps)
-        limit_s = roofline.step_s(spec, size, length)
-        print(f"{size:5}{1e3 * step_s:11.2f}{1e3 * limit_s:15.2f}{size / step_s:11,.0f}"
-              f"{prompt_rate:18,.0f}", flush=True)  # fmt: skip
-    if backend.fallbacks:
-        raise SetupError(f"These failed the check: {', '.join(backend.fallbacks)}.")
+    print(f"\nThe report is in {file}.")
+    if failed := results.names("failed"):
+        raise SetupError(f"These sections failed: {', '.join(failed)}.")
     print("Every kernel passed the check.")
+
+
+def _check(
+    plan: Blueprint, kernels: str, device: Device, backends: list[CudaBackend]
+) -> Iterator[Row]:
+    verdicts: list[Verdict] = []
+    try:
+        backends.append(open_gpu(plan, kernels, False, device, note=verdicts.append))
+    finally:
+        yield from (verdict._asdict() for verdict in verdicts)
+
+
+def _time(
+    results: Report, plan: Blueprint, backend: CudaBackend, device: Device, sizes: Sizes
+) -> None:
+    def release() -> None:
+        """Gives back the last engine's memory, since the next one takes all that is free."""
+        gc.collect()
+        device.release_unused()
+
+    rooflines: list[Roofline] = []
+
+    def limits() -> Iterator[Row]:
+        release()
+        rooflines.append(roofline := Roofline.measure(device, plan.model.spec))
+        yield {
+            "copy_gb_per_s": roofline.bytes_per_s / 1e9,
+            "tflop_per_s": roofline.flops_per_s / 1e12,
+        }
+
+    results.run("roofline", "A large copy, and a large matmul", limits())
+    for roofline in rooflines:
+        gc.freeze()  # as a Decoder does: a full collection would take as long as many steps
+        speed = Speed(plan, backend, sizes)
+        results.run("decode", "Decoding, with top_p 0.95 and no drafts", speed.decode(roofline))
+        results.run("prefill", "One prompt", speed.prefill())
+        results.run("saturated", "Requests of mixed lengths, all at once", speed.saturated())
+        results.run("profile", "The GPU's time, by kernel", speed.profiles())
+        results.run("nvml", "NVML's readings", speed.nvml())
+        speed = Speed(replace(plan, max_drafts=8), backend, sizes)
+        release()
+        results.run("ngram_decode", "Decoding, with ngram drafts", speed.decode(roofline))
+        results.run("ngram_saturated", "Mixed lengths, with ngram drafts", speed.saturated())
+        results.run("ngram_repeats", "One request that repeats a token", speed.repeats())
+        del speed
+        gc.unfreeze()
+        release()
+
+
+def _environment(device: Device) -> dict[str, object]:
+    found: dict[str, object] = {"device": device.name, "python": platform.python_version()}
+    found["cuda"] = torch.version.cuda
+    for package in ("tokenlift", "torch", "triton", "transformers", "xformers"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found

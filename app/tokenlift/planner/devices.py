@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tokenlift.machine import suits_cuda, this_machine
+from tokenlift.errors import SetupError
+from tokenlift.machine import this_machine
 from tokenlift.models.shapes import SHAPES
 
 _NUM_LAYERS, _NUM_ROWS, _SIZE = 20, 192, 1536  # of the trial of a CPU
@@ -31,12 +32,18 @@ def measure_this_machine() -> Device:
     import torch
 
     machine = this_machine()
-    if machine.num_gpus and machine.gpu_bytes and suits_cuda():
+    if machine.num_gpus and machine.gpu_fault:
+        raise SetupError(
+            f"This machine's GPU can't be used: {machine.gpu_fault}. To measure the CPU, set "
+            "CUDA_VISIBLE_DEVICES to nothing."
+        )
+    if machine.num_gpus:
         from tokenlift.engine.gpu import open_device
-        from tokenlift.engine.stopwatch import Roofline
+        from tokenlift.engine.roofline import Roofline
 
         gpu = open_device()
-        return Device(gpu.name, *Roofline.measure(gpu, SHAPES["llama-3-8b"]), machine.gpu_bytes)
+        num_bytes = machine.gpu_bytes or gpu.free_bytes()
+        return Device(gpu.name, *Roofline.measure(gpu, SHAPES["llama-3-8b"]), num_bytes)
     torch.set_num_threads(machine.num_cores)
     large = torch.ones(min(1 << 28, machine.available_bytes // 16))
     return Device(

@@ -1,15 +1,11 @@
-"""Times the engine's steps on random weights, and the limits that the device sets to them."""
+"""The limits that a device sets to a step, measured on random weights."""
 
-import random
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from tokenlift.engine.engine import Engine
 from tokenlift.models.architecture import Architecture
-from tokenlift.protocol import Request, Sampling
 from tokenlift_kernels.cuda.device import Device
 
 
@@ -43,8 +39,8 @@ class Roofline(NamedTuple):
         source, square = (weights.matrix(rows, side) for rows in (4 * side, side))
         target = torch.empty_like(source)
         return cls(
-            2 * source.nbytes / _best_s(device, lambda: target.copy_(source)),
-            2 * side**3 / _best_s(device, lambda: square @ square.T),
+            2 * source.nbytes / best_s(device, lambda: target.copy_(source)),
+            2 * side**3 / best_s(device, lambda: square @ square.T),
         )
 
     def step_s(self, spec: Architecture, num_requests: int, length: int) -> float:
@@ -56,44 +52,7 @@ class Roofline(NamedTuple):
         return matmul_s + cache_bytes / self.bytes_per_s
 
 
-class Timing(NamedTuple):
-    prompt_tokens_per_s: float
-    step_s: float
-
-
-def time_steps(
-    engine: Engine, vocab_size: int, num_requests: int, length: int, num_steps: int
-) -> Timing:
-    """By the host's clock, for steps whose contexts are `length` on average.
-
-    The engine must batch statically, so that all the requests decode in each step.
-    """
-    dice, num_untimed = random.Random(0), 2
-    prompt_length = length - num_untimed - num_steps // 2
-    for seed in range(num_requests):
-        sampling = Sampling(num_steps + 2 * num_untimed, seed=seed, temperature=0.8, top_p=0.95)
-        engine.add(Request(str(seed), dice.choices(range(vocab_size), k=prompt_length), sampling))
-
-    def step() -> int:
-        progress = engine.step()
-        if errors := [one.error for one in progress if one.finish == "error"]:
-            raise ArithmeticError(errors[0])
-        return len(progress)
-
-    started, num_begun = time.perf_counter(), 0
-    while num_begun < num_requests:
-        num_begun += step()
-    prompts_s = time.perf_counter() - started
-    step()
-    started = time.perf_counter()
-    num_tokens = sum(step() for _ in range(num_steps))
-    step_s = (time.perf_counter() - started) * num_requests / num_tokens
-    while engine.has_work:
-        step()
-    return Timing(num_requests * prompt_length / prompts_s, step_s)
-
-
-def _best_s(device: Device, work: Callable[[], object]) -> float:
+def best_s(device: Device, work: Callable[[], object]) -> float:
     def once_s() -> float:
         started = device.mark()
         for _ in range(4):

@@ -1,0 +1,1 @@
+"""`tokenlift selftest`. Of other packages, it needs torch, Triton and numpy alone."""

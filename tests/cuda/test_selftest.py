@@ -1,0 +1,118 @@
+"""`tokenlift selftest`, on the tiny shape."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.cuda.stand_ins import CountingDevice
+from tests.gpu_or_interpreter import ON_A_GPU
+from tests.servers import ROOT
+from tokenlift.cli.main import main
+from tokenlift.engine import gpu
+from tokenlift.engine.batcher import Batcher
+from tokenlift.engine.launched import Launched
+from tokenlift.selftest.profile import IDLE, time_by_kernel
+from tokenlift.selftest.speed import Speed
+from tokenlift_kernels.cuda.backend import CudaBackend
+
+
+def sections_of(file):
+    return json.loads(file.read_text())["sections"]
+
+
+def with_status(status, sections):
+    return {name for name, section in sections.items() if section["status"] == status}
+
+
+def test_it_runs_from_a_bare_checkout(tmp_path):
+    program = f"""if True:
+        import runpy, sys
+        sys.meta_path[:] = [f for f in sys.meta_path if "tokenlift" not in type(f).__module__]
+        sys.path[:0] = {[str(ROOT / "app"), str(ROOT / "kernels")]}
+        absent = "ray pydantic yaml transformers safetensors huggingface_hub psutil pynvml xformers"
+        sys.modules.update(dict.fromkeys([*absent.split(), "tokenlift_kernels._native"]))
+        runpy.run_module("tokenlift", run_name="__main__")
+    """
+    command = [sys.executable, "-c", program, "selftest", "tiny"]
+    output = subprocess.check_output(command, text=True, cwd=tmp_path)
+    assert output.endswith("Every kernel passed the check.\n")
+    sections = sections_of(*tmp_path.iterdir())
+    assert with_status("skipped", sections) == {"parity", "nvml", *["profile"] * (not ON_A_GPU)}
+    assert [(row["batch"], row["step_ms"] > 0) for row in sections["decode"]["rows"]] == [
+        (1, True),
+        (3, True),
+    ]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """With the torch kernels, which the interpreter doesn't slow. Returns the code and sections."""
+    monkeypatch.setattr(gpu, "find_device", CountingDevice)
+    monkeypatch.setattr("tokenlift.cli.selftest.attention_choices", lambda *_: [])
+    file = tmp_path / "report.json"
+    words = ["selftest", "tiny", "--kernels", "torch", "--report", str(file)]
+    return lambda *more: (main([*words, *more]), sections_of(file))
+
+
+@pytest.mark.parametrize("flags", [[], ["--dtype", "bfloat16"], ["--quantization", "int8"]])
+def test_rounding_alone_raises_no_alarm(run, flags):
+    code, sections = run(*flags)
+    assert (code, sections["parity"]["status"]) == (0, "passed")
+
+
+def forget_the_cache(monkeypatch):
+    right = Batcher._reuse_pages
+
+    def reuse_other_pages(self, sequence):
+        right(self, sequence)
+        if sequence.num_cached and sequence.row < 0:
+            self.pool.release(sequence.pages)
+            sequence.pages = [self.pool.allocate() for _ in sequence.pages]
+
+    monkeypatch.setattr(Batcher, "_reuse_pages", reuse_other_pages)
+
+
+def drop_the_masks(monkeypatch):
+    monkeypatch.setattr(Launched, "_masks", lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "case"), [(forget_the_cache, "cache hit"), (drop_the_masks, "masks")]
+)
+def test_a_fault_that_no_kernel_has_shows_against_transformers(run, monkeypatch, plant, case):
+    plant(monkeypatch)
+    code, sections = run()
+    faulty = [row["case"] for row in sections["parity"]["rows"] if row["fault"]]
+    assert code == 1 and faulty[0] == case
+
+
+def test_it_goes_on_past_a_failure(run, monkeypatch, capsys):
+    def run_out(self):
+        raise torch.OutOfMemoryError("no room")
+        yield
+
+    monkeypatch.setattr(Speed, "prefill", run_out)
+    code, sections = run()
+    assert (code, with_status("failed", sections)) == (1, {"prefill"})
+    assert "run_out" in sections["prefill"]["trace"] and sections["saturated"]["rows"]
+    assert "These sections failed: prefill." in capsys.readouterr().err
+
+
+def test_a_check_that_cannot_go_on_leaves_its_verdicts(run, monkeypatch):
+    monkeypatch.setattr(CudaBackend, "record", None)
+    code, sections = run()
+    assert (code, list(sections)) == (1, ["kernels"])
+    assert [row["place"] for row in sections["kernels"]["rows"] if row["fault"]] == ["whole_pass"]
+
+
+def test_it_overwrites_no_file(run, tmp_path, capsys):
+    (tmp_path / "report.json").write_text('{"sections": "mine"}')
+    assert run() == (1, "mine") and "Name another --report" in capsys.readouterr().err
+
+
+def test_a_kernel_that_starts_early_is_not_charged_for_its_wait():
+    spans = [(0, 10, "a"), (2, 13, "b"), (15, 16, "a"), (3, 9, "c")]
+    assert time_by_kernel(spans) == {"a": 11, "b": 3, "c": 0, IDLE: 2}
