@@ -14,6 +14,7 @@ docker:
   - --ulimit nofile=65536:65536
   - --volume /var/lib/tokenlift:/weights
   - --volume /var/lib/tokenlift-state:/state
+  head_run_options: [--env NVIDIA_VISIBLE_DEVICES=void]
   worker_run_options: [--gpus all]
 
 head_node_type: head

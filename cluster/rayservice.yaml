@@ -67,6 +67,7 @@ spec:
           - name: head
             image: tokenlift:0.1.0
             env:
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}   # or Ray could count its node's GPUs
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: tokenlift-hub, key: token, optional: true}

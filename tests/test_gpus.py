@@ -33,7 +33,7 @@ def nvml(monkeypatch):
         nvmlInit=lambda: None,
         nvmlDeviceGetCount=lambda: 2,
         nvmlDeviceGetHandleByIndex=lambda index: index,
-        nvmlDeviceGetUUID=lambda index: f"GPU-{index}",
+        nvmlDeviceGetUUID=lambda index: f"GPU-{index}abc",
         nvmlDeviceGetMemoryInfo=lambda index: SimpleNamespace(total=[80, 40][index] * GIB),
         nvmlDeviceGetCudaComputeCapability=lambda index: (8, 0),
         nvmlSystemGetCudaDriverVersion_v2=lambda: 13000,
@@ -68,12 +68,27 @@ def test_a_mig_partition_is_used_though_its_card_hides_its_memory(nvml, device_f
     assert device_for() == "cuda"
 
 
-@pytest.mark.parametrize(
-    "code", [pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED]
-)
-def test_a_machine_without_a_driver_takes_the_cpu(nvml, device_for, code):
-    nvml(nvmlInit=refuse(code))
+def test_a_machine_without_a_driver_takes_the_cpu(nvml, device_for):
+    nvml(nvmlInit=refuse(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     assert device_for() == "cpu"
+
+
+def test_a_driver_that_is_not_loaded_matters_only_beside_a_card(
+    nvml, device_for, monkeypatch, tmp_path
+):
+    def plug_in(vendor, kind):
+        (slot := tmp_path / f"{vendor}{kind}").mkdir()
+        (slot / "vendor").write_text(f"{vendor}\n")
+        (slot / "class").write_text(f"{kind}\n")
+
+    nvml(nvmlInit=refuse(pynvml.NVML_ERROR_DRIVER_NOT_LOADED))
+    monkeypatch.setattr("tokenlift.gpus._PCI_DEVICES", tmp_path)
+    plug_in("0x8086", "0x030000")
+    plug_in("0x10de", "0x060400")
+    assert device_for() == "cpu"
+    plug_in("0x10de", "0x030200")
+    with pytest.raises(SetupError, match="Driver Not Loaded"):
+        device_for()
 
 
 FAULTS = {
@@ -108,5 +123,7 @@ def test_so_is_a_broken_driver_behind_which_ray_counts_no_gpu(nvml, monkeypatch,
 
 def test_an_old_card_can_be_left_out(nvml, monkeypatch, device_for):
     nvml(**FAULTS["predates the A100"])
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    with pytest.raises(SetupError, match=r"Set CUDA_VISIBLE_DEVICES=GPU-1abc\."):
+        device_for()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-1abc")
     assert device_for() == "cuda"

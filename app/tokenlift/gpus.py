@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pynvml
 
 _LEAST_GENERATION = 8  # the A100's, which brought bfloat16
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 _DRIVER_FOR_CUDA = {12: 525, 13: 580}
 
 
@@ -20,9 +21,14 @@ class Gpus(NamedTuple):
 
 
 class _Card(NamedTuple):
-    names: set[str]  # as CUDA_VISIBLE_DEVICES may give it
+    number: int
+    uuid: str
     generation: int
     num_bytes: int | None
+
+    def is_named(self, name: str) -> bool:
+        """In CUDA_VISIBLE_DEVICES, which takes the start of a UUID too."""
+        return name == str(self.number) or (name.startswith("GPU-") and self.uuid.startswith(name))
 
 
 def find_gpus() -> Gpus:
@@ -38,13 +44,25 @@ def find_gpus() -> Gpus:
         if not (cards := _cards()):
             return Gpus()
         driver_cuda = pynvml.nvmlSystemGetCudaDriverVersion_v2() // 1000
-    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+    except pynvml.NVMLError_LibraryNotFound:
         return Gpus()
     except pynvml.NVMLError as error:
+        # An image for GPUs has the library on machines without one too.
+        if isinstance(error, pynvml.NVMLError_DriverNotLoaded) and not _has_a_card():
+            return Gpus()
         return Gpus(num_usable(1), fault=f"NVIDIA's driver answers '{error}'. Try nvidia-smi")
-    cards = [card for card in cards if visible & card.names] or cards
+    cards = [card for card in cards if any(map(card.is_named, visible))] or cards
     sizes = [card.num_bytes for card in cards if card.num_bytes]
     return Gpus(num_usable(len(cards)), min(sizes, default=None), _fault(cards, driver_cuda))
+
+
+def _has_a_card() -> bool:
+    """A display controller of NVIDIA's on the PCI bus, with or without a driver."""
+    return any(
+        vendor.read_text().strip() == "0x10de"
+        and vendor.with_name("class").read_text()[:4] == "0x03"
+        for vendor in _PCI_DEVICES.glob("*/vendor")
+    )
 
 
 def _cards() -> list[_Card]:
@@ -57,8 +75,7 @@ def _cards() -> list[_Card]:
             with contextlib.suppress(pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotSupported):
                 num_bytes = pynvml.nvmlDeviceGetMemoryInfo(device).total
             generation, _ = pynvml.nvmlDeviceGetCudaComputeCapability(device)
-            names = {str(index), pynvml.nvmlDeviceGetUUID(device)}
-            cards.append(_Card(names, generation, num_bytes))
+            cards.append(_Card(index, pynvml.nvmlDeviceGetUUID(device), generation, num_bytes))
         except pynvml.NVMLError as error:
             failure = error
     if failure and not cards:
@@ -67,8 +84,11 @@ def _cards() -> list[_Card]:
 
 
 def _fault(cards: list[_Card], driver_cuda: int) -> str | None:
-    if any(card.generation < _LEAST_GENERATION for card in cards):
-        return "a GPU predates the A100. Leave it out of CUDA_VISIBLE_DEVICES"
+    recent = [card.uuid for card in cards if card.generation >= _LEAST_GENERATION]
+    if not recent:
+        return "it predates the A100"
+    if len(recent) < len(cards):  # by UUID, since CUDA and NVML number unlike cards differently
+        return f"one predates the A100. Set CUDA_VISIBLE_DEVICES={','.join(recent)}"
     if not (torch_cuda := _cuda_of_torch()):
         return "torch was built without CUDA. Install a CUDA build"
     if driver_cuda < torch_cuda:  # within one major version, any driver will do
