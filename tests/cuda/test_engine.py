@@ -154,6 +154,12 @@ def test_xformers_decodes_and_checks_drafts_in_graphs(plan, device, expected, mo
     assert choice.uses_graphs and results[1].num_accepted > 0
 
 
+def test_when_xformers_fails_triton_decodes(plan, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenlift_kernels.cuda.splitk", None)
+    (choice,) = backend_for(plan(gpu_kernels="xformers"))._choices.values()
+    assert isinstance(choice.kernels.decode_attention, attention.TritonAttention)
+
+
 def plant(monkeypatch, owner, name, spoil):
     right = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **named: spoil(right, *args, **named))

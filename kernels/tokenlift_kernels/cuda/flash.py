@@ -46,7 +46,9 @@ class FlashAttention:
             if count >= LEAST_TOKENS:
                 length = start + count
                 pages = step.state.device_pages[row, : -(-length // PAGE_SIZE)]
-                mask = causal_lower_right(count, length)
+                # Given its sizes at once, a mask also allocates a tensor of them on the host.
+                mask = causal_lower_right(0, 0)
+                mask.seq_len_q, mask.seq_len_kv = count, length
                 long_chunks.append(_LongChunk(slice(first, first + count), pages, length, mask))
             first += count
         return partial(_attend, self._in_graphs.prepare(step), long_chunks)

@@ -39,7 +39,7 @@ def places(shape: Shape) -> list[str]:
 
 
 def candidates(place: str, preference: str, shape: Shape, dtype: torch.dtype) -> dict[str, Maker]:
-    """For a field of Kernels, by source: flash, triton, xformers or torch, from `preference` on."""
+    """For a field of Kernels, by source: flash, triton, xformers or torch, as `preference` has it."""
 
     def module(name: str) -> Any:
         return import_module(f"{__package__}.{name}")
@@ -60,6 +60,6 @@ def candidates(place: str, preference: str, shape: Shape, dtype: torch.dtype) ->
         found["triton"] = own
         # xformers' op compiles for each size that is no graph's.
         if place == "decode_attention" and is_plain and not shape.is_eager:
-            found = {} if preference == "xformers" else found
-            found["xformers"] = lambda _: module("splitk").XformersAttention()
+            other: dict[str, Maker] = {"xformers": lambda _: module("splitk").XformersAttention()}
+            found = other | found if preference == "xformers" else found | other
     return {**found, "torch": lambda _: getattr(Kernels(), place)}

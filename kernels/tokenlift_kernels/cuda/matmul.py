@@ -19,7 +19,7 @@ _MOST_ROWS = 256
 _WIDENED_WEIGHTS = 1 << 27  # at once, which bounds that memory
 _MOST_SPLITS, _LEAST_SPLIT_GROUPS = 8, 4
 _GROUP = tl.constexpr(GROUP_INPUTS)
-_OUTPUTS, _SUMMED_AT_ONCE, _GROUPS_AT_ONCE = tl.constexpr(64), tl.constexpr(512), tl.constexpr(16)
+_OUTPUTS, _SUMMED_AT_ONCE = tl.constexpr(64), tl.constexpr(512)
 
 
 class Grid(NamedTuple):
@@ -79,8 +79,8 @@ def _widen_and_multiply(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor 
     for first in range(0, len(values), count):
         own = slice(first, first + count)
         wide = torch.empty_like(values[own], dtype=x.dtype)
-        _widen[len(wide), triton.cdiv(scales.shape[1], _GROUPS_AT_ONCE.value)](
-            wide, values[own], scales[own], num_inputs
+        _widen[scales.shape[1], triton.cdiv(len(wide), _OUTPUTS.value)](
+            wide, values[own], scales[own], len(wide), num_inputs
         )
         parts.append(functional.linear(x, wide, None if bias is None else bias[own]))
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
@@ -186,11 +186,17 @@ def _sum_parts(
 
 
 @triton.jit
-def _widen(out: tl.tensor, values: tl.tensor, scales: tl.tensor, num_inputs: tl.tensor) -> None:
-    output, num_groups = tl.program_id(0).to(tl.int64), tl.cdiv(num_inputs, _GROUP)
-    groups = tl.program_id(1) * _GROUPS_AT_ONCE + tl.arange(0, _GROUPS_AT_ONCE)[:, None]
-    inputs = groups * _GROUP + tl.arange(0, _GROUP)[None, :]
-    scale = tl.load(scales + output * num_groups + groups, groups < num_groups, other=0.0)
-    own, is_there = output * num_inputs + inputs, inputs < num_inputs
+def _widen(
+    out: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    num_outputs: tl.tensor,
+    num_inputs: tl.tensor,
+) -> None:
+    group, num_groups = tl.program_id(0), tl.num_programs(0)
+    outputs = tl.program_id(1) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None]
+    inputs = group * _GROUP + tl.arange(0, _GROUP)[None, :]
+    scale = tl.load(scales + outputs * num_groups + group, outputs < num_outputs, other=0.0)
+    own, is_there = outputs * num_inputs + inputs, (outputs < num_outputs) & (inputs < num_inputs)
     wide = tl.load(values + own, is_there, other=0).to(tl.float32) * scale
     tl.store(out + own, wide.to(out.dtype.element_ty), is_there)
