@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests import tiny
-from tests.cuda.stand_ins import CountingDevice
+from tests.cuda.stand_ins import CountingDevice, without_a_gpu
 from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tokenlift.config import parse_settings
@@ -72,6 +72,8 @@ def test_int8_gives_what_the_reference_makes_of_the_same_rounded_weights(
     assert found == pytest.approx(expected, abs=1e-3)
 
 
+@without_a_gpu
 def test_two_shards_match(sharded, tmp_path):
+    """Over gloo. Only Ray gives each shard the GPU of its own that NCCL needs."""
     with sharded(plan_of(tmp_path, "gpt2", 2, strict_kernels=True)) as engine:
         assert_matches(engine, tmp_path)

@@ -4,10 +4,11 @@ import json
 import subprocess
 import sys
 
+import pynvml
 import pytest
 import torch
 
-from tests.cuda.stand_ins import CountingDevice
+from tests.cuda.stand_ins import CountingDevice, without_a_gpu
 from tests.gpu_or_interpreter import ON_A_GPU
 from tests.servers import ROOT
 from tokenlift.cli.main import main
@@ -106,6 +107,22 @@ def test_a_check_that_cannot_go_on_leaves_its_verdicts(run, monkeypatch):
     code, sections = run()
     assert (code, list(sections)) == (1, ["kernels"])
     assert [row["place"] for row in sections["kernels"]["rows"] if row["fault"]] == ["whole_pass"]
+
+
+@without_a_gpu
+def test_the_sections_that_need_a_gpu_run_on_its_stand_ins(run, monkeypatch):
+    def refuse(uuid):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    def count_steps(name, steps):
+        return [{"load": name, "steps": len(list(steps))}]
+
+    monkeypatch.setattr(CountingDevice, "uuid", "MIG-0")
+    monkeypatch.setattr("tokenlift.selftest.speed.nvml_device", refuse)
+    monkeypatch.setattr("tokenlift.selftest.speed.profile", count_steps)
+    code, sections = run()
+    assert (code, with_status("skipped", sections)) == (0, {"nvml"})
+    assert [row["steps"] > 0 for row in sections["profile"]["rows"]] == [True] * 4
 
 
 def test_it_overwrites_no_file(run, tmp_path, capsys):

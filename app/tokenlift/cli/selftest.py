@@ -59,14 +59,12 @@ def selftest(
         title = "Logprobs, against transformers in fp32"
         results.run("parity", title, parity(plan, backend, num_output=3 if is_tiny else 48))
         _time(results, plan, backend, device, sizes)
-        choices = attention_choices(
-            device,
-            backend.dtype,
-            shape_of(spec, spec.vocab_size),
-            sizes.batches[len(sizes.batches) // 2],
-            sizes.prompts[0],
-        )
+        # After the timings: a kernel that a server would never load may leave CUDA unusable.
+        batch, widths = sizes.batches[len(sizes.batches) // 2], shape_of(spec, spec.vocab_size)
+        choices = attention_choices(device, backend.dtype, widths, batch, sizes.prompts[0])
         results.run("attention", "Each choice of attention, in one layer", choices)
+        # Last, because the profiler's hooks stay, and slow every later launch.
+        results.run("profile", "The GPU's time, by kernel", Speed(plan, backend, sizes).profiles())
 
     print(f"\nThe report is in {file}.")
     if failed := results.names("failed"):
@@ -109,7 +107,6 @@ def _time(
         results.run("decode", "Decoding, with top_p 0.95 and no drafts", speed.decode(roofline))
         results.run("prefill", "One prompt", speed.prefill())
         results.run("saturated", "Requests of mixed lengths, all at once", speed.saturated())
-        results.run("profile", "The GPU's time, by kernel", speed.profiles())
         results.run("nvml", "NVML's readings", speed.nvml())
         speed = Speed(replace(plan, max_drafts=8), backend, sizes)
         release()

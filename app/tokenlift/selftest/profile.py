@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import profiler
 
-from tokenlift.selftest.report import Row
+from tokenlift.selftest.report import Row, Skipped
 
 _NUM_LISTED, _NAME_WIDTH = 8, 48
 IDLE = "(idle)"
@@ -16,11 +16,14 @@ def profile(name: str, steps: Iterable[object]) -> Iterator[Row]:
     with profiler.profile(activities=[profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
         num_steps = sum(1 for _ in steps)
         torch.cuda.synchronize()
-    times_us = time_by_kernel(
+    spans = [
         (event.time_range.start, event.time_range.end, event.name[:_NAME_WIDTH])
         for event in trace.events()
         if event.device_type == profiler.DeviceType.CUDA
-    )
+    ]
+    if not spans:
+        raise Skipped("torch's profiler may not trace this GPU")
+    times_us = time_by_kernel(spans)
     total_us = sum(times_us.values())
     longest = sorted(times_us.keys() - {IDLE}, key=times_us.__getitem__, reverse=True)
     for kernel in [*longest[:_NUM_LISTED], IDLE]:

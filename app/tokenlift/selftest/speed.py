@@ -1,6 +1,7 @@
 """Times the engine on random weights, by the host's clock."""
 
 import contextlib
+import importlib.util
 import itertools
 import math
 import random
@@ -81,17 +82,23 @@ class Speed:
         longest = self._fresh(self._sizes.prompts[-1], 1)
         yield from profile("prefill", self._driver.steps([longest]))
         with contextlib.closing(self._driver.steps(self._mixed())) as steps:
-            list(itertools.islice(steps, 200))
+            list(itertools.islice(steps, self._sizes.num_mixed // 5))  # until the batch is mixed
             yield from profile("saturated", itertools.islice(steps, 32))
 
     def nvml(self) -> Iterator[Row]:
         """What the breaker reads."""
         if not self._backend.gpu_uuid:
             raise Skipped("there is no GPU")
+        if not importlib.util.find_spec("pynvml"):
+            raise Skipped("nvidia-ml-py is not installed")
+        import pynvml
+
         try:
-            nvml, gpu = nvml_device(self._backend.gpu_uuid)
-        except ImportError:
-            raise Skipped("nvidia-ml-py is not installed") from None
+            yield from self._readings(*nvml_device(self._backend.gpu_uuid))
+        except pynvml.NVMLError as error:  # as on a MIG partition
+            raise Skipped(f"NVML answers '{error}'") from None
+
+    def _readings(self, nvml: Any, gpu: object) -> Iterator[Row]:
         loads = {
             "one request": [self._fresh(8, self._plan.max_context - 8)],
             "saturated": self._mixed(),
