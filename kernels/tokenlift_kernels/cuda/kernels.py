@@ -39,7 +39,7 @@ def places(shape: Shape) -> list[str]:
 
 
 def candidates(place: str, preference: str, shape: Shape, dtype: torch.dtype) -> dict[str, Maker]:
-    """For a field of Kernels, by source: flash, triton, xformers or torch, as `preference` has it."""
+    """For a field of Kernels, by source (flash, triton, xformers, torch), in order of trial."""
 
     def module(name: str) -> Any:
         return import_module(f"{__package__}.{name}")
