@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from tests.cuda.stand_ins import DTYPES, CountingDevice
 from tests.gpu_or_interpreter import ON_A_GPU
-from tokenlift_kernels.cuda import flash, matmul, plain
+from tokenlift_kernels.cuda import flash, fused, matmul, plain
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
-from tokenlift_kernels.cuda.bench import Mismatch
+from tokenlift_kernels.cuda.bench import Bench, Mismatch
 from tokenlift_kernels.cuda.check import check
 from tokenlift_kernels.cuda.kernels import Kernels, candidates
 from tokenlift_kernels.cuda.pass_trial import PassTrial
@@ -24,7 +24,7 @@ from tokenlift_kernels.cuda.step import PAGE_SIZE, Size, new_step
 from tokenlift_kernels.cuda.tiles import Tiling
 from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
-from tokenlift_kernels.reference import ReferenceOps
+from tokenlift_kernels.reference import ReferenceOps, activate
 
 # Query heads, heads of keys and values, and their size.
 HEADS = [(4, 1, 128), (2, 2, 64), (14, 2, 80), (3, 1, 256), (20, 1, 16)]
@@ -44,6 +44,14 @@ class TestTritonMatchesTheReference:
     @pytest.mark.parametrize("size", [16, 1000, 4096])
     def test_row_by_row(self, size, dtype):
         try_out("add_and_norm", "triton", Shape(size, size, 0, 1, 1, 16), dtype)
+
+    @pytest.mark.parametrize(("gated", "gelu"), [(True, False), (True, True), (False, True)])
+    @pytest.mark.parametrize("size", [16, 1000, 4096])
+    def test_in_the_activation(self, size, gated, gelu, dtype):
+        bench = Bench(CountingDevice(), dtype, None)
+        x = bench._random(5, (1 + gated) * size, scale=4)
+        found = fused.activate(bench._there(x), gated, gelu)
+        bench._compare("the output", found, activate(x, gated, gelu))
 
     @pytest.mark.parametrize("is_int8", [False, True])
     @pytest.mark.parametrize("is_gated", [False, True])

@@ -92,7 +92,7 @@ class Trials(Bench):
                 weights, scales = quantize(weights)
             bias = random(num_outputs) if has_bias else None
             matrix = Matrix(weights, gated, gelu, bias, self._dtype, scales)
-            x = random(_LINEAR_ROWS[-1], num_inputs)
+            x = 4 * random(_LINEAR_ROWS[-1], num_inputs)  # so the activation's tails are tried
             expected = _in_fp32(x, matrix).cpu()
             for count in _LINEAR_ROWS:
                 self._compare("the output", kernels.linear(x[:count], matrix), expected[:count])
