@@ -8,6 +8,7 @@ import torch
 
 from tokenlift.engine.roofline import best_s
 from tokenlift.selftest.report import Row
+from tokenlift_kernels.cuda.check import fault_of
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.kernels import Kernels, candidates
 from tokenlift_kernels.cuda.state import DeviceState
@@ -35,7 +36,7 @@ def attention_choices(
                 getattr(Trials(device, dtype, shape), place)(Kernels(**{place: attention}))
                 row["ms"] = 1000 * _time_s(device, dtype, shape, attention, spans)
             except Exception as error:  # a compiler, a driver and an import each raise their own
-                row["fault"] = f"{type(error).__name__}: {str(error).strip()[-600:]}"
+                row["fault"] = fault_of(error)
             yield row
 
 

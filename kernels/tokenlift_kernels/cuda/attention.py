@@ -69,12 +69,13 @@ class TritonAttention:
             num_shares = -(-num_waves * device.num_processors // shape.num_kv_heads)
             return tile, Tiling(tile.num_rows // group, num_shares, least, most)
 
-        self._cuts = [cut(False, 8, 1, math.inf)]
         if is_wide:
             self._cuts = [
                 cut(False, 8, 1, MAX_SHORT_TOKENS),
                 cut(True, 2, MAX_SHORT_TOKENS + 1, most_tokens),
             ]
+        else:
+            self._cuts = [cut(False, 8, 1, math.inf)]
 
     def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
         return [one for _, tiling in self._cuts for one in tiling.tables(chunks, graph_tokens)]

@@ -31,6 +31,11 @@ class Unusable(Exception):
     """No kernel can take the place of one that has failed."""
 
 
+def fault_of(error: Exception) -> str:
+    """A compiler's message can fill pages, and ends with its cause."""
+    return f"{type(error).__name__}: {str(error).strip()[-600:]}"
+
+
 def check(
     device: Device,
     dtype: torch.dtype,
@@ -78,7 +83,7 @@ def _first_to_pass(
         except Exception as error:  # a compiler, a driver and an import each raise their own
             if is_out_of_memory(error):
                 raise
-            verdict = Verdict(place, source, f"{type(error).__name__}: {str(error).strip()[-600:]}")
+            verdict = Verdict(place, source, fault_of(error))
         else:
             tell(Verdict(place, source, None))
             return passed
