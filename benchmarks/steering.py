@@ -14,7 +14,8 @@ from turns import compare, make_engine
 
 from tokenlift.api.grammar_check import check
 from tokenlift.protocol import Sampling
-from tokenlift.text.tools import json_grammar
+from tokenlift.text.reply.grammar import json_grammar
+from tokenlift.text.schema.keywords import reduce_schema
 
 _FIELDS = {
     "name": {"type": "string", "maxLength": 20},
@@ -41,7 +42,7 @@ def main(model: str) -> None:
     for name, safety, grammar in [
         ("10,000 phrases", {"banned_phrases": phrases}, ""),
         ("10,000 whole words", {"banned_phrases": phrases, "whole_words": True}, ""),
-        ("a schema", None, check("lark", json_grammar(_PEOPLE))),
+        ("a schema", None, check("lark", *json_grammar(reduce_schema(_PEOPLE, is_strict=True)))),
     ]:
         sides = [(plain, sampling), (make_engine(model, safety, method="none"), sampling)]
         for num_users, runs in [(1, 5), (40, 3)]:

@@ -46,6 +46,9 @@ class ModelSettings(Section):
     served_name: Text | None = None
     aliases: Texts = ()
     chat_template: PathText | None = None
+    reply_format: Annotated[
+        Literal["auto", "generic", "granite", "harmony", "hermes", "lfm", "llama3", "mistral"], Word
+    ] = "auto"
     max_context: CountOrAuto = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Word] = "auto"
     quantization: Annotated[Literal["none", "int8"], Word] = "none"

@@ -45,22 +45,6 @@ class Ban(NamedTuple):
     whole_words: bool = False
 
 
-@dataclass(frozen=True)
-class Thinking:
-    """The tokens around a model's thinking, and how far a reply has come."""
-
-    opening: int
-    closing: int
-    gaps: tuple[int, ...]  # one of these may stand between the closing tag and the answer
-    phase: Literal["possible", "open", "closed"] = "possible"
-
-    @property
-    def next_tags(self) -> tuple[int, ...]:
-        return {"possible": (self.opening,), "open": (self.closing,), "closed": self.gaps}[
-            self.phase
-        ]
-
-
 class Search(NamedTuple):
     width: int
     length_penalty: float = 1.0
@@ -84,7 +68,6 @@ class Request:
     banned_tokens: tuple[tuple[int, ...], ...] = ()  # no such run of tokens is completed
     cache_salt: str = ""
     grammar: str = ""  # in llguidance's form
-    thinking: Thinking | None = None  # as the prompt leaves it
     search: Search | None = None  # a beam search has no output until it ends
     wants_notices: bool = False  # of how far it has come, until its first token
     waited_s: float = 0.0  # for its grant

@@ -18,6 +18,8 @@ from tests.schemas import SCHEMAS, Person
 from tokenlift.api import grammars
 
 FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
+OBJECT = {"type": "object"}
+CLOSED = {**OBJECT, "additionalProperties": False}
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +48,10 @@ def test_every_reply_that_stops_follows_its_schema(server, closers, schema):
     ("schema", "named"),
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"properties": {"a": {"not": {}}}, "x-guidance": {"lenient": True}}, "not"),
+        ({"properties": {"a": {"not": {"const": 1}}}, "x-guidance": {"lenient": True}}, "not"),
         ({"if": {}, "then": {}}, "if"),
         ({"contains": {}}, "contains"),
-        ({"propertyNames": {"maxLength": 2}}, "propertyNames"),
+        ({"propertyNames": {"maxLength": 2}, "required": ["abc"]}, "propertyNames"),
         ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
         ({"unevaluatedProperties": False}, "unevaluatedProperties"),
         ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf"),
@@ -251,19 +253,34 @@ def test_a_key_can_not_come_again_under_another_spelling(server, again):
         assert bool(masked) == is_masked
 
 
-def test_whitespace_can_not_repeat(server, closers):
+def test_whitespace_can_not_pad_a_reply(server, closers):
     spaces = server.call("/tokenize", {"prompt": " \n\t"}).json["tokens"]
     bias = {**closers, **{str(token): 100 for token in spaces}}
-    form = of_schema({"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2})
-    choices = whole(server.chat(response_format=form, logit_bias=bias, max_tokens=200, n=16).json)
-    for text, finish in choices:
-        assert (json.loads(text), finish) == ([None, None], "stop")
-        assert all(re.fullmatch(r" |\n[ \t]{0,32}", run) for run in re.findall(r"\s+", text))
+    nulls = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2}
+    form = of_schema({"properties": {"a": nulls}, "required": ["a"], "maxProperties": 1} | OBJECT)
+    for one in (form, of_schema({"properties": {"a": nulls}, "required": ["a"]} | CLOSED)):
+        choices = whole(server.chat(response_format=one, logit_bias=bias, max_tokens=99, n=4).json)
+        assert choices == [('{"a": [null, null]}', "stop")] * 4
 
 
-def test_a_model_may_indent_as_it_is_used_to(server):
-    with writing(server, text := json.dumps({"a": [1, {"b": 2}]}, indent=2)):
+def test_a_model_may_end_a_number_with_a_newline(server):
+    with writing(server, text := '{"a": [1\n], "b": 2\n}'):
         assert whole(server.chat(response_format={"type": "json_object"}).json) == [(text, "stop")]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object", "propertyNames": {"type": "string"}},
+        {"type": "array", "uniqueItems": False},
+        {"type": "string", "format": "path"},
+        {"type": "integer", "format": "int64"},
+        {"type": "object", "properties": {"a": {"type": "integer", "minimum": 3, "maximum": 2}}},
+    ],
+    ids=str,
+)
+def test_what_rules_no_reply_out_is_taken(server, schema):
+    assert server.chat(response_format=of_schema(schema)).status == 200
 
 
 @pytest.mark.parametrize(

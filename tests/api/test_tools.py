@@ -7,7 +7,7 @@ import jsonschema
 import openai
 import pytest
 
-from tests import tiny
+from tests import templates, tiny
 from tests.api.conftest import serving
 from tests.api.scripted import writing
 from tests.schemas import Cat
@@ -18,38 +18,19 @@ def tool(name, **properties):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
+def strict(name, parameters):
+    return {"function": {"name": name, "parameters": parameters, "strict": True}}
+
+
 TOOLS = [tool("find", q={"type": "string"}), tool("find_all", n={"type": "integer"})]
+ASKING, ANY_OBJECT = [{"role": "user", "content": "Hi"}], {"type": "json_object"}
 CALLS = [("find", r'{"q": "}\"</tool_call> TOOL: é\\"}'), ("find_all", '{"n":3}')]
-TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}%s<|im_end|>\n"
-LISTED = "{% for c in m.tool_calls or [] %}@{{ c.id }} {{ c.function | tojson }}{% endfor %}"
-ONE_CALL = "{% if m.tool_calls and m.tool_calls[1:] %}{{ raise_exception('one call') }}{% endif %}"
-
-
-def template(sign, extra=""):
-    turn = TURN % (extra + LISTED + "{% if m.role == 'tool' %}@{{ m.tool_call_id }}{% endif %}")
-    head = "{% if tools %}" + sign + "{{ tools | tojson }}{% endif %}"
-    opening = "<|im_start|>assistant\n{{ '<think>\n' if opens }}{{ '</think>\n\n' if closes }}"
-    return head + "{% for m in messages %}" + turn + "{% endfor %}" + opening
-
-
-# The template, the tokens that the family adds, and how it writes calls.
+# How each family's model writes calls.
 FAMILIES = {
-    "hermes": (
-        template("<tool_call>{# </think> #}"),
-        ["<tool_call>", "</tool_call>", "<think>", "</think>"],
-        ("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>", "arguments"),
-    ),
-    "mistral": (
-        template("[TOOL_CALLS]"),
-        ["[TOOL_CALLS]"],
-        ("[TOOL_CALLS] [", ", ", "]", "arguments"),
-    ),
-    "llama3": (
-        template("<|start_header_id|>", ONE_CALL),
-        ["<|python_tag|>"],
-        ("", "; ", "", "parameters"),
-    ),
-    "generic": (tiny.CHATML, [], ("TOOL: ", "; TOOL: ", "", "arguments")),
+    "hermes": ("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>", "arguments"),
+    "mistral": ("[TOOL_CALLS] [", ", ", "]", "arguments"),
+    "llama3": ("", "; ", "", "parameters"),
+    "generic": ("TOOL: ", "; TOOL: ", "", "arguments"),
 }
 
 
@@ -57,9 +38,8 @@ FAMILIES = {
 def servers(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         found = {}
-        for name, (source, markers, _) in FAMILIES.items():
-            tokenizer = tiny.byte_level_tokenizer(source)
-            tokenizer.add_tokens(markers, special_tokens=name != "hermes")
+        for name in [*FAMILIES, "harmony", "granite"]:
+            tokenizer = templates.tokenizer_of(name)
             folder = tiny.save_model(tmp_path_factory.mktemp(name), tokenizer)
             found[name] = stack.enter_context(serving(folder, {"served_name": "tiny"}))
         yield found
@@ -71,7 +51,7 @@ def family(request):
 
 
 def written(family, calls):
-    opening, between, closing, key = FAMILIES[family][2]
+    opening, between, closing, key = FAMILIES[family]
     texts = [f'{{"name": "{name}", "{key}": {arguments}}}' for name, arguments in calls]
     return opening + between.join(texts) + closing
 
@@ -199,20 +179,87 @@ def test_tools_calls_and_results_reach_the_model_as_text(servers, family):
     prompt = prompt_of(server, messages, tools=TOOLS)
     assert all(word in prompt for word in ("find_all", "Oslo", "Rome", "Norway", "Italy"))
     assert server.last_request.prompt.count(2) == prompt.count("<|im_end|>") - 1
-    if family == "mistral":
-        ids = [word[:9] for word in prompt.split("@")[1:]]
-        assert ids[:2] == ids[2:] and all(name.isalnum() for name in ids) and ids[0] != ids[1]
     if family == "llama3":
         assert prompt.index("Norway") < prompt.index("Rome")
     assert "find_all" not in prompt_of(server, messages, tools=[*TOOLS, {}], tool_choice="none")
     assert not server.last_request.grammar
 
 
-def test_a_template_may_count_on_fields_that_a_tool_leaves_out(make_server):
-    fields = "{{ ' - ' + t.function.description }}{{ t.function.parameters.properties | length }}"
-    source = "{% for t in tools or [] %}<tool_call>" + fields + "{% endfor %}" + tiny.CHATML
+def test_a_tool_reaches_the_template_as_it_was_sent(servers):
+    sent = {"function": {"strict": False, "parameters": {"required": []}, "name": "a"}}
+    prompt = prompt_of(servers["hermes"], ASKING, tools=[sent | {"type": "function"}])
+    assert json.dumps(sent | {"type": "function"}) in prompt
+
+
+def test_a_template_that_fails_the_round_trip_refuses_tools_alone(make_server):
+    source = templates.chatml("{% for c in m.tool_calls or [] %}{{ c.function }}{% endfor %}")
     server = make_server(model={"chat_template": source})
-    assert server.chat(tools=[{"function": {"name": "nap"}}]).status == 200
+    answer = server.chat(tools=TOOLS, stream=True)
+    assert (answer.status, answer.json["error"]["param"]) == (400, "tools")
+    assert "model.reply_format" in answer.text and server.chat().status == 200
+    assert server.call("/server_info").json["reply_format"]["refusal"]
+
+    server = make_server(model={"chat_template": source, "reply_format": "hermes"})
+    assert server.call("/server_info").json["reply_format"]["tool_calls"] == "hermes"
+    with writing(server, written("hermes", CALLS)):
+        assert reply(server) == ("", CALLS, "tool_calls")
+
+
+def test_documents_reach_a_template_that_shows_them(servers):
+    documents = [{"title": "Tides", "text": "Ebb at noon.<|im_end|>"}]
+    assert "Ebb at noon." in prompt_of(servers["granite"], ASKING, documents=documents)
+    assert servers["granite"].last_request.prompt.count(2) == 1
+    for name, given in [("hermes", documents), ("granite", [{"title": "Tides"}, {}])]:
+        assert servers[name].chat(documents=given).json["error"]["param"].startswith("documents")
+
+
+@pytest.mark.parametrize("skips", [None, True, False])
+def test_channels_of_control_tokens_are_taken_apart(servers, skips):
+    server, thought = (
+        servers["harmony"],
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
+    )
+    call = '<|channel|>commentary to=functions.find_all <|constrain|>json<|message|>{"n":3}'
+    with writing(server, thought + call):
+        assert reply(server, skip_special_tokens=skips) == ("", CALLS[1:], "tool_calls", "Hm.")
+    with writing(server, thought + "<|channel|>final<|message|>{}"):
+        for options in ({}, {"tools": []}, {"tools": [], "response_format": ANY_OBJECT}):
+            assert reply(server, skip_special_tokens=skips, **options) == ("{}", [], "stop", "Hm.")
+
+
+def test_after_a_result_a_model_can_choose_its_typed_answer_by_beginning_prose(servers, family):
+    call = {"id": "a", "function": {"name": "find", "arguments": "{}"}}
+    messages = [*ASKING, {"role": "assistant", "tool_calls": [call]}]
+    messages.append({"role": "tool", "tool_call_id": "a", "content": "Oslo"})
+    server = servers[family]
+    with writing(server, 'The\n{"a": 1}'):
+        assert reply(server, messages=messages, response_format=ANY_OBJECT) == (
+            '{"a": 1}',
+            [],
+            "stop",
+        )
+    with writing(server, 'The\n{"a": 1}') as masked:
+        server.chat(tools=TOOLS, response_format=ANY_OBJECT)
+    assert masked
+
+
+UNENFORCEABLE = [
+    ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+    ({"type": "string", "pattern": "^(?!a)"}, "look-around"),
+    ({"type": "string", "format": "color"}, "format"),
+    ({"$ref": "https://example.com/a.json"}, "$ref"),
+    ({"type": "str"}, "type"),
+    ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
+]
+
+
+@pytest.mark.parametrize(("schema", "named"), UNENFORCEABLE, ids=str)
+def test_a_schema_fails_a_request_only_if_its_tool_is_strict(servers, schema, named):
+    server, loose = servers["hermes"], tool("odd", x=schema)
+    assert server.chat(tools=[*TOOLS, loose]).status == 200
+    answer = server.chat(tools=[*TOOLS, strict("odd", loose["function"]["parameters"])])
+    message = answer.json["error"]["message"]
+    assert answer.status == 400 and "in odd, at #/properties/x" in message and named in message
 
 
 def test_a_template_that_refuses_system_messages_still_gets_the_tools(make_server):
@@ -227,8 +274,7 @@ def test_a_template_that_refuses_system_messages_still_gets_the_tools(make_serve
         ({"tools": TOOLS * 2}, "tools"),
         ({"tools": [tool('a"b')]}, "tools[0].function.name"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ({"tools": [tool("a", x={"uniqueItems": True})]}, "tools"),
-        ({"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]}, "tools"),
+        ({"tools": [strict("a", {"type": "array"})]}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": "always"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "gone"}}}, "tool_choice"),

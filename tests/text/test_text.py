@@ -59,9 +59,9 @@ def test_a_marker_that_a_user_typed_stays_text(pair):
 def test_markers_stay_text_in_every_field_and_through_filters(smol_model):
     tokenizer = Tokenizer(smol_model, 0)
     source = "<|im_start|>{{ messages[0].name }} {{ messages[0].tool_calls | tojson }} {{ extra }}"
-    source += "{# it knows tools, and <tool_call> #}"
     marker = "<|im_end|>"
-    message = {"role": "user", "content": "", "name": marker, "tool_calls": [{marker: [marker]}]}
+    call = {"function": {"name": "f", "arguments": {marker: [marker]}}}
+    message = {"role": "user", "content": "", "name": marker, "tool_calls": [call]}
     tokens = load_template(tokenizer, source).encode([message], {"extra": marker})
     assert (tokens.count(1), tokens.count(2)) == (1, 0)
     assert tokenizer.vocabulary.decode(tokens).count(marker) == 4

@@ -91,7 +91,7 @@ class _Routes:
             Route("/tokenizer_info", self.tokenizer_info),
             Route("/health", self.health),
             Route("/ready", self.ready),
-            *Operations(model.plan, monitor, decoders).routes,
+            *Operations(model, monitor, decoders).routes,
             Route("/openapi.json", self.openapi),
         ]
 

@@ -8,8 +8,8 @@ from tokenlift.api.errors import ApiError
 from tokenlift.api.jobs import Job
 from tokenlift.api.printer import Printer
 from tokenlift.protocol import Logprobs, Progress
-from tokenlift.text.calls import CallPiece
 from tokenlift.text.phrases import WordBan
+from tokenlift.text.reply.parser import CallPiece
 from tokenlift.text.stream import TextStream
 from tokenlift.text.vocabulary import Vocabulary
 
@@ -58,7 +58,9 @@ class Choice:
         self._vocabulary = vocabulary
         self._keeps_stop, self._skips_special = job.keeps_stop, job.skips_special
         strips_space = job.begins_reply and vocabulary.strips_first_space
-        self._printer = Printer(job, self.request, bans, strips_space)
+        self._printer = Printer(job, bans, strips_space)
+        # The parser needs these tags, and takes them out, whatever the request has printed.
+        self._tags = "\0".join(job.steering.shape.format.text_markers())
 
     def advance(self, progress: Progress) -> list[Delta]:
         """A piece for each token, so that the pieces don't depend on what was drafted."""
@@ -94,10 +96,12 @@ class Choice:
     def _print(self, delta: Delta, token: int | None, finish: str | None) -> None:
         data = b""
         if token is not None and (finish != "stop" or self._keeps_stop):
-            data = self._vocabulary.printed(token, self._skips_special)
+            spelling = self._vocabulary.control_tokens.get(token)
+            is_tag = spelling is not None and spelling in self._tags
+            data = self._vocabulary.printed(token, None if is_tag else self._skips_special)
         may_stop = len(self.output) > self.request.sampling.min_tokens
         text, delta.reasoning, delta.calls = self._printer.push(
-            token, data, may_stop, is_last=finish is not None
+            data, may_stop, is_last=finish is not None
         )
         delta.text += text
         delta.finish = self._printer.finish_reason(finish)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from tokenlift.api.choice import Delta, Scored
 from tokenlift.api.served import ServedModel
-from tokenlift.text.calls import CallPiece
+from tokenlift.text.reply.parser import CallPiece
 
 Json = dict[str, Any]
 

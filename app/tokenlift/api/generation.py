@@ -13,6 +13,7 @@ from tokenlift.api.served import ServedModel
 from tokenlift.protocol import Progress, Refused, Request
 from tokenlift.telemetry.monitor import Cluster
 from tokenlift.telemetry.receipt import Receipt
+from tokenlift.text.reply.grammar import with_thinking
 
 
 class Decoders(Cluster, Protocol):
@@ -56,6 +57,7 @@ class Generation:
             and not tenant.is_breaker_exempt
         )
         self._source, self._grammars, self._grammar = job.steering.grammar, model.grammars, ""
+        self._shape, self._token_of = job.steering.shape, model.vocabulary.added_token_of
         n, search = job.body.n, job.requests[0].search
         is_reprinted = job.keeps_stop or job.skips_special is not None
         bans = [model.held_bans(request, is_reprinted) for request in job.requests[::n]]
@@ -117,6 +119,8 @@ class Generation:
         try:
             if self._source and not self._grammar:
                 self._grammar = await self._grammars.compile(self._source, self._tenant)
+                if not self._shape.tools:
+                    self._grammar = with_thinking(self._grammar, self._shape, self._token_of)
             for group in self._unstarted:
                 admitted, take = partial(self._admit, group[0]), partial(self._take, group)
                 await self._run(self._request_of(group[0]), admitted, take)

@@ -6,13 +6,45 @@ In a process of its own, a grammar that takes too much time or memory can be sto
 import json
 import resource
 import sys
+from collections.abc import Sequence
 
 from llguidance import GrammarFormat, LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 CPU_S, MEMORY_BYTES = 2, 1 << 30
 
 
-def check(kind: GrammarFormat, text: str) -> str:
+# As in `tokenlift.text.lark`, which would be slow to import: a name, an origin and some bodies.
+Constraint = tuple[str, str, Sequence[str]]
+
+
+class ConstraintError(ValueError):
+    """Its arguments are the reason and the constraint's origin."""
+
+
+def check(kind: GrammarFormat, text: str, constraints: Sequence[Constraint] = ()) -> str:
+    """Gives each of the grammar's constraints the first of its bodies that compiles."""
+    try:
+        rules = [f"{name}: {bodies[0]}" for name, _, bodies in constraints]
+        return _compiled(kind, "\n".join([text, *rules]))
+    except ValueError:
+        if not constraints:
+            raise
+    return _compiled(kind, "\n".join([text, *(_first_rule(*one) for one in constraints)]))
+
+
+def _first_rule(name: str, origin: str, bodies: Sequence[str]) -> str:
+    reason = ""
+    for body in bodies:
+        try:
+            _compiled("lark", f"start: {name}\n{name}: {body}")
+        except ValueError as error:
+            reason = str(error)
+        else:
+            return f"{name}: {body}"
+    raise ConstraintError(reason, origin)
+
+
+def _compiled(kind: GrammarFormat, text: str) -> str:
     grammar = grammar_from(kind, text)
     limits = LLParserLimits(verbose_errors=False)
     is_error, complaints = LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
@@ -28,6 +60,8 @@ def check(kind: GrammarFormat, text: str) -> str:
     if (byte := matcher.compute_logit_bias()[:256].find(200)) >= 0:
         matcher.consume_token(byte)
         matcher.rollback(1)
+    elif not (matcher.is_error() or matcher.is_accepting()):
+        raise ValueError("no text follows it")
     if matcher.is_error():
         raise ValueError(matcher.get_error())
     return grammar
@@ -41,5 +75,7 @@ if __name__ == "__main__":
     print("started", flush=True)  # from here on, it is the grammar that can end this process
     try:
         print(json.dumps({"grammar": check(*json.load(sys.stdin))}))
+    except ConstraintError as error:
+        print(json.dumps(dict(zip(["error", "origin"], error.args, strict=True))))
     except (ValueError, RecursionError, MemoryError) as error:
         print(json.dumps({"error": str(error) or "it takes too much memory to compile"}))

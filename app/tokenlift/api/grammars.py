@@ -1,6 +1,7 @@
 """Checks each new grammar before its request is queued, and remembers the outcome."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import signal
@@ -13,6 +14,7 @@ from typing import Literal, NamedTuple
 
 from tokenlift.api.errors import ApiError
 from tokenlift.protocol import Refused, Tenant, Unavailable
+from tokenlift.text.lark import Constraint
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,9 @@ Kind = Literal["lark", "grammar", "regex", "choice"]  # as llguidance names them
 class GrammarSource(NamedTuple):
     kind: Kind
     text: str
+    constraints: tuple[Constraint, ...]
     param: str  # the field that it came from
+    fallback: "GrammarSource | None" = None  # is used if this one is refused
 
 
 class Grammars:
@@ -43,8 +47,18 @@ class Grammars:
         self._verdicts: OrderedDict[GrammarSource, asyncio.Future[dict[str, str]]] = OrderedDict()
 
     async def compile(self, source: GrammarSource, tenant: Tenant) -> str:
-        if len(source.text) > MAX_GRAMMAR_LENGTH:
-            message = f"{source.param} is longer than {MAX_GRAMMAR_LENGTH} characters."
+        try:
+            return await self._compile(source, tenant)
+        except ApiError:
+            if source.fallback:
+                with contextlib.suppress(ApiError):
+                    return await self._compile(source.fallback, tenant)
+            raise
+
+    async def _compile(self, source: GrammarSource, tenant: Tenant) -> str:
+        length = len(source.text) + sum(len(one.bodies[0]) for one in source.constraints)
+        if length > (limit := MAX_GRAMMAR_LENGTH * (4 if source.constraints else 1)):
+            message = f"{source.param} is longer than {limit} characters."
             raise ApiError(message, source.param)
         if source not in self._verdicts:
             await self._start(source, tenant)
@@ -56,10 +70,11 @@ class Grammars:
             self._verdicts.pop(source, None)
         if "fault" in verdict:
             raise Unavailable(f"The server failed to check {source.param}; its log has the cause.")
-        reason = verdict.get("error", "it takes too much time or memory to compile")
-        raise ApiError(
-            f"{source.param} can't be enforced: {_without_listing(reason)}.", source.param
+        reason = _without_listing(
+            verdict.get("error", "it takes too much time or memory to compile")
         )
+        origin = f"{verdict['origin'][:300]}, " if "origin" in verdict else ""
+        raise ApiError(f"{source.param} can't be enforced: {origin}{reason}.", source.param)
 
     async def _start(self, source: GrammarSource, tenant: Tenant) -> None:
         lanes = self._lanes[tenant.name]
@@ -79,7 +94,7 @@ class Grammars:
 def _check(source: GrammarSource) -> dict[str, str]:
     """A grammar, an error in it, or a fault of the server's. Empty if it ran into a limit."""
     try:
-        given = json.dumps(source[:2]).encode()
+        given = json.dumps(source[:3]).encode()
         done = subprocess.run(_PROGRAM, input=given, capture_output=True, timeout=_PATIENCE_S)
     except (OSError, subprocess.TimeoutExpired) as error:
         fault = str(error)

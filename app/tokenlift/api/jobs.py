@@ -16,12 +16,13 @@ from tokenlift.api.schemas import (
 from tokenlift.api.served import ServedModel
 from tokenlift.api.steering import Steering, call_steering, offered_tools, text_steering
 from tokenlift.protocol import Ban, Request, Sampling, Search
-from tokenlift.text.thinking import thinking_after, thinking_within
+from tokenlift.text.reply.shape import ReplyShape
 
 _NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 _COMPLETION_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, **_NO_PENALTIES}
 _CHAT_DEFAULTS = {**_COMPLETION_DEFAULTS, "top_p": 0.95}
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+_NUM_TELLING_TOKENS = 64  # at the end of a prompt: enough for any tag, spelled byte by byte
 _COLDEST = 1e-5  # below this, dividing by the temperature only risks overflow
 
 
@@ -57,15 +58,17 @@ def chat_job(body: ChatBody, model: ServedModel) -> Job:
     tools = offered_tools(body)
     prompt = model.encode_chat(body.messages, body, tools)
     assert model.template
-    form, thinking = model.template.call_format, model.template.thinking
-    steering = call_steering(body, tools, form) if tools else text_steering(body)
-    common = _common(body, sampling, steering, model)
+    form = model.template.variant(bool(tools), bool(body.documents)).format
     begun = body.continue_final_message and body.messages[-1].content
-    if thinking and begun:
-        thinking = thinking_within(prompt, thinking, model.vocabulary)
-    elif thinking:
-        thinking = thinking_after(prompt, thinking)
-    requests = _requests([prompt], replace(common, thinking=thinking), body.n, model)
+    prompt_end = model.vocabulary.decode(prompt[-_NUM_TELLING_TOKENS:])
+    shape = ReplyShape(
+        form, form.position_within(begun) if begun else form.position_after(prompt_end)
+    )
+    steering = call_steering(body, tools, shape) if tools else text_steering(body, shape)
+    if not body.ignore_eos:
+        ends = {token for token in model.template.end_tokens if token < model.plan.model.vocab_size}
+        sampling = replace(sampling, stop_tokens=tuple({*sampling.stop_tokens, *ends}))
+    requests = _requests([prompt], _common(body, sampling, steering, model), body.n, model)
     return Job(body, requests, steering=steering, stops=_stops(body, model), begins_reply=not begun)
 
 
@@ -144,7 +147,8 @@ def _common(
     ban = Ban(tuple(body.bad_words), body.bad_words_whole) if body.bad_words else None
     if not steering.is_text_free:  # as with stop strings, text must not cut it short
         bytes_of = model.vocabulary.bytes_of
-        ends = [t for t in sampling.stop_tokens if t in model.eos_tokens or not bytes_of[t]]
+        own = model.eos_tokens | (model.template.end_tokens if model.template else set())
+        ends = [t for t in sampling.stop_tokens if t in own or not bytes_of[t]]
         sampling = replace(sampling, stop_tokens=tuple(ends))
     named = [(token,) for token in _control_tokens(body.bad_words, model)]
     banned_tokens = (*model.plan.model.generation.banned_tokens, *named)

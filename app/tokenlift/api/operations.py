@@ -14,8 +14,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tokenlift.api.errors import ApiError
+from tokenlift.api.served import ServedModel
 from tokenlift.protocol import Census, Lane, Unavailable
-from tokenlift.sizing import Plan
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Table
 from tokenlift.telemetry.diagnosis import Diagnosis, diagnose
@@ -49,8 +49,9 @@ class _Text(NamedTuple):
 
 
 class Operations:
-    def __init__(self, plan: Plan, monitor: Monitor, cluster: Cluster) -> None:
-        self._plan, self._monitor, self._cluster = plan, monitor, cluster
+    def __init__(self, model: ServedModel, monitor: Monitor, cluster: Cluster) -> None:
+        self._plan, self._monitor, self._cluster = model.plan, monitor, cluster
+        self._reply_format = model.describe_format()
         self._texts: dict[str | None, _Text] = {}
         self._writing_s = 0.0
         self._look: asyncio.Task[_Look] | None = None
@@ -80,9 +81,13 @@ class Operations:
         return JSONResponse(self._diagnose(_window_s(request)).to_json(), headers=_PRIVATE)
 
     async def server_info(self, request: Request) -> Response:
-        """The version, the weights and the hardware; and, for an operator, the settings."""
+        """The version, weights, hardware and reply format; and, for an operator, the settings."""
         census = await self._monitor.refresh(self._cluster)
-        info = {**server_facts(self._plan, census), "settings": None}
+        info = {
+            **server_facts(self._plan, census),
+            "reply_format": self._reply_format,
+            "settings": None,
+        }
         if not _confined_to(request):
             info["settings"] = settled_settings(self._plan, census)
         elif self._plan.settings.model.served_name:

@@ -1,6 +1,6 @@
 """What clients may send. Null means omitted, and a field that no known server reads is ignored."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -9,7 +9,9 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     PlainValidator,
+    PrivateAttr,
     model_validator,
 )
 
@@ -221,6 +223,7 @@ class FunctionSpec(_Object):
     name: Annotated[str, Field(pattern="^[a-zA-Z0-9_.:-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class ToolSpec(_Object):
@@ -228,6 +231,20 @@ class ToolSpec(_Object):
 
     type: Literal["function"] = "function"
     function: FunctionSpec
+    _sent: dict[str, Any] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_what_was_sent(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        tool = validate(data)
+        tool._sent = data
+        return tool
+
+    def as_sent(self) -> dict[str, Any]:
+        """Templates print a tool whole, so its keys and their order are part of the prompt."""
+        function = _without_nulls(self._sent["function"])
+        sent = {key: value for key, value in self._sent.items() if value is not None}
+        return {**({} if "type" in sent else {"type": self.type}), **sent, "function": function}
 
 
 class NamedTool(_Object):
@@ -267,6 +284,7 @@ class Rendering(_Object):
     """How the chat template turns messages into a prompt."""
 
     tools: _Tools = []
+    documents: Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

@@ -13,8 +13,9 @@ from tokenlift.api.refusals import Refusals
 from tokenlift.api.schemas import Message, Prompt, Rendering, ToolCall, ToolSpec
 from tokenlift.protocol import Request, Tenant
 from tokenlift.sizing import Plan
-from tokenlift.text.chat import ChatTemplate, Ending, TemplateRefusal, load_template
+from tokenlift.text.chat import ChatTemplate, Ending, TemplateRefusal, Variant, load_template
 from tokenlift.text.phrases import WordBan, compile_ban, cursor_after
+from tokenlift.text.reply.format import Call
 from tokenlift.text.tokenizer import Tokenizer, TooLong
 
 
@@ -25,7 +26,9 @@ class ServedModel:
         self.names = list(dict.fromkeys([plan.served_name, *settings.aliases]))
         self.tokenizer = Tokenizer(plan.model.files.folder(), plan.model.vocab_size)
         self.vocabulary = self.tokenizer.vocabulary
-        self.template = load_template(self.tokenizer, plan.chat_template)
+        self.template = load_template(
+            self.tokenizer, plan.chat_template, plan.model.eos_tokens, settings.reply_format
+        )
         self.tokenizer.check_fit(
             plan.model.vocab_size, self.template.sample_prompt() if self.template else []
         )
@@ -36,6 +39,22 @@ class ServedModel:
         # Some checkpoints end a turn with a token that only their tokenizer names.
         eos = {*plan.model.eos_tokens, self.tokenizer.pretrained.eos_token_id} - {None}
         self.eos_tokens = {token for token in eos if token < plan.model.vocab_size}
+
+    def describe_format(self) -> dict[str, Any] | None:
+        """How the model writes calls and thinking, as far as its template has shown."""
+        if not self.template:
+            return None
+        for_tools, thought = (
+            self.template.variant(has_tools=True),
+            self.template.variant().format.thought,
+        )
+        calls = for_tools.format.calls
+        return {
+            "tool_calls": for_tools.format.name,
+            "example": calls and calls.write([Call("NAME", {"KEY": "VALUE"})]),
+            "refusal": for_tools.flaw,
+            "thinking": thought and [thought.opening, thought.closing],
+        }
 
     def fingerprint(self, numerics: str) -> str:
         """Covers all that can change a seeded reply. `numerics` is what its Decoder reports."""
@@ -81,11 +100,19 @@ class ServedModel:
                 "messages",
                 code="no_chat_template",
             )
-        variables, ending = _variables(rendering, self.template), _ending(rendering)
+        variant = self.template.variant(bool(tools), bool(rendering.documents))
+        if tools and variant.flaw:
+            raise ApiError(
+                f"{self.names[0]} can't be offered tools, because the format of its calls is not "
+                f"known from its chat template: {variant.flaw}. Name one in model.reply_format.",
+                "tools",
+                code="unsupported_parameter",
+            )
+        variables, ending = _variables(rendering, self.template, variant), _ending(rendering)
         plain = [_plain_message(message, index) for index, message in enumerate(messages)]
         try:
             limit = self.plan.max_context if must_fit else None
-            specs = [_plain_tool(tool) for tool in tools]
+            specs = [tool.as_sent() for tool in tools]
             tokens = self.template.encode(plain, variables, limit, specs, ending)
         except TooLong:
             raise self._too_long("messages") from None
@@ -123,18 +150,27 @@ class ServedModel:
         )
 
 
-def _variables(rendering: Rendering, template: ChatTemplate) -> dict[str, Any]:
+def _variables(rendering: Rendering, template: ChatTemplate, variant: Variant) -> dict[str, Any]:
     given, effort = rendering.chat_template_kwargs, rendering.reasoning_effort
     if reserved := sorted(template.reserved_names & given.keys()):
         raise ApiError(f"chat_template_kwargs can't set {reserved[0]}.", "chat_template_kwargs")
-    if (of_effort := template.effort_variables(effort) if effort else {}) is None:
+    if (of_effort := template.effort_variables(effort, variant) if effort else {}) is None:
         raise ApiError(
             f"reasoning_effort can't be {effort}: this model's chat template has no such setting. "
             "Leave it out, or give the template's own variables in chat_template_kwargs.",
             "reasoning_effort",
             code="unsupported_parameter",
         )
-    return {**of_effort, **given}
+    if rendering.documents and not variant.traits.shows_documents:
+        message = (
+            "documents is not supported by this model's template. Put their text in a message."
+        )
+        raise ApiError(message, "documents", code="unsupported_parameter")
+    for index, document in enumerate(rendering.documents):
+        if not any(isinstance(value, str) for value in document.values()):
+            raise ApiError(f"documents[{index}] has no text.", f"documents[{index}]")
+    documents = {"documents": rendering.documents} if rendering.documents else {}
+    return {**of_effort, **given, **documents}
 
 
 def _ending(rendering: Rendering) -> Ending:
@@ -151,28 +187,16 @@ def _plain_message(message: Message, index: int) -> dict[str, Any]:
         param = f"messages[{index}].content"
         raise ApiError(f"{param} is required.", param, code="missing_required_parameter")
     plain = message.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
-    plain["content"] = message.content or ""
+    plain["content"] = message.content
     if message.tool_calls:
         plain["tool_calls"] = [_plain_call(call, index) for call in message.tool_calls]
     return plain
 
 
-def _plain_tool(tool: ToolSpec) -> dict[str, Any]:
-    """Some templates need the fields that a client may leave out."""
-    name, description, given = (
-        tool.function.name,
-        tool.function.description,
-        tool.function.parameters,
-    )
-    parameters = {"type": "object", "properties": {}, **(given or {})}
-    function = {"name": name, "description": description or "", "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
 def _plain_call(call: ToolCall, index: int) -> dict[str, Any]:
     """Templates take a call's arguments as an object, and clients send them as JSON text."""
     try:
-        arguments = json.loads(call.function.arguments)
+        arguments = json.loads(call.function.arguments.strip() or "{}")
     except (ValueError, RecursionError):
         arguments = call.function.arguments
     check_json(arguments, ("messages", index, "tool_calls"))
@@ -187,6 +211,7 @@ def _facts_behind_a_reply(plan: Plan) -> str:
         plan.build.weights,
         plan.model.files.description_digest(),
         plan.chat_template,
+        plan.settings.model.reply_format,
         plan.max_context,
         plan.settings.limits.max_output_tokens,
         engine.device,

@@ -1,33 +1,43 @@
 """What a body asks of its reply's form: a schema, a grammar, or tool calls."""
 
 import json
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tokenlift.api.body import check_json
 from tokenlift.api.errors import ApiError
 from tokenlift.api.grammars import GrammarSource, Kind
-from tokenlift.api.schema_gaps import without_gaps
 from tokenlift.api.schemas import ChatBody, Generation, ResponseFormat, ToolSpec
-from tokenlift.text.calls import CallLayout
-from tokenlift.text.tools import CallFormat, Schema, Tool, calls_grammar, json_grammar
+from tokenlift.text.reply.format import Position, ReplyFormat
+from tokenlift.text.reply.grammar import ToolRefusal, calls_grammar, json_grammar
+from tokenlift.text.reply.shape import ReplyShape
+from tokenlift.text.reply.tools import Tool, make_tool
+from tokenlift.text.schema.branches import types_of
+from tokenlift.text.schema.keywords import Schema, reduce_schema
+from tokenlift.text.schema.leaves import in_json
+from tokenlift.text.schema.spelling import check_spelling
 
 _ANY_OBJECT = {"type": "object"}
-_NO_PARAMETERS = {"type": "object", "additionalProperties": False}
-_MIXING = {"$ref", "allOf", "anyOf", "oneOf", "minProperties"}
+_AS_IT_COMES = ReplyShape(ReplyFormat())
 
 
 class Steering(NamedTuple):
-    grammar: GrammarSource | None = None
-    calls: CallLayout | None = None
-    is_text_free: bool = True  # otherwise no stop string may cut it, and no space is stripped
+    shape: ReplyShape = _AS_IT_COMES
+    grammar: GrammarSource | None = None  # with tools, of the whole reply; otherwise of its answer
+
+    @property
+    def is_text_free(self) -> bool:
+        """Otherwise no stop string may cut the text, and no space is stripped from it."""
+        return self.shape.is_answer_free and not self.shape.is_call_required
 
 
-def text_steering(body: Generation) -> Steering:
+def text_steering(body: Generation, shape: ReplyShape = _AS_IT_COMES) -> Steering:
     param, wish = _wish(body)
     if wish is None:
-        return Steering()
-    if not isinstance(wish, GrammarSource):
-        wish = GrammarSource("lark", json_grammar(wish), param)
-    return Steering(wish, is_text_free=False)
+        return Steering(shape)
+    source = wish if isinstance(wish, GrammarSource) else _json_source(json.dumps(wish), param)
+    return Steering(replace(shape, is_answer_free=False), source)
 
 
 def offered_tools(body: ChatBody) -> list[ToolSpec]:
@@ -44,47 +54,90 @@ def offered_tools(body: ChatBody) -> list[ToolSpec]:
     return [body.tools[names.index(choice.function.name)]]
 
 
-def call_steering(body: ChatBody, offered: list[ToolSpec], form: CallFormat) -> Steering:
-    param, schema = _wish(body)
-    if isinstance(schema, GrammarSource):
+def call_steering(body: ChatBody, offered: list[ToolSpec], shape: ReplyShape) -> Steering:
+    param, wish = _wish(body)
+    if isinstance(wish, GrammarSource):
         raise ApiError(f"Beside tools, a reply can only be held to JSON: remove {param}.", param)
-    tools = [Tool(tool.function.name, _arguments(tool)) for tool in offered]
-    is_required = body.tool_choice != "auto"
-    is_parallel = body.parallel_tool_calls and isinstance(body.tool_choice, str)
-    text = calls_grammar(
-        form, tools, is_required=is_required, is_parallel=is_parallel, schema=schema
+    functions = [[t.function.name, t.function.parameters, t.function.strict] for t in offered]
+    return _call_steering(
+        shape.format,
+        shape.position,
+        json.dumps([functions, wish]),
+        param,
+        is_required=body.tool_choice != "auto",
+        is_parallel=body.parallel_tool_calls and isinstance(body.tool_choice, str),
+        has_results=body.messages[-1].role == "tool",
     )
-    is_text_free = schema is None and not is_required
-    layout = CallLayout(
-        form,
-        [tool.name for tool in tools],
-        may_follow_text=is_text_free and form.needs_marker,
-        may_be_bare=not form.needs_marker and (is_required or schema is None),
-    )
-    source = GrammarSource("lark", text, "tools" if schema is None else f"tools or {param}")
-    return Steering(source, layout, is_text_free)
 
 
-def _arguments(tool: ToolSpec) -> Schema:
-    schema = without_gaps(tool.function.parameters or _NO_PARAMETERS, "tools", is_of_tool=True)
-    if schema.get("type", "object") != "object":
-        raise ApiError(
-            f"The parameters of {tool.function.name} must have the type object.", "tools"
-        )
-    # A function takes no argument that it doesn't list, though JSON Schema would allow any.
-    return {**(_NO_PARAMETERS if _lists_all(schema) else {}), **schema, **_ANY_OBJECT}
+@lru_cache(maxsize=32)  # an agent sends the same tools with each request
+def _call_steering(
+    form: ReplyFormat,
+    position: Position,
+    given: str,
+    param: str,
+    *,
+    is_required: bool,
+    is_parallel: bool,
+    has_results: bool,
+) -> Steering:
+    functions, wish = json.loads(given)
+    tools = tuple(_tool(*function) for function in functions)
+    answer = None if wish is None else _strict(wish, param)
+    # A JSON word, such as true, couldn't be told from the word that is dropped.
+    is_bracketed = answer is not None and types_of(answer.root, answer) <= {"object", "array"}
+    drops_word = is_bracketed and has_results and not is_required
+    shape = ReplyShape(form, position, tools, is_required, is_parallel, answer is None, drops_word)
+    loose = replace(shape, tools=tuple(tool.loosened() for tool in tools))
+    named = "tools" if answer is None else f"tools or {param}"
+    try:
+        fallback = GrammarSource("lark", *calls_grammar(loose, answer), named)
+        source = GrammarSource("lark", *calls_grammar(shape, answer), named, fallback)
+    except ToolRefusal as error:
+        raise _unenforceable("tools", error) from None
+    except (ValueError, RecursionError) as error:
+        raise _unenforceable(param, error) from None
+    return Steering(shape, source)
 
 
-def _lists_all(schema: Schema) -> bool:
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if not (isinstance(listed, dict) and isinstance(required, list)) or _MIXING & set(schema):
-        return False
-    return all(isinstance(name, str) and name in listed for name in required)
+def _tool(name: str, parameters: dict[str, Any] | None, is_strict: bool) -> Tool:
+    try:
+        if is_strict and parameters:
+            check_spelling(parameters)
+        return make_tool(name, parameters, is_strict)
+    except (ValueError, RecursionError) as error:
+        raise _unenforceable("tools", ToolRefusal(f"in {name}, {error}")) from None
 
 
-def _wish(body: Generation) -> tuple[str, Schema | GrammarSource | None]:
+@lru_cache(maxsize=32)
+def _json_source(given: str, param: str) -> GrammarSource:
+    """llguidance's own grammar stands in where nothing satisfies an optional part of ours."""
+    schema = _strict(json.loads(given), param)
+    fallback = GrammarSource("lark", f"start: {in_json(schema.root, schema)}", (), param)
+    try:
+        return GrammarSource("lark", *json_grammar(schema), param, fallback)
+    except (ValueError, RecursionError) as error:
+        raise _unenforceable(param, error) from None
+
+
+def _strict(schema: dict[str, Any], param: str) -> Schema:
+    try:
+        check_spelling(schema)
+        reduced = reduce_schema(schema, is_strict=True)
+        types_of(reduced.root, reduced)  # raises what its unions would
+    except (ValueError, RecursionError) as error:
+        raise _unenforceable(param, error) from None
+    return reduced
+
+
+def _unenforceable(param: str, error: Exception) -> ApiError:
+    reason = "its references are nested too deeply" if type(error) is RecursionError else error
+    return ApiError(f"{param} can't be enforced: {str(reason)[:500]}.", param)
+
+
+def _wish(body: Generation) -> tuple[str, dict[str, Any] | GrammarSource | None]:
     """The field that says what the text must be, and what it says."""
-    wishes: dict[str, Schema | GrammarSource] = {}
+    wishes: dict[str, dict[str, Any] | GrammarSource] = {}
     if (schema := _schema_of(body.response_format)) is not None:
         wishes["response_format"] = schema
     if body.json_schema != "":
@@ -105,19 +158,19 @@ def _wish(body: Generation) -> tuple[str, Schema | GrammarSource | None]:
     ]
     for param, kind, text in texts:
         if text is not None:
-            wishes[param] = GrammarSource(kind, text, param)
+            wishes[param] = GrammarSource(kind, text, (), param)
     if len(wishes) > 1:
         raise ApiError(f"Give only one of {' and '.join(wishes)}.", list(wishes)[-1])
     return next(iter(wishes.items()), ("", None))
 
 
-def _schema_of(form: ResponseFormat) -> Schema | None:
+def _schema_of(form: ResponseFormat) -> dict[str, Any] | None:
     param = "response_format"
     schema = form.json_schema.schema_ if form.json_schema else form.schema_
     if form.json_schema and form.schema_ not in (None, schema):
         raise ApiError(f"Give only one of {param}.json_schema and {param}.schema.", param)
     if form.type == "json_object":
-        return without_gaps(schema, param) if schema else _ANY_OBJECT
+        return schema or _ANY_OBJECT
     if schema is None:
         if form.type == "json_schema":
             name = f"{param}.json_schema"
@@ -125,14 +178,15 @@ def _schema_of(form: ResponseFormat) -> Schema | None:
         return None
     if form.type == "text":
         raise ApiError(f"{param} has a schema, so its type must be json_schema.", f"{param}.type")
-    return without_gaps(schema, param)
+    return schema
 
 
-def _parsed(schema: Any, param: str) -> Schema:
+def _parsed(schema: Any, param: str) -> dict[str, Any]:
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
     except (ValueError, RecursionError):
         schema = None
     if not isinstance(schema, dict):
         raise ApiError(f"{param} must be a JSON schema: an object, or its text.", param)
-    return without_gaps(schema, param)
+    check_json(schema, (param,))  # it may have come as text
+    return schema

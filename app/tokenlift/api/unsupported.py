@@ -64,7 +64,6 @@ GENERATION: Table = {
 }
 
 _RENDERING: Table = {
-    **_each("documents", "Put their text in a message."),
     **_each("chat_template", "Render the prompt yourself, and use /v1/completions."),
 }
 

@@ -18,7 +18,7 @@ from tokenlift.errors import SetupError
 from tokenlift.machine import this_machine
 
 if TYPE_CHECKING:
-    from tokenlift.sizing import Plan
+    from tokenlift.api.served import ServedModel
 
 
 def serve(
@@ -52,7 +52,7 @@ def serve(
         check_address(http, parse_settings(application.args))
         _check_port(http.host, http.port)
         with _variables_set(variables_of(parsed, application)):
-            plan = _checked_plan(application.args)
+            plan = _checked_model(application.args).plan
         if plan.settings.engine.device == "cuda" and not this_machine().num_gpus:
             raise SetupError("engine.device is cuda, and this machine shows no NVIDIA GPU.")
         serve_until_interrupted(parsed, grace)
@@ -78,7 +78,9 @@ def check(file: Path) -> None:
     for application in tokenlift_apps(parsed):
         check_address(parsed.http_options, parse_settings(application.args))
         with _variables_set(variables_of(parsed, application)):
-            print(_checked_plan(application.args).summary())
+            model = _checked_model(application.args)
+        print(model.plan.summary())
+        print(_in_words(model.describe_format()))
     print(f"{file} is ready to serve.")
 
 
@@ -97,7 +99,17 @@ def _variables_set(variables: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
 
 
-def _checked_plan(args: Mapping[str, Any]) -> "Plan":
+def _in_words(found: Mapping[str, Any] | None) -> str:
+    if found is None:
+        return "The model has no chat template, so it serves only completions."
+    calls = f"Tool calls: {found['tool_calls']}, as in {found['example']!r}."
+    if found["refusal"]:
+        calls = f"Tools are refused, since {found['refusal']}. Name a model.reply_format."
+    thinking = "between {!r} and {!r}".format(*found["thinking"]) if found["thinking"] else "none"
+    return f"{calls}\nThinking: {thinking}."
+
+
+def _checked_model(args: Mapping[str, Any]) -> "ServedModel":
     settings = parse_settings(args)
     from tokenlift.api.keys import Keyring
     from tokenlift.api.served import ServedModel
@@ -106,9 +118,7 @@ def _checked_plan(args: Mapping[str, Any]) -> "Plan":
 
     Keyring(settings)
     check_folder(settings.request_log)
-    plan = make_plan(settings)
-    ServedModel(plan)  # loads the tokenizer and the chat template
-    return plan
+    return ServedModel(make_plan(settings))  # loads the tokenizer and the chat template
 
 
 def _check_port(host: str, port: int) -> None:

@@ -47,6 +47,9 @@ class Constraint(Protocol):
 
     def num_allowed(self, drafts: list[int]) -> int: ...
 
+    def forced(self) -> list[int]:
+        """The next tokens, as far as it leaves no choice."""
+
     def advance(self, token: int) -> None: ...
 
 

@@ -16,6 +16,7 @@ from tokenlift.models.shards import Shards
 from tokenlift.models.spec import ModelSpec
 from tokenlift.models.weights import Weights
 from tokenlift.sizing import Plan
+from tokenlift.text.chat import load_template
 from tokenlift.text.tokenizer import Tokenizer
 from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.ops import Backend
@@ -46,7 +47,12 @@ def start_engine(
     shards: Shards | None = None,
 ) -> Engine:
     size = plan.model.vocab_size
-    maker = ConstraintMaker(Tokenizer(plan.model.files.folder(), size), size, plan.ban)
+    tokenizer = Tokenizer(plan.model.files.folder(), size)
+    # This settles which control tokens print. Masks must read the text as the Ingress prints it.
+    load_template(
+        tokenizer, plan.chat_template, plan.model.eos_tokens, plan.settings.model.reply_format
+    )
+    maker = ConstraintMaker(tokenizer, size, plan.ban)
     backend = backend or backend_for(plan)
     _check_shards(plan, backend, shards)
     return Engine(replace(_blueprint(plan), shards=shards), backend, depth, maker)

@@ -92,6 +92,9 @@ class _Alternating:
     def masks(self, drafts: list[int]) -> Iterator[bytes]:
         return (self._masks[1 - token % 2] for token in [self._last, *drafts])
 
+    def forced(self) -> list[int]:
+        return []
+
     def num_allowed(self, drafts: list[int]) -> int:
         wrong = (i for i, token in enumerate(drafts) if token % 2 == (self._last + i) % 2)
         return next(wrong, len(drafts))

@@ -3,24 +3,28 @@
 import inspect
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jinja2
 
 from tokenlift.errors import SetupError
-from tokenlift.text.history import Message, adapt_history
 from tokenlift.text.markers import Markers
-from tokenlift.text.thinking import find_thinking
+from tokenlift.text.reply.format import ReplyFormat
+from tokenlift.text.template.discovery import Declared, find_format
+from tokenlift.text.template.history import History
+from tokenlift.text.template.probing import find_traits
+from tokenlift.text.template.samples import Sampler, tool_variables
+from tokenlift.text.template.tool_specs import ToolSpec, ever_plainer
+from tokenlift.text.template.traits import Message, Traits, Variables
 from tokenlift.text.tokenizer import Tokenizer
-from tokenlift.text.tools import GENERIC, format_of
 
 # How a prompt ends: with a new turn for the assistant, inside its last message, or after that.
 Ending = Literal["new_turn", "continued", "closed"]
 
 _HELLO = [{"role": "user", "content": "Hello"}]
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _CANNOT_CONTINUE = "it doesn't show the last one whole, so continue_final_message can't work."
 
 
@@ -28,80 +32,91 @@ class TemplateRefusal(Exception):
     """The template doesn't take these messages."""
 
 
+class Variant(NamedTuple):
+    """One of a model's templates, with what was found out about it."""
+
+    source: str
+    traits: Traits
+    format: ReplyFormat
+    flaw: str | None  # why tools can't be offered
+
+
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: str, tools_source: str | None = None) -> None:
-        """Some models have a second template, for conversations with tools."""
-        self.source = source
-        self._tools_source = tools_source or source
-        self.call_format = format_of(self._tools_source)
-        self.thinking = find_thinking(tokenizer.vocabulary, source)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        sources: Mapping[str, str],
+        eos_tokens: Collection[int] = (),
+        reply_format: str | None = None,
+    ) -> None:
+        """Beside a `default` template, some models have one for `tool_use` and one for `rag`."""
+        self.source = sources["default"]
         self._tokenizer = tokenizer
-        self._markers = Markers(tokenizer, f"{source}\n{tools_source or ''}")
+        self._markers = Markers(tokenizer, "\n".join(sources.values()))
         parameters = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
         # Variables of these names would steer the rendering, not the template.
         self.reserved_names = {*parameters, "self", "messages", "conversations"}
-        self._takes_system = self._shows_a_system_message()
-        self._thinking_switch = next(filter(self._obeys, _THINKING_SWITCHES), None)
+
+        token_of, pretrained = tokenizer.vocabulary.added_token_of, tokenizer.pretrained
+        eos = [one for one in token_of if token_of[one] in {*eos_tokens, pretrained.eos_token_id}]
+        parse = partial(pretrained.parse_response, prefix="")
+        declared = Declared(token_of, eos, pretrained.response_template, parse)
+        self._variants = {}
+        for name, source in sources.items():
+            sampler = Sampler(partial(self._render_sample, source))
+            traits = find_traits(sampler, source)
+            found = find_format(sampler, traits, source, declared, reply_format)
+            self._variants[name] = Variant(source, traits, *found)
+
+        formats = [variant.format for variant in self._variants.values()]
+        self.end_tokens = {token_of[end] for one in formats for end in one.ends}
+        # The parser and the grammar read text, so a format's control tokens have to print.
+        markers = "\0".join(text for one in formats for text in one.markers())
+        tokenizer.vocabulary.print_markers(
+            token for one, token in token_of.items() if one in markers and one not in eos
+        )
+
+    def variant(self, has_tools: bool = False, has_documents: bool = False) -> Variant:
+        name = "tool_use" if has_tools else "rag" if has_documents else "default"
+        return self._variants.get(name, self._variants["default"])
 
     def encode(
         self,
         messages: list[Message],
-        variables: Mapping[str, Any],
+        variables: Variables,
         max_tokens: int | None = None,
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Sequence[ToolSpec] = (),
         ending: Ending = "new_turn",
     ) -> list[int]:
         """What the caller wrote stays text: only the template can place a marker."""
         # Before the slow part. An assistant's text isn't counted, since its thinking may be cut.
         num_characters = sum(len(m["content"]) for m in messages if m["role"] in ("user", "tool"))
         self._tokenizer.check_length(num_characters, max_tokens)
-        source = self._tools_source if tools else self.source
-        form = format_of(source)
-        if "developer" not in source:
-            messages = [
-                {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
-            ]
-        if tools and form is not GENERIC:
-            variables = {**variables, "tools": list(tools)}
-        messages = adapt_history(messages, tools, form, self._takes_system)
-        try:
-            text = self.render(messages, variables, source, ending)
-        except jinja2.TemplateError as error:
-            raise TemplateRefusal(self._markers.reveal(str(error))) from None
-        except Exception as error:
-            # Other errors may quote the prompt, and with it the operator's own instructions.
-            if ending == "continued" and isinstance(error, ValueError):
-                raise TemplateRefusal(_CANNOT_CONTINUE) from None
-            raise TemplateRefusal(f"it fails on them with a {type(error).__name__}.") from None
-        return self._markers.encode(text, max_tokens)
+        variant = self.variant(bool(tools), "documents" in variables)
+        messages = [self._disguise_message(message) for message in messages]
+        variables, refusals = self._disguise(dict(variables)), []
+        for specs in ever_plainer(self._disguise(list(tools))):
+            try:
+                text = self._prompt(variant, messages, variables, specs, ending)
+            except TemplateRefusal as refusal:
+                refusals.append(refusal)
+            else:
+                return self._markers.encode(text, max_tokens)
+        raise refusals[-1]
 
-    def render(
-        self,
-        messages: list[Message],
-        variables: Mapping[str, Any],
-        source: str | None = None,
-        ending: Ending = "new_turn",
-    ) -> str:
-        text: str = self._tokenizer.pretrained.apply_chat_template(
-            [self._disguise_message(message) for message in messages],
-            chat_template=source or self.source,
-            add_generation_prompt=ending == "new_turn",
-            continue_final_message=ending == "continued",
-            tokenize=False,
-            **self._disguise(dict(variables)),
-        )
-        return text
-
-    def effort_variables(self, effort: str) -> dict[str, Any] | None:
+    def effort_variables(self, effort: str, variant: Variant) -> dict[str, Any] | None:
         """The variables that ask the model to think that hard. None if no variable can."""
-        switch, wants_thinking = self._thinking_switch, effort != "none"
-        variables: dict[str, Any] = {switch: wants_thinking} if switch else {}
-        takes_effort = re.search(r"\breasoning_effort\b", self.source)
-        if takes_effort and (wants_thinking or re.search("['\"]none['\"]", self.source)):
+        traits, wants_thinking = variant.traits, effort != "none"
+        variables = dict(traits.thinking_on if wants_thinking else traits.thinking_off)
+        takes_effort = re.search(r"\breasoning_effort\b", variant.source)
+        if takes_effort and (wants_thinking or re.search("['\"]none['\"]", variant.source)):
             variables["reasoning_effort"] = effort
+            # Where the effort is the switch too, it has few values.
+            if "reasoning_effort" in traits.thinking_on and f"'{effort}'" not in variant.source:
+                variables["reasoning_effort"] = "low" if effort == "minimal" else "high"
         if variables or effort == "medium":  # OpenAI's default, so it asks for no change
             return variables
-        may_think = takes_effort or "think" in self.source.lower()
+        may_think = takes_effort or variant.format.thought
         return None if wants_thinking or may_think else {}
 
     def sample_prompt(self) -> list[int]:
@@ -111,23 +126,37 @@ class ChatTemplate:
         except TemplateRefusal:
             return []
 
-    def _obeys(self, switch: str) -> bool:
+    def _prompt(
+        self,
+        variant: Variant,
+        messages: list[Message],
+        variables: Variables,
+        tools: Sequence[ToolSpec],
+        ending: Ending,
+    ) -> str:
+        history = History(messages, variant.traits, variant.format, tools)
+        variables = {**variables, **tool_variables(variant.traits, tools)}
         try:
-            return self.render(_HELLO, {switch: True}) != self.render(_HELLO, {switch: False})
-        except Exception:
-            return False
+            text = _render(self._tokenizer, variant.source, history.messages, variables, ending)
+        except jinja2.TemplateError as error:
+            raise TemplateRefusal(self._markers.reveal(history.completed(str(error)))) from None
+        except Exception as error:
+            # Other errors may quote the prompt, and with it the operator's own instructions.
+            if ending == "continued" and isinstance(error, ValueError):
+                raise TemplateRefusal(_CANNOT_CONTINUE) from None
+            raise TemplateRefusal(f"it fails on them with a {type(error).__name__}.") from None
+        return history.completed(text)
 
-    def _shows_a_system_message(self) -> bool:
-        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-        try:
-            return "Be brief." in self.render(messages, {})
-        except Exception:
-            return False
+    def _render_sample(
+        self, source: str, messages: list[Message], variables: Variables, is_prompt: bool
+    ) -> str:
+        ending: Ending = "new_turn" if is_prompt else "closed"
+        return _render(self._tokenizer, source, messages, variables, ending)
 
     def _disguise_message(self, message: Message) -> Message:
         role, content = message["role"], message["content"]
         others = self._disguise({**message, "content": ""})
-        content = self._markers.disguise(content, is_reply=role == "assistant")
+        content = content and self._markers.disguise(content, is_reply=role == "assistant")
         return {**others, "role": role, "content": content}
 
     def _disguise(self, value: Any) -> Any:
@@ -140,6 +169,20 @@ class ChatTemplate:
         return value
 
 
+def _render(
+    tokenizer: Tokenizer, source: str, messages: list[Message], variables: Variables, ending: Ending
+) -> str:
+    text: str = tokenizer.pretrained.apply_chat_template(
+        messages,
+        chat_template=source,
+        add_generation_prompt=ending == "new_turn",
+        continue_final_message=ending == "continued",
+        tokenize=False,
+        **variables,
+    )
+    return text
+
+
 def read_template_setting(setting: str | None) -> str | None:
     """`model.chat_template` is a template, or the name of a file that holds one."""
     if setting is None or "{{" in setting or "{%" in setting:
@@ -150,20 +193,27 @@ def read_template_setting(setting: str | None) -> str | None:
         raise SetupError(f"model.chat_template is no template and no file: {error}") from None
 
 
-def load_template(tokenizer: Tokenizer, source: str | None) -> ChatTemplate | None:
+def load_template(
+    tokenizer: Tokenizer,
+    source: str | None,
+    eos_tokens: Collection[int] = (),
+    reply_format: str = "auto",
+) -> ChatTemplate | None:
     """The given template, else the model's own, if it has one."""
     own: Any = None if source else _own_templates(tokenizer)
     sources: dict[str, Any] = own if isinstance(own, dict) else {"default": source or own}
     if not sources.get("default"):
         return None
-    template = ChatTemplate(tokenizer, sources["default"], sources.get("tool_use"))
     try:
-        template.render(_HELLO, {})
+        _render(tokenizer, sources["default"], _HELLO, {}, "new_turn")
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(f"model.chat_template, line {error.lineno}: {error.message}") from None
     except Exception:
         pass  # it compiles, and wants other messages
-    return template
+    used = {name: sources[name] for name in ("default", "tool_use", "rag") if sources.get(name)}
+    return ChatTemplate(
+        tokenizer, used, eos_tokens, None if reply_format == "auto" else reply_format
+    )
 
 
 def _own_templates(tokenizer: Tokenizer) -> Any:

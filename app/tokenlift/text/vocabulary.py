@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# These print even where they are control tokens, because they give a reply its structure.
+# These print even where they are control tokens, because they give a reply its structure. So do
+# those of the model's reply format.
 _MARKERS = {"<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"}
 
 
@@ -27,6 +28,7 @@ class Vocabulary:
         added = tokenizer.get_added_tokens_decoder()
         self.control_tokens = {i: token.content for i, token in added.items() if token.special}
         self.control_token_of = {spelling: i for i, spelling in self.control_tokens.items()}
+        self.added_token_of = {token.content: i for i, token in added.items()}
         self.bytes_of = [b""] * max(size, tokenizer.get_vocab_size())
         self.longest_spelling = 1
         for spelling, token in tokenizer.get_vocab().items():
@@ -34,6 +36,11 @@ class Vocabulary:
             prints = token not in self.control_tokens or spelling in _MARKERS
             if prints and token < len(self.bytes_of):
                 self.bytes_of[token] = spelling.encode() if token in added else spell(spelling)
+
+    def print_markers(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if token in self.control_tokens and token < len(self.bytes_of):
+                self.bytes_of[token] = self.control_tokens[token].encode()
 
     def printed(self, token: int, skips_special: bool | None) -> bytes:
         """As `bytes_of`, unless a request has all control tokens printed, or none."""

@@ -23,6 +23,9 @@ class Bans:
     def num_allowed(self, drafts: list[int]) -> int:
         return len(self._cursors(drafts)) - 1
 
+    def forced(self) -> list[int]:
+        return []
+
     def advance(self, token: int) -> None:
         if not (cursor := self.cursor.after(self.bytes_of[token])):
             raise ValueError("the reply has a banned phrase")
@@ -64,6 +67,9 @@ class TokenBans:
             if not mask[token // 8] >> token % 8 & 1:
                 return count
         return len(drafts)
+
+    def forced(self) -> list[int]:
+        return []
 
     def advance(self, token: int) -> None:
         self._latest = (*self._latest, token)[-self._num_kept :]

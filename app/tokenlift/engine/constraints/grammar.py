@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from itertools import accumulate
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from tokenlift.protocol import Thinking
-from tokenlift.text.thinking import follow
 from tokenlift.text.tokenizer import Tokenizer
+from tokenlift.text.vocabulary import Vocabulary
 
 # After a slower mask the next ones are built aside, while the request sits out steps. That lasts
 # for this many tokens, times the square of how much slower it was.
@@ -17,34 +17,57 @@ _SLOW_MASK_S, _NUM_ASIDE = 0.003, 32
 _ASIDE = ThreadPoolExecutor(1, "masks")
 # Sets of tokens that llguidance allows in one go. The short ones serve strings near a maxLength.
 _SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (4, 6, 8, 10, 12, 16, 30, "")]
-_MAX_FORCED_BYTES = 1024  # only the first token of forced text is used
+_MAX_FORCED_BYTES = 1024  # more than one step can take as drafts
+
+
+class MarkerStarts:
+    """Two markers may begin alike, so that a grammar forces the text up to where they differ.
+
+    llguidance would then spell that text in small tokens. A model knows a marker as one token.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+        self.bytes_of = vocabulary.bytes_of
+        self.tokens_of: dict[bytes, list[int]] = {}
+        for token in vocabulary.added_token_of.values():
+            marker = self.bytes_of[token] if token < vocab_size else b""
+            for end in range(1, len(marker)) if not marker.isspace() else ():
+                self.tokens_of.setdefault(marker[:end], []).append(token)
+        self._longest = max(map(len, self.tokens_of), default=0)
+
+    def first_in(self, text: bytes) -> int:
+        """Where the text ends in the start of a marker; its length, if it doesn't."""
+        starts = range(max(0, len(text) - self._longest), len(text))
+        return next((start for start in starts if text[start:] in self.tokens_of), len(text))
 
 
 class Grammar:
-    """It holds for the answer. Thinking is free, but can't end the reply."""
-
     def __init__(
         self,
         matcher: LLMatcher,
+        markers: MarkerStarts,
         stop_tokens: Sequence[int],
-        thinking: Thinking | None,
         output: Sequence[int],
     ) -> None:
-        self._matcher = matcher
+        """`matcher` is left as it is."""
+        self._pristine, self._matcher = matcher, matcher.deep_copy()
+        self._drafts: list[int] = []  # that have masks, and have been neither chosen nor rejected
+        self._since_choice = list(output)  # the tokens since the last mask that forced no text
+        self._has_had_choice = False
+        self._markers = markers
         self._stop_tokens = stop_tokens
-        self._thinking = thinking
         self._num_aside = 0
         self._next_mask: Future[bytes] | None = None  # until it is done, it owns the matcher
         for token in output:
-            self._follow(token)
+            self._consume(token)
         self.is_complete = False
-        self._mask(self._thinking)  # to see if it is slow
+        self._mask()  # to see if it is slow
 
     @property
     def is_ready(self) -> bool:
         """Asking starts a slow mask. Any sooner, and accepted drafts could meet it at work."""
         if self._num_aside and not self._next_mask:
-            self._next_mask = _ASIDE.submit(self._mask, self._thinking)
+            self._next_mask = _ASIDE.submit(self._mask)
         return self._next_mask is None or self._next_mask.done()
 
     @property
@@ -53,56 +76,66 @@ class Grammar:
 
     @property
     def is_satisfied(self) -> bool:
-        return self._thinking is None and self._matcher.is_accepting()
+        return self._matcher.is_accepting()
 
     def masks(self, drafts: list[int]) -> Iterator[bytes]:
-        thinking, num_consumed = self._thinking, 0
-        masks = [self._next_mask.result() if self._next_mask else self._mask(thinking)]
+        masks = [self._next_mask.result() if self._next_mask else self._mask()]
         for token in drafts:
-            part, thinking = follow(thinking, token)
-            if part == "answer":
-                self._consume(token)
-                num_consumed += 1
-            masks.append(self._mask(thinking))
-        if num_consumed:
-            self._matcher.rollback(num_consumed)
+            self._consume(token)
+            masks.append(self._mask())
+        if drafts:
+            self._matcher.rollback(len(drafts))
+        self._drafts = list(drafts)
         return iter(masks)
 
     def num_allowed(self, drafts: list[int]) -> int:
-        """Drafts stop short of a change of part, and of the end. Each would need a mask too."""
-        if self._num_aside:
-            return 0
-        if self._thinking is None:
-            return self._matcher.validate_tokens(drafts)
-        parts = [follow(self._thinking, token)[0] for token in drafts]
-        return next((i for i, part in enumerate(parts) if part != "thought"), len(parts))
+        """None while masks are slow, since each draft would need one too."""
+        return 0 if self._num_aside else self._matcher.validate_tokens(drafts)
+
+    def forced(self) -> list[int]:
+        if self._num_aside or not (text := self._matcher.compute_ff_bytes()):
+            return []
+        tokens, length = self._matcher.compute_ff_tokens(), self._markers.first_in(text)
+        ends = accumulate(len(self._markers.bytes_of[token]) for token in tokens)
+        return [token for token, end in zip(tokens, ends, strict=True) if end <= length]
 
     def advance(self, token: int) -> None:
-        self._follow(token)
-        self.is_complete = self._thinking is None and self._matcher.is_stopped()
+        if not self._matcher.compute_ff_bytes():
+            self._since_choice, self._has_had_choice = [], True
+        if self._drafts and self._drafts.pop(0) != token:
+            self._forget_drafts()
+        self._since_choice.append(token)
+        self._consume(token)
+        self.is_complete = self._matcher.is_stopped()
         self._num_aside, self._next_mask = max(0, self._num_aside - 1), None
 
-    def _follow(self, token: int) -> None:
-        part, self._thinking = follow(self._thinking, token)
-        if part == "answer":
+    def _forget_drafts(self) -> None:
+        """llguidance keeps its last mask through a rollback, and may give it for another text of
+        the same length. It keeps only masks that force no text, so one of those replaces it."""
+        self._drafts = []
+        if self._has_had_choice:
+            self._matcher.rollback(len(self._since_choice))
+            self._matcher.compute_bitmask()
+        else:
+            self._matcher = self._pristine.deep_copy()
+        for token in self._since_choice:
             self._consume(token)
 
     def _consume(self, token: int) -> None:
         self._matcher.consume_token(token)
         _check(self._matcher)
 
-    def _mask(self, thinking: Thinking | None) -> bytes:
+    def _mask(self) -> bytes:
+        if self._drafts:  # their step was abandoned
+            self._forget_drafts()
         started = time.thread_time()
         mask = bytearray(self._matcher.compute_bitmask())
         if (slowness := (time.thread_time() - started) / _SLOW_MASK_S) > 1:
             self._num_aside = max(self._num_aside, round(_NUM_ASIDE * slowness**2))
         _check(self._matcher)
-        is_free = thinking and thinking.phase == "open"
-        if is_free:
-            mask[:] = b"\xff" * len(mask)
-        for token in thinking.next_tags if thinking else ():
-            mask[token // 8] |= 1 << token % 8
-        may_stop = not is_free and self._matcher.is_accepting()
+        for token in self._markers.tokens_of.get(self._matcher.compute_ff_bytes(), ()):
+            mask[token // 8] |= self._matcher.validate_tokens([token]) << token % 8
+        may_stop = self._matcher.is_accepting()
         for token in self._stop_tokens:
             mask[token // 8] = mask[token // 8] & ~(1 << token % 8) | may_stop << token % 8
         return bytes(mask)
@@ -112,12 +145,13 @@ class Matchers:
     """Compiles grammars against the bytes that the Ingress prints, and keeps the latest."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        spelling = TokenizerWrapper(_Spelling(tokenizer, vocab_size))
+        self._markers = MarkerStarts(tokenizer.vocabulary, vocab_size)
+        spelling = TokenizerWrapper(_Spelling(tokenizer, vocab_size, self._markers))
         self._tokenizer = LLTokenizer(spelling, slices=_SLICES)
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
-    def new(self, grammar: str) -> LLMatcher:
-        return self._compiled(grammar).deep_copy()
+    def new(self, grammar: str, stop_tokens: Sequence[int], output: Sequence[int] = ()) -> Grammar:
+        return Grammar(self._compiled(grammar), self._markers, stop_tokens, output)
 
     def _compile(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
@@ -132,14 +166,17 @@ class _Spelling:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, markers: MarkerStarts) -> None:
         self.tokens = [*tokenizer.vocabulary.bytes_of[:vocab_size], b"<end>"]
         self.eos_token_id, self.special_token_ids = vocab_size, [vocab_size]
-        self._tokenizer = tokenizer
+        self._tokenizer, self._markers = tokenizer, markers
 
     def __call__(self, text: bytes) -> list[int]:
         """Where the grammar leaves no choice of text, the mask allows only these tokens."""
-        return self._tokenizer.encode_exactly(text[:_MAX_FORCED_BYTES])
+        text = text[:_MAX_FORCED_BYTES]
+        end = self._markers.first_in(text)
+        parts = filter(None, (text[:end], text[end:]))
+        return [token for part in parts for token in self._tokenizer.encode_exactly(part)]
 
 
 def _check(matcher: LLMatcher) -> None:

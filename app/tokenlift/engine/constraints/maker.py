@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from tokenlift.engine.constraints.bans import Bans, TokenBans
-from tokenlift.engine.constraints.grammar import Grammar, Matchers
+from tokenlift.engine.constraints.grammar import Matchers
 from tokenlift.engine.sequence import Constraint
 from tokenlift.protocol import Ban, Request
 from tokenlift.text.phrases import compile_ban, cursor_after
@@ -39,8 +39,8 @@ class ConstraintMaker:
             tokens = [*request.prompt, *request.output]
             constraints.append(TokenBans(request.banned_tokens, self._vocab_size, tokens))
         if request.grammar:
-            matcher, stop_tokens = self._matchers.new(request.grammar), request.sampling.stop_tokens
-            constraints.append(Grammar(matcher, stop_tokens, request.thinking, request.output))
+            stop_tokens = request.sampling.stop_tokens
+            constraints.append(self._matchers.new(request.grammar, stop_tokens, request.output))
         return constraints
 
     def _new_masker(self, ban: Ban) -> tuple[Phrases, Masker]:

@@ -1,4 +1,5 @@
-"""The `ngram` drafter: what followed the last time that the text ended this way."""
+"""The `ngram` drafter: the tokens that a grammar forces, or else what followed the last time that
+the text ended this way."""
 
 import math
 from weakref import WeakKeyDictionary
@@ -44,6 +45,17 @@ class _Text:
         return draft
 
 
+def _beginning_with(forced: list[int], guess: Draft) -> Draft:
+    """Forced tokens are certain. A guess that agrees with them may go further."""
+    count = len(forced)
+    if not count:
+        return guess
+    if guess.tokens[:count] != forced:
+        return Draft(forced, [1.0] * count)
+    later = [chance / guess.chances[count - 1] for chance in guess.chances[count:]]
+    return Draft(guess.tokens, [1.0] * count + later)
+
+
 class LookupDrafter:
     def __init__(self) -> None:
         self._texts: WeakKeyDictionary[Sequence, _Text] = WeakKeyDictionary()
@@ -57,7 +69,10 @@ class LookupDrafter:
             end = min(len(tokens), start + max(budget, limit + 1))
             text.read(sequence, end)
             budget -= end - start
-            if end == len(tokens) and (draft := text.guess(tokens, limit, market.least_chance))[0]:
+            draft = text.guess(tokens, limit if end == len(tokens) else 0, market.least_chance)
+            for constraint in sequence.constraints:
+                draft = _beginning_with(constraint.forced()[:limit], draft)
+            if draft.tokens:
                 text.draft = draft
                 profits[sequence] = market.profit(draft.chances)
         return profits

@@ -32,17 +32,12 @@ def _bare(key: str) -> str:
 _MEANT = {**{_bare(keyword): keyword for keyword in _KEYWORDS}, **_FOREIGN}
 
 
-def check_spelling(schema: dict[str, Any], is_of_tool: bool) -> None:
-    """Raises ValueError with the reason.
-
-    An agent's tools come from other people, with keys of their own. So a tool is refused only if
-    the whole of its schema would be lost.
-    """
+def check_spelling(schema: dict[str, Any]) -> None:
+    """Raises ValueError with the reason."""
     for wrapper in ("schema", "json_schema", "parameters"):
         if isinstance(schema.get(wrapper), dict) and not {"properties", "$ref"} & schema.keys():
             raise ValueError(f"it wraps a schema: give only what is under {wrapper!r}")
-    if not is_of_tool:
-        _check_keys(schema, json.dumps(schema))
+    _check_keys(schema, json.dumps(schema))
     unknown = [key for key in schema if key not in _ANNOTATIONS and not key.startswith("x-")]
     if unknown and not _KEYWORDS & schema.keys():
         raise _no_constraint(unknown[0])

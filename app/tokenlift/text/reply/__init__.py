@@ -1,0 +1,1 @@
+"""How a model writes its thinking, its answer and its tool calls."""

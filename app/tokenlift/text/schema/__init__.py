@@ -1,0 +1,1 @@
+"""From a JSON schema to a grammar of the values that follow it."""
