@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import typing
 
 import jsonschema
 import openai
@@ -11,6 +12,8 @@ from tests import templates, tiny
 from tests.api.conftest import serving
 from tests.api.scripted import writing
 from tests.schemas import Cat
+from tokenlift.config import ModelSettings
+from tokenlift.text.reply.known import KNOWN
 
 
 def tool(name, **properties):
@@ -203,6 +206,21 @@ def test_a_template_that_fails_the_round_trip_refuses_tools_alone(make_server):
     assert server.call("/server_info").json["reply_format"]["tool_calls"] == "hermes"
     with writing(server, written("hermes", CALLS)):
         assert reply(server) == ("", CALLS, "tool_calls")
+
+
+def test_the_generic_format_can_take_the_place_of_a_templates_own(make_server):
+    server = make_server(
+        model={"chat_template": templates.SOURCES["python"], "reply_format": "generic"}
+    )
+    prompt = prompt_of(server, ASKING, tools=TOOLS)
+    assert "TOOL: " in prompt and "Tools: " not in prompt
+
+
+def test_the_setting_names_each_known_format():
+    assert set(typing.get_args(ModelSettings.model_fields["reply_format"].annotation)) == {
+        "auto",
+        *KNOWN,
+    }
 
 
 def test_documents_reach_a_template_that_shows_them(servers):

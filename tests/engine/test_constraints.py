@@ -162,6 +162,14 @@ def test_masks_may_turn_slow_in_a_step_with_drafts(engines, tokenizer, monkeypat
     assert "begun" in events and "begun begun" not in " ".join(events)
 
 
+def test_forced_tokens_are_fed_as_drafts(engines, tokenizer):
+    """None of the text has come before, so a lookup alone would draft nothing."""
+    one = replace(request(0, [5], 60), grammar=check("regex", "ABCDEFGHIJ[0-9]KLMNOPQRST"))
+    (result,), (expected,) = (generate(engines(kind), [one]) for kind in ("ngram", "plain"))
+    assert (result.tokens, result.finish) == (expected.tokens, "complete")
+    assert result.num_accepted >= 15
+
+
 def test_long_forced_text_comes_out_whole(engines, tokenizer):
     one = replace(request(0, [5], 900), grammar=check("regex", "(señor ){200}"))
     (result,) = generate(engines("plain"), [one])

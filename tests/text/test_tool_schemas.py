@@ -36,6 +36,8 @@ WRITTEN_BY_HAND = [
             }
         }
     },
+    {"propertyNames": {"enum": ["a"]}, "additionalProperties": {"const": 1}, "required": ["a"]},
+    {"properties": {"a": {"type": "string", "format": "ends_with", "pattern": "^.z$"}}},
     {"properties": {f"k{i}": {"const": i} for i in range(70)}, "required": ["k69"]},
 ]
 SCHEMAS = [model.model_json_schema() for model in ENFORCED] + WRITTEN_BY_HAND
@@ -103,6 +105,10 @@ def test_only_the_keyword_that_can_not_be_enforced_is_relaxed(model_of, kind):
         {"properties": {"a": {"type": "string", "pattern": "(", "minLength": -1}}},
         {"properties": {"a\x01": STRING, "": STRING, "$key": STRING}},
         {"enum": [3]},
+        {
+            "properties": {"a": {**STRING, "allOf": [{"pattern": "^a$"}, {"pattern": "^b$"}]}},
+            "required": ["a"],
+        },
     ],
     ids=lambda parameters: str(parameters)[:60],
 )

@@ -57,7 +57,7 @@ class Generation:
             and not tenant.is_breaker_exempt
         )
         self._source, self._grammars, self._grammar = job.steering.grammar, model.grammars, ""
-        self._shape, self._token_of = job.steering.shape, model.vocabulary.added_token_of
+        self._shape, self._token_of = job.steering.shape, model.added_token_of
         n, search = job.body.n, job.requests[0].search
         is_reprinted = job.keeps_stop or job.skips_special is not None
         bans = [model.held_bans(request, is_reprinted) for request in job.requests[::n]]

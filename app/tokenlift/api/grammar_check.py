@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from llguidance import GrammarFormat, LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 CPU_S, MEMORY_BYTES = 2, 1 << 30
+_BYTES = LLTokenizer("byte")
 
 
 # As in `tokenlift.text.lark`, which would be slow to import: a name, an origin and some bodies.
@@ -23,13 +24,16 @@ class ConstraintError(ValueError):
 
 def check(kind: GrammarFormat, text: str, constraints: Sequence[Constraint] = ()) -> str:
     """Gives each of the grammar's constraints the first of its bodies that compiles."""
+    # A terminal that nothing matches is no error to llguidance, until a reply has come to it.
+    terminals = [_first_rule(*one) for one in constraints if one[0].isupper()]
+    rules = [one for one in constraints if not one[0].isupper()]
     try:
-        rules = [f"{name}: {bodies[0]}" for name, _, bodies in constraints]
-        return _compiled(kind, "\n".join([text, *rules]))
+        strictest = (f"{name}: {bodies[0]}" for name, _, bodies in rules)
+        return _compiled(kind, "\n".join([text, *terminals, *strictest]))
     except ValueError:
-        if not constraints:
+        if not rules:
             raise
-    return _compiled(kind, "\n".join([text, *(_first_rule(*one) for one in constraints)]))
+    return _compiled(kind, "\n".join([text, *terminals, *(_first_rule(*one) for one in rules)]))
 
 
 def _first_rule(name: str, origin: str, bodies: Sequence[str]) -> str:
@@ -56,7 +60,7 @@ def _compiled(kind: GrammarFormat, text: str) -> str:
             "a grammar is of text, and can't name tokens" if is_of_tokens else complaints[0]
         )
     # Some faults show only in use. Drafts need the rolling back.
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
+    matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=limits)
     if (byte := matcher.compute_logit_bias()[:256].find(200)) >= 0:
         matcher.consume_token(byte)
         matcher.rollback(1)

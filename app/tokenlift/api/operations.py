@@ -51,7 +51,7 @@ class _Text(NamedTuple):
 class Operations:
     def __init__(self, model: ServedModel, monitor: Monitor, cluster: Cluster) -> None:
         self._plan, self._monitor, self._cluster = model.plan, monitor, cluster
-        self._reply_format = model.describe_format()
+        self._model = model
         self._texts: dict[str | None, _Text] = {}
         self._writing_s = 0.0
         self._look: asyncio.Task[_Look] | None = None
@@ -85,7 +85,7 @@ class Operations:
         census = await self._monitor.refresh(self._cluster)
         info = {
             **server_facts(self._plan, census),
-            "reply_format": self._reply_format,
+            "reply_format": self._model.describe_format(request.scope["tenant"]),
             "settings": None,
         }
         if not _confined_to(request):

@@ -32,6 +32,8 @@ class ServedModel:
         self.tokenizer.check_fit(
             plan.model.vocab_size, self.template.sample_prompt() if self.template else []
         )
+        added = self.vocabulary.added_token_of.items()
+        self.added_token_of = {one: token for one, token in added if token < plan.model.vocab_size}
         self.refusals = Refusals()
         self.grammars = Grammars()
         self._operators_bans = [(plan.ban, compile_ban(plan.ban))] if plan.ban else []
@@ -40,14 +42,14 @@ class ServedModel:
         eos = {*plan.model.eos_tokens, self.tokenizer.pretrained.eos_token_id} - {None}
         self.eos_tokens = {token for token in eos if token < plan.model.vocab_size}
 
-    def describe_format(self) -> dict[str, Any] | None:
+    def describe_format(self, tenant: Tenant | None = None) -> dict[str, Any] | None:
         """How the model writes calls and thinking, as far as its template has shown."""
         if not self.template:
             return None
-        for_tools, thought = (
-            self.template.variant(has_tools=True),
-            self.template.variant().format.thought,
-        )
+        for_tools = self.template.variant(has_tools=True)
+        if tenant and not self.shows_template_to(tenant):
+            return {"tool_calls": for_tools.format.name, "refusal": for_tools.flaw}
+        thought = self.template.variant().format.thought
         calls = for_tools.format.calls
         return {
             "tool_calls": for_tools.format.name,

@@ -39,6 +39,7 @@ applications:
       served_name: null       # the name that clients see; the id by default
       aliases: []             # other names that requests may use
       chat_template: null     # a Jinja template or its file, in place of the model's own
+      reply_format: auto      # how it writes tool calls: found from the template, or named
       max_context: auto       # the model's own, or what the cache holds if that is less
       dtype: auto             # as stored; or float32, bfloat16, float16
       quantization: none      # or int8: half the memory and faster, made at load time

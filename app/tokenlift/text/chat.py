@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,6 +14,7 @@ import jinja2
 from tokenlift.errors import SetupError
 from tokenlift.text.markers import Markers
 from tokenlift.text.reply.format import ReplyFormat
+from tokenlift.text.reply.known import GENERIC
 from tokenlift.text.template.discovery import Declared, find_format
 from tokenlift.text.template.history import History
 from tokenlift.text.template.probing import find_traits
@@ -65,6 +67,10 @@ class ChatTemplate:
         for name, source in sources.items():
             sampler = Sampler(partial(self._render_sample, source))
             traits = find_traits(sampler, source)
+            if reply_format == GENERIC.name:  # the template's own way with tools is left unused
+                traits = replace(
+                    traits, tools_variable=None, shows_calls=False, shows_results=False
+                )
             found = find_format(sampler, traits, source, declared, reply_format)
             self._variants[name] = Variant(source, traits, *found)
 

@@ -74,9 +74,8 @@ _PYTHON = CallFormat(
 )
 
 # For a model that has no format of its own. It is told of this one in the system message.
-GENERIC = ReplyFormat(
-    "generic", calls=CallFormat(("TOOL: ",), (_NAMED,), "; TOOL: ", "", ("TOOL: ",))
-)
+GENERIC_CALLS = CallFormat(("TOOL: ",), (_NAMED,), "; TOOL: ", "", ("TOOL: ",))
+GENERIC = ReplyFormat("generic", calls=GENERIC_CALLS)
 
 KNOWN = {
     one.name: one

@@ -42,3 +42,7 @@ FORMATS = {
 OF_LLGUIDANCE = {"duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
 # These say what a string is for, and any string will do.
 OF_MEANING_ALONE = {"path", "file-path", "directory-path", "binary", "password", "textarea"}
+# zod writes these beside the patterns that define them.
+OF_PATTERNS = {"starts_with", "ends_with", "includes", "regex", "lowercase", "uppercase", "hex"}
+OF_PATTERNS |= {"cuid", "cuid2", "ulid", "nanoid", "xid", "ksuid", "base64", "base64url", "e164"}
+OF_PATTERNS |= {"cidrv4", "cidrv6", "emoji"}

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
-from tokenlift.text.schema.formats import FORMATS, OF_MEANING_ALONE
+from tokenlift.text.schema.formats import FORMATS, OF_MEANING_ALONE, OF_PATTERNS
 
 Node = dict[str, Any]
 
@@ -159,9 +159,10 @@ def _of_plain_value(keyword: str, value: Any, given: Node) -> Iterator[tuple[str
         yield keyword, value
     elif keyword == "format":
         is_of_strings = "string" in str(given.get("type", "string"))
+        is_spelled_out = str(value) in OF_PATTERNS and given.keys() & {"pattern", "allOf"}
         if str(value) in FORMATS:
             yield keyword, value
-        elif is_of_strings and str(value) not in OF_MEANING_ALONE:
+        elif is_of_strings and not is_spelled_out and str(value) not in OF_MEANING_ALONE:
             raise ValueError(f"{str(value)[:64]!r} is not supported")
     elif keyword in _COUNTS:
         _expect(_is_number(value) and value >= 0 and value == int(value), "a whole number")

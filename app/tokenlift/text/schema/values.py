@@ -5,8 +5,8 @@ order and whitespace can't pad a reply.
 """
 
 import json
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tokenlift.text.lark import Rules, any_of, literal, without
 from tokenlift.text.schema.branches import branches
@@ -107,7 +107,7 @@ class Values:
                 one, lambda key: frame(f"({characters} & {unquoted(key)}{unlisted})"), True
             )
             for one in names
-            if one["type"] == "string"
+            if one["type"] == "string" and ("enum" not in one or set(one["enum"]) - set(listed))
         ]
         return any_of(keys) if keys else None
 
@@ -206,10 +206,9 @@ class Values:
         origin = f"{self._origin}at {branch.get(PATH, '#')}"
         return self.rules.constraint(origin, bodies, is_terminal)
 
-    def _check_names(self, branch: Node, names: list[str]) -> None:
-        if self.schema.is_strict and not set(names) <= set(self._allowed_names(branch)):
+    def _check_names(self, branch: Node, listed: list[str]) -> None:
+        """Listed keys are literals in the grammar, which only a list of names can vouch for."""
+        names = branches(branch["propertyNames"], self.schema)
+        allowed = [name for one in names if constraints_of(one) == ["enum"] for name in one["enum"]]
+        if self.schema.is_strict and any(name not in allowed for name in listed):
             raise Unenforceable(branch[PATH], "propertyNames is not supported beside listed keys")
-
-    def _allowed_names(self, branch: Node) -> Iterator[Any]:
-        for one in branches(branch["propertyNames"], self.schema):
-            yield from one["enum"] if constraints_of(one) == ["enum"] else ()

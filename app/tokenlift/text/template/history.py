@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenlift.text.reply.format import Call, ReplyFormat
-from tokenlift.text.reply.known import GENERIC
+from tokenlift.text.reply.known import GENERIC_CALLS
 from tokenlift.text.reply.scanner import compiled, one_of
 from tokenlift.text.template.traits import Message, Traits
 
@@ -62,43 +62,39 @@ class History:
 
     def _reply(self, message: Message, is_current: bool) -> Message:
         """As a template would, this keeps thinking only since the user's last message."""
-        traits, message = self._traits, dict(message)
+        traits, thought = self._traits, self._form.thought
         text, reasoning = message["content"] or "", message.get("reasoning_content")
-        calls, thought = message.get("tool_calls"), self._form.thought
+        has_calls = bool(message.get("tool_calls"))
         takes_both = traits.takes_text_beside_reasoning or not traits.shows_text_beside_calls
-        if calls and reasoning and text and not takes_both:
+        if has_calls and reasoning and text and not takes_both:
             reasoning, text = f"{reasoning}\n\n{text}", ""
         if reasoning or traits.needs_reasoning:
-            message[traits.reasoning_field or "reasoning_content"] = reasoning or ""
-        is_reasoning_lost = reasoning and not (traits.reasoning_field or traits.closes_thoughts)
-        if calls and is_current and thought and is_reasoning_lost:
-            text = f"{thought.opening}\n{reasoning}\n{thought.closing}{thought.gap}{text}"
-        if not calls:
+            message = {**message, traits.reasoning_field or "reasoning_content": reasoning or ""}
+        if not has_calls:
             return {**message, "content": text}
+        is_reasoning_lost = reasoning and not (traits.reasoning_field or traits.closes_thoughts)
+        if is_current and thought and is_reasoning_lost:
+            text = f"{thought.opening}\n{reasoning}\n{thought.closing}{thought.gap}{text}"
+        return self._with_calls(message, text)
 
-        form = self._form.calls or GENERIC.calls
-        assert form
+    def _with_calls(self, message: Message, text: str) -> Message:
+        traits, form = self._traits, self._form.calls or GENERIC_CALLS
+        calls = [{**call, "function": dict(call["function"])} for call in message["tool_calls"]]
+        functions = [call["function"] for call in calls]
         if not traits.shows_calls:
-            del message["tool_calls"]
-            made = [Call(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+            written = form.write([Call(one["name"], one["arguments"]) for one in functions])
             gap = "\n" if text and not text[-1].isspace() else ""
-            return {**message, "content": text + gap + form.write(made)}
-        functions = [dict(call["function"]) for call in calls]
+            others = {key: value for key, value in message.items() if key != "tool_calls"}
+            return {**others, "content": text + gap + written}
         if text and not traits.shows_text_beside_calls and form.after_text:
             functions[0]["name"] = f"{self._nonce}{len(self._texts)}n{functions[0]['name']}"
             self._texts.append(text)
             text = ""
-        for function in functions if traits.takes_arguments_as_text else ():
-            if not isinstance(function["arguments"], str):
+        for function in functions:
+            if traits.takes_arguments_as_text and not isinstance(function["arguments"], str):
                 function["arguments"] = _json(function["arguments"])
-        is_null = {"null": True, "empty": False}.get(traits.content_of_calls)
-        message["content"] = text or (
-            None if is_null or (is_null is None and message["content"] is None) else ""
-        )
-        message["tool_calls"] = [
-            {**c, "function": f} for c, f in zip(calls, functions, strict=True)
-        ]
-        return message
+        no_text = {"as_sent": message["content"] and "", "empty": "", "null": None}
+        return {**message, "content": text or no_text[traits.content_of_calls], "tool_calls": calls}
 
 
 def _with_ids_and_names(messages: list[Message], traits: Traits) -> Iterator[Message]:

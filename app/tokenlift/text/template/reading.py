@@ -118,11 +118,11 @@ def read_calls(turns: Turns, traits: Traits, form: ReplyFormat) -> ReplyFormat:
 
     one, notation = written(CALLS[:1]), Notation()
     arguments: Any = "object"
-    if span := _AS_JSON.search(one):
+    if _AS_JSON.search(one):
         name, pattern = "json", _AS_JSON
     elif span := _WITH_QUOTE.search(one):
         name, pattern, notation = "gemma", _WITH_QUOTE, Notation(quote=span[1])
-    elif span := _AS_KEYWORDS.search(one):
+    elif _AS_KEYWORDS.search(one):
         name, pattern, notation, arguments = "python", _AS_KEYWORDS, Notation(True), "keywords"
     else:
         two = written([Call(NAMES[0], dict(zip(KEYS, VALUES, strict=True)))])
