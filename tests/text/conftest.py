@@ -35,8 +35,8 @@ class Model:
         position = self.format.position_after(self.prompt([{"role": "user", "content": "Hi"}]))
         return ReplyShape(self.format, options.pop("position", position), tuple(tools), **options)
 
-    def grammar(self, shape):
-        return self._matchers.new(_checked(calls_grammar(shape)), [STOP])
+    def grammar(self, shape, answer=None):
+        return self._matchers.new(_checked(calls_grammar(shape, answer)), [STOP])
 
     def allows(self, shape, text):
         grammar = self.grammar(shape)

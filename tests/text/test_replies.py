@@ -2,12 +2,15 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
 from tests import templates
+from tokenlift.api.schemas import MAX_TOOLS
 from tokenlift.text.reply.format import Call
 from tokenlift.text.reply.tools import make_tool
+from tokenlift.text.schema.keywords import reduce_schema
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 ITEM = {"type": "object", "properties": {"at": STRING, "late": {"type": "boolean"}}}
@@ -214,3 +217,17 @@ def test_a_marker_is_not_forced_in_pieces_where_two_begin_alike(model_of):
     for token in start:
         grammar.advance(token)
     assert grammar.forced() == [] and next(grammar.masks([]))[last // 8] >> last % 8 & 1
+
+
+@pytest.mark.parametrize("kind", ["harmony", "llama3", "tags"])
+@pytest.mark.parametrize("answer", [None, {"type": "object"}])
+def test_a_request_may_have_as_many_tools_as_the_limit_says(model_of, kind, answer):
+    model, names = model_of(kind), [f"tool{number}" for number in range(MAX_TOOLS)]
+    tools = [make_tool(name, {"properties": {name: INTEGER, "path": STRING}}) for name in names]
+    shape = model.shape(tools, position="after_thought", is_answer_free=not answer)
+    grammar = model.grammar(shape, answer and reduce_schema(answer, is_strict=True))
+    calls = model.format.calls
+    for layout in (calls.layouts[0], calls.layouts[-1]):
+        written = replace(calls, layouts=(layout,)).write([Call("tool77", {"tool77": 1})])
+        tokens = model.tokenizer.encode_exactly(written.encode())
+        assert grammar.num_allowed(tokens) == len(tokens)

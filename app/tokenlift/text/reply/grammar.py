@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 from tokenlift.text.lark import ANY, Grammar, Rules, any_of, literal, without
 from tokenlift.text.reply.arguments import arguments_grammar
@@ -10,7 +11,6 @@ from tokenlift.text.reply.format import (
     FREE_HOLES,
     HOLE,
     CallFormat,
-    Layout,
     Tags,
     fill,
     marker_of,
@@ -87,13 +87,7 @@ class _CallsGrammar:
         self._arguments = {tool.name: self._arguments_of(tool) for tool in shape.tools}
         tags = form.arguments
         self._gap = f"{literal(tags.gap)}{{0,2}}" if isinstance(tags, Tags) and tags.gap else ""
-        self._call = self._rules.rule(
-            any_of(
-                f"{self._terminal(layout.head, name)} {self._after_head(layout, name)}"
-                for name in self._arguments
-                for layout in form.layouts
-            )
-        )
+        self._call = self._rules.rule(any_of(self._calls_after("")))
         more = ""
         closing = self._terminal(form.closing, lead=self._gap)
         if shape.is_parallel and form.separator is not None:
@@ -135,12 +129,15 @@ class _CallsGrammar:
             if marker_of(opening) and not shape.has_channels:
                 marker = self._terminal(marker_of(opening), lead=_LEAD)
                 found.append(f"{marker} {self._after_marker(opening)}")
-        for _, opening, layout in shape.bare_starts:
-            for name in self._arguments:
-                start = self._terminal(opening + layout.head, name, _LEAD)
-                if not shape.is_answer_free and (opening + layout.head).startswith(("{", "[")):
-                    start = _as_json_pieces(fill(opening + layout.head, {"$name": name}))
-                found.append(f"{start} {self._after_head(layout, name)}")
+        bare = dict.fromkeys(start.opening for start in shape.bare_starts)
+        for opening in list(bare):
+            is_like_json = (opening + self._form.layouts[0].head).startswith(("{", "["))
+            if is_like_json and not shape.is_answer_free:
+                found += self._calls_in_json_pieces(opening)
+                del bare[opening]
+        if bare:
+            openings = any_of(_spelled(opening, "") for opening in bare)
+            found += self._calls_after(self._rules.terminal(f"{_LEAD} {openings}"))
         return f"{any_of(found)} {self._later_calls}"
 
     def _free_answer(self) -> str:
@@ -184,8 +181,27 @@ class _CallsGrammar:
     def _after_marker(self, opening: str) -> str:
         return f"{self._terminal(opening.removeprefix(marker_of(opening)))} {self._call}"
 
-    def _after_head(self, layout: Layout, name: str) -> str:
-        return f"{self._arguments[name]} {self._terminal(layout.tail, name)}"
+    def _calls_after(self, lead: str) -> Iterator[str]:
+        """`lead` is part of the head's terminal. Layouts with the same tail share an alternative,
+        since llguidance weighs only 2,000 of those at a time."""
+        heads = defaultdict[str, list[str]](list)
+        for head, tail in self._form.layouts:
+            heads[tail].append(head)
+        for name, arguments in self._arguments.items():
+            for tail, alike in heads.items():
+                head = self._rules.terminal(
+                    f"{lead} {any_of(_spelled(one, name) for one in alike)}"
+                )
+                yield f"{head} {arguments} {self._terminal(tail, name)}"
+
+    def _calls_in_json_pieces(self, opening: str) -> Iterator[str]:
+        """In the terminals of a JSON answer, so that the lexer need not choose between the two."""
+        signs = {",": COMMA, ":": COLON}
+        for name, arguments in self._arguments.items():
+            for head, tail in self._form.layouts:
+                pieces = _JSON_PIECE.findall(fill(opening + head, {"$name": name}))
+                start = " ".join(signs.get(piece) or literal(piece) for piece in pieces)
+                yield f"{start} {arguments} {self._terminal(tail, name)}"
 
     def _terminal(self, text: str, name: str = "", lead: str = "") -> str:
         return self._rules.terminal(f"{lead} {_spelled(text, name)}") if text else ""
@@ -194,9 +210,3 @@ class _CallsGrammar:
 def _spelled(text: str, name: str) -> str:
     parts = HOLE.split(fill(text, {"$name": name}))
     return " ".join(f"/{FREE_HOLES[p]}/" if p in FREE_HOLES else literal(p) for p in parts)
-
-
-def _as_json_pieces(text: str) -> str:
-    """In the terminals of a JSON answer, so that the lexer need not choose between the two."""
-    signs = {",": COMMA, ":": COLON}
-    return " ".join(signs.get(piece) or literal(piece) for piece in _JSON_PIECE.findall(text))
