@@ -15,7 +15,7 @@ from turns import compare, make_engine
 from tokenlift.api.grammar_check import check
 from tokenlift.protocol import Sampling
 from tokenlift.text.reply.grammar import json_grammar
-from tokenlift.text.schema.keywords import reduce_schema
+from tokenlift.text.schema.branches import reduce_schema
 
 _FIELDS = {
     "name": {"type": "string", "maxLength": 20},

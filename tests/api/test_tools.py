@@ -16,7 +16,7 @@ from tokenlift.config import ModelSettings
 from tokenlift.text.reply.known import KNOWN
 
 
-def tool(name, **properties):
+def tool(name, /, **properties):
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
@@ -159,6 +159,24 @@ def test_beside_a_response_format_a_reply_is_calls_or_that(servers, family):
         assert reply(server, **form) == ("", CALLS, "tool_calls")
     with writing(server, text := '{"name": "find", "parameters": "TOOL: x"}'):
         assert reply(server, **form) == (text, [], "stop")
+
+
+def test_a_bare_call_is_never_mistaken_for_a_typed_answer_nor_the_reverse(servers):
+    server, call = servers["llama3"], '{"name":"find_all","parameters":{"n":3}}'
+
+    def form(**properties):
+        schema = tool("", **properties)["function"]["parameters"]
+        return {"response_format": {"schema": schema}}
+
+    for options in ({}, form(answer={"type": "string"}), form(name={}, age={})):
+        with writing(server, call):
+            assert reply(server, **options) == ("", CALLS[1:], "tool_calls")
+    for text, options in [
+        ('{"parameters": {"zz": 5}}', form(parameters={})),
+        ('{"name": "find", "parameters": {"zz": 5}}', {"response_format": ANY_OBJECT}),
+    ]:
+        with writing(server, text):
+            assert reply(server, **options) == (text, [], "stop")
 
 
 def prompt_of(server, messages, **options):

@@ -143,3 +143,20 @@ def test_an_effort_sets_the_templates_own_switch(model_of, is_off, off, low):
     model = model_of("", chatml(TEXT, "", "<think>{{ '</think>' if " + is_off + " }}"))
     found = [model.template.effort_variables(one, model.variant) for one in ("none", "low")]
     assert found == [off, low]
+
+
+def test_text_in_a_message_of_its_own_stays_before_the_calls(model_of):
+    alternation = refusing("messages[1:] and messages[0].role == messages[1].role")
+    model, (question, *rest) = model_of("", alternation + templates.SOURCES["mistral"]), loop(None)
+    assert "I look." in model.prompt([question, {"role": "assistant", "content": "I look."}, *rest])
+
+
+def test_an_instruction_is_moved_only_where_the_template_would_lose_it(model_of):
+    head = (
+        "{{ messages[0].content if messages[0].role == 'system' and messages[-1].role == 'user' }}"
+    )
+    source = templates.SOURCES["hermes"].replace("in messages", "in messages if m.role != 'system'")
+    model, system = model_of("", head + source), {"role": "system", "content": "Be brief."}
+    assert model.prompt([system, user("Hi")]).startswith("Be brief.<|im_start|>user\nHi")
+    assert model.prompt([system, *loop()]).startswith("<|im_start|>user\nBe brief.\n\nWhere?")
+    assert model_of("hermes").prompt([system, *loop(), system]).count("system\nBe brief.") == 2

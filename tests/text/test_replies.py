@@ -10,7 +10,7 @@ from tests import templates
 from tokenlift.api.schemas import MAX_TOOLS
 from tokenlift.text.reply.format import Call
 from tokenlift.text.reply.tools import make_tool
-from tokenlift.text.schema.keywords import reduce_schema
+from tokenlift.text.schema.branches import reduce_schema
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 ITEM = {"type": "object", "properties": {"at": STRING, "late": {"type": "boolean"}}}

@@ -38,6 +38,34 @@ WRITTEN_BY_HAND = [
     },
     {"propertyNames": {"enum": ["a"]}, "additionalProperties": {"const": 1}, "required": ["a"]},
     {"properties": {"a": {"type": "string", "format": "ends_with", "pattern": "^.z$"}}},
+    {
+        "properties": {"a": {**STRING, "maxLength": 255}, "b": {**STRING, "maxLength": 9999}},
+        "required": ["a", "b"],
+    },
+    {"properties": {"a": {"enum": ["1h", "24h", 0]}}, "required": ["a"]},
+    {"properties": {"a": {"oneOf": [{"const": f"c{i}"} for i in range(3000)]}}, "required": ["a"]},
+    {"properties": {"a": {"type": "array", "items": {"const": 1}, "maxItems": 2**53 - 1}}},
+    {
+        "properties": {"a": {"$ref": "#/$defs/a"}},
+        "required": ["a"],
+        "$defs": {
+            "a": {
+                "oneOf": [
+                    {
+                        "type": "object",
+                        "properties": {"next": {"$ref": "#/$defs/a"}, "is": {"const": name}},
+                        "additionalProperties": False,
+                    }
+                    for name in "xy"
+                ]
+            }
+        },
+    },
+    {
+        "$ref": "#/$defs/0",
+        "$defs": {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(12)}
+        | {"12": {"properties": {"a": {"const": 1}}, "additionalProperties": False}},
+    },
     {"properties": {f"k{i}": {"const": i} for i in range(70)}, "required": ["k69"]},
 ]
 SCHEMAS = [model.model_json_schema() for model in ENFORCED] + WRITTEN_BY_HAND
@@ -120,3 +148,53 @@ def test_a_broken_schema_still_gives_a_tool_that_can_be_called(model_of, kind, p
     texts = [wander(model.grammar(shape), model.tokenizer.vocabulary, rng) for _ in range(4)]
     calls = [model.parse(shape, [text])[2] for text in texts if text]
     assert calls and all(isinstance(arguments, dict) for ((_, arguments),) in calls)
+
+
+@pytest.mark.parametrize("kind", ["hermes", "tags", "gemma", "python"])
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (
+            {"type": "object", "additionalProperties": STRING},
+            {"X-Y": "a", "24": "b", "a b": "c"},
+            {"a": 1},
+        ),
+        ({"anyOf": [STRING, {"type": "integer", "minimum": 0}]}, "2024-01-01", -1),
+        ({"anyOf": [STRING, {"type": "integer", "minimum": 0}]}, 2024, -1),
+        ({"enum": ["1h", 0]}, "1h", 1),
+        ({**STRING, "pattern": "^foo|[|]bar$"}, "x|bar", "xfoo"),
+        (
+            {
+                "type": "object",
+                "patternProperties": {"^(?!_)": STRING},
+                "additionalProperties": False,
+            },
+            {"a": "b"},
+            3,
+        ),
+    ],
+    ids=str,
+)
+def test_a_valid_value_can_be_written_in_each_syntax(model_of, kind, schema, valid, invalid):
+    model = model_of(kind)
+    shape = model.shape([make_tool("f", {"properties": {"a": schema}})], position="after_thought")
+    right, wrong = (model.format.calls.write([Call("f", {"a": one})]) for one in (valid, invalid))
+    assert model.allows(shape, right) and not model.allows(shape, wrong)
+    assert model.parse(shape, right)[2] == [Call("f", {"a": valid})]
+
+
+def test_a_pattern_deep_in_a_schema_is_all_that_is_lost(model_of):
+    model, inner = model_of("hermes"), {**STRING, "pattern": "(?=a)"}
+    outer = {"type": "object", "minProperties": 1, "additionalProperties": inner}
+    shape = model.shape([make_tool("f", {"properties": {"a": outer}})])
+    for value, is_allowed in [({"k": "b"}, True), ({"k": 5}, False), ({}, False)]:
+        assert (
+            model.allows(shape, model.format.calls.write([Call("f", {"a": value})])) == is_allowed
+        )
+
+
+def test_a_schema_that_refers_to_each_part_twice_does_not_double_with_each():
+    levels = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(60)}
+    last = {"properties": {"a": STRING}, "additionalProperties": False}
+    tool = make_tool("f", {"$ref": "#/$defs/0", "$defs": levels | {"60": last}}, is_strict=True)
+    assert tool.types == {"a": {"string"}, None: set()}

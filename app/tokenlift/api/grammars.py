@@ -34,6 +34,7 @@ class GrammarSource(NamedTuple):
     constraints: tuple[Constraint, ...]
     param: str  # the field that it came from
     fallback: "GrammarSource | None" = None  # is used if this one is refused
+    is_generated: bool = False  # from a schema, whose own length has been checked
 
 
 class Grammars:
@@ -56,9 +57,8 @@ class Grammars:
             raise
 
     async def _compile(self, source: GrammarSource, tenant: Tenant) -> str:
-        length = len(source.text) + sum(len(one.bodies[0]) for one in source.constraints)
-        if length > (limit := MAX_GRAMMAR_LENGTH * (4 if source.constraints else 1)):
-            message = f"{source.param} is longer than {limit} characters."
+        if len(source.text) > MAX_GRAMMAR_LENGTH and not source.is_generated:
+            message = f"{source.param} is longer than {MAX_GRAMMAR_LENGTH} characters."
             raise ApiError(message, source.param)
         if source not in self._verdicts:
             await self._start(source, tenant)

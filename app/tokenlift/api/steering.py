@@ -11,13 +11,13 @@ from tokenlift.api.grammars import GrammarSource, Kind
 from tokenlift.api.schemas import ChatBody, Generation, ResponseFormat, ToolSpec
 from tokenlift.text.reply.format import Position, ReplyFormat
 from tokenlift.text.reply.grammar import ToolRefusal, calls_grammar, json_grammar
-from tokenlift.text.reply.shape import ReplyShape
+from tokenlift.text.reply.shape import ReplyShape, beside_json
 from tokenlift.text.reply.tools import Tool, make_tool
-from tokenlift.text.schema.branches import types_of
-from tokenlift.text.schema.keywords import Schema, reduce_schema
+from tokenlift.text.schema.branches import Schema, reduce_schema
 from tokenlift.text.schema.leaves import in_json
 from tokenlift.text.schema.spelling import check_spelling
 
+MAX_SCHEMA_LENGTH = 512 << 10
 _ANY_OBJECT = {"type": "object"}
 _AS_IT_COMES = ReplyShape(ReplyFormat())
 
@@ -36,7 +36,7 @@ def text_steering(body: Generation, shape: ReplyShape = _AS_IT_COMES) -> Steerin
     param, wish = _wish(body)
     if wish is None:
         return Steering(shape)
-    source = wish if isinstance(wish, GrammarSource) else _json_source(json.dumps(wish), param)
+    source = wish if isinstance(wish, GrammarSource) else _json_source(_as_text(wish, param), param)
     return Steering(replace(shape, is_answer_free=False), source)
 
 
@@ -62,7 +62,7 @@ def call_steering(body: ChatBody, offered: list[ToolSpec], shape: ReplyShape) ->
     return _call_steering(
         shape.format,
         shape.position,
-        json.dumps([functions, wish]),
+        _as_text([functions, wish], "tools"),
         param,
         is_required=body.tool_choice != "auto",
         is_parallel=body.parallel_tool_calls and isinstance(body.tool_choice, str),
@@ -84,20 +84,26 @@ def _call_steering(
     functions, wish = json.loads(given)
     tools = tuple(_tool(*function) for function in functions)
     answer = None if wish is None else _strict(wish, param)
-    # A JSON word, such as true, couldn't be told from the word that is dropped.
-    is_bracketed = answer is not None and types_of(answer.root, answer) <= {"object", "array"}
-    drops_word = is_bracketed and has_results and not is_required
-    shape = ReplyShape(form, position, tools, is_required, is_parallel, answer is None, drops_word)
+    shape = ReplyShape(form, position, tools, is_required, is_parallel)
+    if answer:
+        shape = beside_json(shape, answer, has_results)
     loose = replace(shape, tools=tuple(tool.loosened() for tool in tools))
     named = "tools" if answer is None else f"tools or {param}"
     try:
-        fallback = GrammarSource("lark", *calls_grammar(loose, answer), named)
-        source = GrammarSource("lark", *calls_grammar(shape, answer), named, fallback)
+        fallback = GrammarSource("lark", *calls_grammar(loose, answer), named, None, True)
+        source = GrammarSource("lark", *calls_grammar(shape, answer), named, fallback, True)
     except ToolRefusal as error:
         raise _unenforceable("tools", error) from None
     except (ValueError, RecursionError) as error:
         raise _unenforceable(param, error) from None
     return Steering(shape, source)
+
+
+def _as_text(schemas: object, param: str) -> str:
+    text = json.dumps(schemas, ensure_ascii=False)
+    if len(text) > MAX_SCHEMA_LENGTH:
+        raise ApiError(f"{param} is longer than {MAX_SCHEMA_LENGTH} characters.", param)
+    return text
 
 
 def _tool(name: str, parameters: dict[str, Any] | None, is_strict: bool) -> Tool:
@@ -106,16 +112,18 @@ def _tool(name: str, parameters: dict[str, Any] | None, is_strict: bool) -> Tool
             check_spelling(parameters)
         return make_tool(name, parameters, is_strict)
     except (ValueError, RecursionError) as error:
-        raise _unenforceable("tools", ToolRefusal(f"in {name}, {error}")) from None
+        raise _unenforceable("tools", error, f"in {name}, ") from None
 
 
 @lru_cache(maxsize=32)
 def _json_source(given: str, param: str) -> GrammarSource:
     """llguidance's own grammar stands in where nothing satisfies an optional part of ours."""
     schema = _strict(json.loads(given), param)
-    fallback = GrammarSource("lark", f"start: {in_json(schema.root, schema)}", (), param)
+    fallback = GrammarSource(
+        "lark", f"start: {in_json(schema.root, schema)}", (), param, None, True
+    )
     try:
-        return GrammarSource("lark", *json_grammar(schema), param, fallback)
+        return GrammarSource("lark", *json_grammar(schema), param, fallback, True)
     except (ValueError, RecursionError) as error:
         raise _unenforceable(param, error) from None
 
@@ -124,15 +132,15 @@ def _strict(schema: dict[str, Any], param: str) -> Schema:
     try:
         check_spelling(schema)
         reduced = reduce_schema(schema, is_strict=True)
-        types_of(reduced.root, reduced)  # raises what its unions would
+        reduced.branches(reduced.root)  # raises what its unions would
     except (ValueError, RecursionError) as error:
         raise _unenforceable(param, error) from None
     return reduced
 
 
-def _unenforceable(param: str, error: Exception) -> ApiError:
+def _unenforceable(param: str, error: Exception, place: str = "") -> ApiError:
     reason = "its references are nested too deeply" if type(error) is RecursionError else error
-    return ApiError(f"{param} can't be enforced: {str(reason)[:500]}.", param)
+    return ApiError(f"{param} can't be enforced: {place}{str(reason)[:500]}.", param)
 
 
 def _wish(body: Generation) -> tuple[str, dict[str, Any] | GrammarSource | None]:

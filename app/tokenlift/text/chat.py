@@ -18,6 +18,7 @@ from tokenlift.text.reply.known import GENERIC
 from tokenlift.text.template.discovery import Declared, find_format
 from tokenlift.text.template.history import History
 from tokenlift.text.template.probing import find_traits
+from tokenlift.text.template.roles import arranged
 from tokenlift.text.template.samples import Sampler, tool_variables
 from tokenlift.text.template.tool_specs import ToolSpec, ever_plainer
 from tokenlift.text.template.traits import Message, Traits, Variables
@@ -142,8 +143,18 @@ class ChatTemplate:
     ) -> str:
         history = History(messages, variant.traits, variant.format, tools)
         variables = {**variables, **tool_variables(variant.traits, tools)}
+        render = partial(
+            _render, self._tokenizer, variant.source, variables=variables, ending=ending
+        )
+
+        def attempt(trial: list[Message]) -> str:
+            try:
+                return render(trial)
+            except Exception:
+                return ""
+
         try:
-            text = _render(self._tokenizer, variant.source, history.messages, variables, ending)
+            text = render(arranged(history.messages, variant.traits, attempt))
         except jinja2.TemplateError as error:
             raise TemplateRefusal(self._markers.reveal(history.completed(str(error)))) from None
         except Exception as error:

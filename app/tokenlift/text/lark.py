@@ -47,6 +47,13 @@ class Rules:
     def terminal(self, body: str) -> str:
         return self.rule(body, is_terminal=True)
 
+    def lazy(self, terminal: str) -> str:
+        """It ends as soon as it matches, and other terminals that match there are passed over."""
+        if (terminal, "lazy") not in self._names:
+            name = self._names[terminal, "lazy"] = self.new_name()
+            self.define(f"{name}[lazy]", terminal)
+        return self._names[terminal, "lazy"]
+
     def constraint(self, origin: str, bodies: Iterable[str], is_terminal: bool = False) -> str:
         if (bodies := tuple(dict.fromkeys(bodies))) not in self._names:
             name = self._names[bodies] = self.new_name(is_terminal)

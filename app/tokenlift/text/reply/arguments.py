@@ -12,7 +12,6 @@ from tokenlift.text.lark import ANY, Rules, any_of, literal, without
 from tokenlift.text.reply.format import CallFormat, Tags, fill
 from tokenlift.text.reply.scanner import Reading, Scanner, compiled, one_of
 from tokenlift.text.reply.tools import Tool
-from tokenlift.text.schema.branches import branches
 from tokenlift.text.schema.keywords import PATH, Node, Unenforceable
 from tokenlift.text.schema.leaves import constraints_of
 from tokenlift.text.schema.notation import BARE_KEY, Notation
@@ -43,7 +42,7 @@ def arguments_grammar(rules: Rules, form: CallFormat, tool: Tool) -> str:
     """Raises Unenforceable."""
     schema, origin = tool.schema, f"in {tool.name}, "
     values, found = Values(rules, schema, origin, form.notation, is_ordered=False), []
-    for branch in branches(schema.root, schema):
+    for branch in schema.branches(schema.root):
         if form.arguments == "object":
             found.append(values.branch(branch))
             continue
@@ -70,7 +69,7 @@ class _TagGrammar:
         return None if members is None else self._values.sequence(members, "")
 
     def _member(self, key: str | None, node: Node) -> str | None:
-        found, options = [], branches(node, self._values.schema)
+        found, options = [], self._values.schema.branches(node)
         # The parser goes by all the types that the key may have, in any branch of the tool.
         types = frozenset() if self._tags.says_type else self._tool.types_of(key)
         plain = {one["type"] for one in options if not constraints_of(one)}
@@ -106,10 +105,10 @@ class _TagGrammar:
     def _string(self, branch: Node, types: frozenset[str], plain: set[str]) -> str:
         """It can't look like a value of another type that would break the schema."""
         others = [f"/{_BRACKETS[kind]}/ {ANY}" for kind in sorted(types & _BRACKETS.keys())]
-        for kind in sorted(types & _SCALARS.keys() - plain):
-            is_number = kind in ("number", "integer")
-            others.append(f"/[-0-9]/ {ANY}" if is_number else f"/{_SCALARS[kind]}/")
         closing, wrapper = self._tags.closing, self._tags.wrapper
+        for kind in sorted(types & _SCALARS.keys() - plain):
+            # The lexer has one character, after a number, to see that it wasn't a string.
+            others.append(f"/{_SCALARS[kind]}/ ({literal(closing[0])} {ANY})?")
         if wrapper:
             others.append(f"{literal(wrapper[0])} {ANY}")
         unlike = f" & ~{any_of(others)}" if others else ""

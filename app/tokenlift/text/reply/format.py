@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from tokenlift.text.schema.branches import type_of
+from tokenlift.text.schema.merging import type_of
 from tokenlift.text.schema.notation import JSON, Notation
 
 HOLE = re.compile(r"(\$(?:name|key|id|index))")

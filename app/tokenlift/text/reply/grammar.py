@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import product
 
 from tokenlift.text.lark import ANY, Grammar, Rules, any_of, literal, without
 from tokenlift.text.reply.arguments import arguments_grammar
@@ -15,9 +16,10 @@ from tokenlift.text.reply.format import (
     fill,
     marker_of,
 )
-from tokenlift.text.reply.shape import ReplyShape
+from tokenlift.text.reply.shape import BareStart, ReplyShape, is_like_json
 from tokenlift.text.reply.tools import Tool
-from tokenlift.text.schema.keywords import Schema, Unenforceable
+from tokenlift.text.schema.branches import Schema
+from tokenlift.text.schema.keywords import Unenforceable
 from tokenlift.text.schema.notation import JSON
 from tokenlift.text.schema.values import COLON, COMMA, Values
 
@@ -129,15 +131,15 @@ class _CallsGrammar:
             if marker_of(opening) and not shape.has_channels:
                 marker = self._terminal(marker_of(opening), lead=_LEAD)
                 found.append(f"{marker} {self._after_marker(opening)}")
-        bare = dict.fromkeys(start.opening for start in shape.bare_starts)
-        for opening in list(bare):
-            is_like_json = (opening + self._form.layouts[0].head).startswith(("{", "["))
-            if is_like_json and not shape.is_answer_free:
-                found += self._calls_in_json_pieces(opening)
-                del bare[opening]
-        if bare:
-            openings = any_of(_spelled(opening, "") for opening in bare)
-            found += self._calls_after(self._rules.terminal(f"{_LEAD} {openings}"))
+        starts = shape.bare_starts
+        in_json = [one for one in starts if is_like_json(one.opening + one.layout.head)]
+        found += self._calls_in_json(in_json)
+        if openings := [_spelled(one.opening, "") for one in starts if one not in in_json]:
+            found += self._calls_after(self._rules.terminal(f"{_LEAD} {any_of(openings)}"))
+        if not found:
+            raise Unenforceable(
+                "#", "a reply that follows it can't be told from this model's calls"
+            )
         return f"{any_of(found)} {self._later_calls}"
 
     def _free_answer(self) -> str:
@@ -161,7 +163,11 @@ class _CallsGrammar:
     def _signs(self) -> list[str]:
         """What the parser takes for something else than text, at the start of an answer."""
         shape = self._shape
-        signs = [_spelled(s.sign, name) for s in shape.bare_starts for name in self._arguments]
+        signs = [
+            _spelled(s.sign, name, is_loose=True)
+            for s in shape.bare_starts
+            for name in self._arguments
+        ]
         markers = {marker_of(opening) for opening in shape.call_openings}
         signs += map(literal, sorted(markers - {"", *shape.markers_in_text}))
         if shape.thought and shape.position == "start":
@@ -183,30 +189,37 @@ class _CallsGrammar:
 
     def _calls_after(self, lead: str) -> Iterator[str]:
         """`lead` is part of the head's terminal. Layouts with the same tail share an alternative,
-        since llguidance weighs only 2,000 of those at a time."""
+        since llguidance weighs only 2,000 at a time."""
         heads = defaultdict[str, list[str]](list)
         for head, tail in self._form.layouts:
             heads[tail].append(head)
         for name, arguments in self._arguments.items():
             for tail, alike in heads.items():
-                head = self._rules.terminal(
-                    f"{lead} {any_of(_spelled(one, name) for one in alike)}"
-                )
+                spelled = any_of(_spelled(one, name) for one in alike)
+                head = self._rules.terminal(f"{lead} {spelled}")
                 yield f"{head} {arguments} {self._terminal(tail, name)}"
 
-    def _calls_in_json_pieces(self, opening: str) -> Iterator[str]:
-        """In the terminals of a JSON answer, so that the lexer need not choose between the two."""
+    def _calls_in_json(self, starts: list[BareStart]) -> Iterator[str]:
+        """Beside text, a start is one terminal, which keeps pace with the text's. Beside a JSON
+        answer it is in the terminals of JSON, so that the lexer need not choose between the two."""
         signs = {",": COMMA, ":": COLON}
-        for name, arguments in self._arguments.items():
-            for head, tail in self._form.layouts:
-                pieces = _JSON_PIECE.findall(fill(opening + head, {"$name": name}))
+        for (name, arguments), (_, opening, layout) in product(self._arguments.items(), starts):
+            text = opening + layout.head
+            start = self._rules.terminal(f"{_LEAD} {_spelled(text, name, is_loose=True)}")
+            if not self._shape.is_answer_free:
+                pieces = _JSON_PIECE.findall(fill(text, {"$name": name}))
                 start = " ".join(signs.get(piece) or literal(piece) for piece in pieces)
-                yield f"{start} {arguments} {self._terminal(tail, name)}"
+            yield f"{start} {arguments} {self._terminal(layout.tail, name)}"
 
     def _terminal(self, text: str, name: str = "", lead: str = "") -> str:
         return self._rules.terminal(f"{lead} {_spelled(text, name)}") if text else ""
 
 
-def _spelled(text: str, name: str) -> str:
+def _spelled(text: str, name: str, is_loose: bool = False) -> str:
+    """If it is loose, a space after a comma or a colon is optional, as it is to the parser."""
+    regexes = {hole: f"/{pattern}/" for hole, pattern in FREE_HOLES.items()}
     parts = HOLE.split(fill(text, {"$name": name}))
-    return " ".join(f"/{FREE_HOLES[p]}/" if p in FREE_HOLES else literal(p) for p in parts)
+    if is_loose:
+        regexes |= {", ": COMMA, ": ": COLON}
+        parts = [piece for part in parts for piece in re.split("([,:] )", part)]
+    return " ".join(regexes.get(part) or literal(part) for part in parts)

@@ -93,8 +93,6 @@ class ReplyParser:
         if not shape.calls or shape.is_call_required:
             return shape.is_call_required
         signs = [one_of((start.sign for start in shape.bare_starts), self._holes)]
-        if not shape.is_answer_free:  # a JSON answer may begin as a bare call does
-            signs[0] += r"\{" if shape.calls.arguments == "object" else ""
         if not shape.has_channels:
             signs.append(one_of(filter(None, map(marker_of, shape.call_openings))))
         return bool((yield from self._scanner.peek(compiled(f"{_LEAD}(?:{'|'.join(signs)})"))))

@@ -59,13 +59,17 @@ def compiled(pattern: str) -> Pattern:
 
 
 def one_of(texts: Iterable[str], holes: Mapping[str, str] | None = None) -> str:
-    """A regex for any of a format's strings, the longest first. `holes` has a regex for each."""
+    """A regex for any of a format's strings, the longest first.
+
+    With `holes`, which has a regex for each, a space after a comma or a colon is optional too.
+    """
     regexes = {**FREE_HOLES, **(holes or {})} if holes is not None else None
 
     def spelled(text: str) -> str:
         if regexes is None:
             return regex.escape(text)
-        return "".join(regexes.get(part) or regex.escape(part) for part in HOLE.split(text))
+        parts = (regexes.get(part) or regex.escape(part) for part in HOLE.split(text))
+        return regex.sub(r"(?<=[,:]\\ )", "?", "".join(parts))
 
     alternatives = [spelled(text) for text in sorted(set(texts), key=len, reverse=True)]
     return f"(?:{'|'.join(alternatives)})" if alternatives else "(?!)"

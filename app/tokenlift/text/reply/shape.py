@@ -1,6 +1,7 @@
 """What one request's reply may consist of. Its grammar and its parser both follow this."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tokenlift.text.reply.format import (
@@ -12,6 +13,8 @@ from tokenlift.text.reply.format import (
     marker_of,
 )
 from tokenlift.text.reply.tools import Tool
+from tokenlift.text.schema.branches import Schema
+from tokenlift.text.schema.keywords import NOTHING, Node
 
 
 class BareStart(NamedTuple):
@@ -33,6 +36,8 @@ class ReplyShape:
     # A model that has its tools' results goes on with prose, and a JSON schema rules that out. Left
     # with `{` or another call, it calls again for ever. So it may write a word, which is dropped.
     drops_first_word: bool = False
+    # Beside a JSON answer, calls can't begin bare in these layouts: an answer may begin so too.
+    ambiguous_layouts: tuple[Layout, ...] = ()
 
     @property
     def calls(self) -> CallFormat | None:
@@ -73,6 +78,8 @@ class ReplyShape:
         for opening in self.call_openings:
             if self.calls and (self.has_channels or not marker_of(opening)):
                 for layout in self.calls.layouts:
+                    if layout in self.ambiguous_layouts and is_like_json(opening + layout.head):
+                        continue
                     sign = opening + layout.head
                     before, name, after = sign.partition("$name")
                     if self.is_answer_free and not self.has_channels:
@@ -87,3 +94,45 @@ class ReplyShape:
         for opening in self.calls.after_text if self.calls else ():
             found.setdefault(marker_of(opening), []).append(opening)
         return found
+
+
+def is_like_json(start: str) -> bool:
+    return start.startswith(("{", "["))
+
+
+def beside_json(shape: ReplyShape, answer: Schema, has_results: bool) -> ReplyShape:
+    """The shape of a reply that is either calls or an answer that follows the schema."""
+    assert shape.calls
+    found = answer.branches(answer.root)
+    starts = [(o + one.head, one) for o in shape.call_openings for one in shape.calls.layouts]
+    ambiguous = [
+        layout
+        for start, layout in starts
+        if is_like_json(start) and any(_may_begin(branch, start) for branch in found)
+    ]
+    # A JSON word, such as true, couldn't be told from the word that is dropped.
+    is_bracketed = {branch["type"] for branch in found} <= {"object", "array"}
+    return replace(
+        shape,
+        is_answer_free=False,
+        drops_first_word=is_bracketed and has_results and not shape.is_call_required,
+        ambiguous_layouts=() if shape.is_call_required else tuple(ambiguous),
+    )
+
+
+def _may_begin(branch: Node, start: str) -> bool:
+    """Whether a value of the branch, with its properties in order, may have the keys of `start`."""
+    if branch["type"] != ("object" if start[0] == "{" else "array"):
+        return False
+    if branch["type"] == "array" or branch.keys() & {"patternProperties", "allOf"}:
+        return True
+    listed, required = list(branch.get("properties", ())), branch.get("required", ())
+    listed += [key for key in required if key not in listed]
+    for key in re.findall(r'"([^"]*)":', start):
+        if key not in listed and branch.get("additionalProperties") == NOTHING:
+            return False
+        count = listed.index(key) if key in listed else len(listed)
+        if any(skipped in required for skipped in listed[:count]):
+            return False
+        listed = listed[count + 1 :]
+    return True

@@ -3,16 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tokenlift.text.schema.branches import branches, types_of
-from tokenlift.text.schema.keywords import (
-    NOTHING,
-    PATH,
-    TYPES,
-    Node,
-    Schema,
-    Unenforceable,
-    reduce_schema,
-)
+from tokenlift.text.schema.branches import Schema, reduce_schema
+from tokenlift.text.schema.keywords import NOTHING, PATH, TYPES, Node, Unenforceable
 
 _MIXING = {"$ref", "allOf", "anyOf", "oneOf", "minProperties", "patternProperties"}
 _ANY_TYPE = frozenset(TYPES) - {"integer"}
@@ -52,7 +44,7 @@ def make_tool(name: str, parameters: Mapping[str, Any] | None, is_strict: bool =
     # A function takes no argument that it doesn't list, though JSON Schema would allow any.
     if _lists_all(root) and "additionalProperties" not in (parameters or ()):
         root["additionalProperties"] = NOTHING
-    schema = schema._replace(root=root)
+    schema.root = root
     try:
         return Tool(name, schema, _argument_types(schema))
     except (Unenforceable, RecursionError):
@@ -67,11 +59,11 @@ def _lists_all(root: Node) -> bool:
 
 
 def _argument_types(schema: Schema) -> dict[str | None, frozenset[str]]:
-    found = branches(schema.root, schema)
+    found = schema.branches(schema.root)
     keys = [key for one in found for key in [*one.get("properties", ()), *one.get("required", ())]]
     types: dict[str | None, frozenset[str]] = dict.fromkeys([*keys, None], frozenset())
     for branch in found:
         others = {} if "patternProperties" in branch else branch.get("additionalProperties", {})
         for key in types:
-            types[key] |= types_of(branch.get("properties", {}).get(key, others), schema)
+            types[key] |= schema.types_of(branch.get("properties", {}).get(key, others))
     return types

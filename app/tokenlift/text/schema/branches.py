@@ -1,55 +1,129 @@
 """Splits a reduced schema into branches: nodes of one type, with no reference or union on top."""
 
-import json
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
-from tokenlift.text.schema.keywords import NOTHING, PATH, TYPES, Node, Schema, Unenforceable
+from tokenlift.text.schema.keywords import NOTHING, PATH, TYPES, Node, Unenforceable, reduced
+from tokenlift.text.schema.merging import KEYWORDS_OF, is_of_type, merged
 
-_MAX_BRANCHES = 512
-_OF_OBJECTS = {"properties", "required", "additionalProperties", "patternProperties"}
-_OF_OBJECTS |= {"propertyNames", "minProperties", "maxProperties"}
-_OF_NEIGHBOURS = {"prefixItems", "patternProperties"}  # they change what the keywords beside mean
-_OF_NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_KEYWORDS_OF = {
-    "object": _OF_OBJECTS,
-    "array": {"items", "prefixItems", "minItems", "maxItems"},
-    "string": {"minLength", "maxLength", "pattern", "format"},
-    "number": _OF_NUMBERS,
-    "integer": _OF_NUMBERS,
-}
-_TYPE_OF = {dict: "object", list: "array", str: "string", float: "number", int: "integer"}
-_TYPE_OF |= {bool: "boolean", type(None): "null"}
+# Unions of unions can take time that is exponential in a schema's size. So the merges are counted.
+_FREE_MERGES, _MERGES_A_NODE = 4000, 40
 
 
-def type_of(value: Any) -> str:
-    return _TYPE_OF[type(value)]
+class Schema:
+    """Each `$ref` is `#/$defs/` and a key of `definitions`."""
 
+    def __init__(
+        self, root: Node, definitions: dict[str, Node], is_strict: bool, num_nodes: int = 0
+    ) -> None:
+        self.root, self.definitions, self.is_strict = root, definitions, is_strict
+        self._num_merges_left = _FREE_MERGES + _MERGES_A_NODE * num_nodes
+        # By a node's identity, with the node to keep that alive. None while it is being split.
+        self._known: dict[int, tuple[Node, list[Node] | None]] = {}
 
-def branches(node: Node, schema: Schema, followed: tuple[str, ...] = ()) -> list[Node]:
-    """A branch's `type` is one name. Its `allOf` holds what couldn't be merged into it.
+    def types_of(self, node: Node) -> frozenset[str]:
+        return frozenset(branch["type"] for branch in self.branches(node))
 
-    Raises Unenforceable.
-    """
-    found = _own_branches(node)
-    parts = [branches(part, schema, followed) for part in node.get("allOf", ())]
-    if reference := node.get("$ref"):
-        if reference in followed:
+    def branches(self, node: Node) -> list[Node]:
+        """A branch's `type` is one name, and its `allOf` holds what couldn't be merged into it.
+
+        Raises Unenforceable.
+        """
+        if not node.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+            return _own_branches(node)
+        if id(node) not in self._known:
+            self._known[id(node)] = node, None
+            try:
+                self._known[id(node)] = node, _with_constants_joined(self._split(node))
+            except BaseException:
+                del self._known[id(node)]
+                raise
+        if (found := self._known[id(node)][1]) is None:
             raise Unenforceable(node[PATH], "$ref leads back to itself")
-        target = schema.definitions[reference.removeprefix("#/$defs/")]
-        parts.append(branches(target, schema, (*followed, reference)))
-    if "anyOf" in node:
-        parts.append([b for part in node["anyOf"] for b in branches(part, schema, followed)])
-    for part in parts:
-        found = _intersection(found, part, node)
-    if "oneOf" in node:
-        options = [branches(part, schema, followed) for part in node["oneOf"]]
-        found = _exclusive([_intersection(found, one, node) for one in options], node, schema)
-    return found
+        return found
+
+    def _split(self, node: Node) -> list[Node]:
+        found = _own_branches(node)
+        parts = [self.branches(part) for part in node.get("allOf", ())]
+        if reference := node.get("$ref"):
+            parts.append(self.branches(self.definitions[reference.removeprefix("#/$defs/")]))
+        if "anyOf" in node:
+            parts.append([branch for part in node["anyOf"] for branch in self.branches(part)])
+        for part in parts:
+            found = self._intersection(found, part, node)
+        if "oneOf" not in node:
+            return found
+        options = [self._intersection(found, self.branches(part), node) for part in node["oneOf"]]
+        if not self._discriminate(options) and self.is_strict:
+            self._check_exclusive(options, node)
+        return [branch for option in options for branch in option]
+
+    def _intersection(self, these: list[Node], those: list[Node], node: Node) -> list[Node]:
+        self._spend(len(these) * len(those), node)
+        return [both for pair in product(these, those) if (both := merged(*pair))]
+
+    def _spend(self, num_merges: int, node: Node) -> None:
+        self._num_merges_left -= num_merges
+        if self._num_merges_left < 0:
+            raise Unenforceable(node[PATH], "its unions have too many combinations")
+
+    def _discriminate(self, options: list[list[Node]]) -> bool:
+        """Whether constants tell a `oneOf`'s options apart: their own, or those of one property.
+
+        That property is then required, since an object without it might match two options.
+        """
+        found = [branch for option in options for branch in option]
+        if _are_distinct([branch.get("enum") for branch in found]):
+            return True
+        for name in found[0].get("properties", ()):
+            values = [self._constants(branch.get("properties", {}).get(name)) for branch in found]
+            if _are_distinct(values):
+                for branch in found:
+                    branch["required"] = list(dict.fromkeys([*branch.get("required", ()), name]))
+                return True
+        return False
+
+    def _constants(self, node: Node | None) -> list[Any] | None:
+        """All the values that the node allows, if it lists them."""
+        try:
+            found = self.branches(node or {})
+        except Unenforceable:  # it may be the union that is being split
+            return None
+        is_listed = all("enum" in branch for branch in found)
+        return [value for branch in found for value in branch["enum"]] if is_listed else None
+
+    def _check_exclusive(self, options: list[list[Node]], node: Node) -> None:
+        for these, those in combinations(options, 2):
+            self._spend(len(these) * len(those), node)
+            if not all(self._are_apart(*pair) for pair in product(these, those)):
+                raise Unenforceable(node[PATH], "oneOf has branches that may overlap: use anyOf")
+
+    def _are_apart(self, one: Node, other: Node) -> bool:
+        if merged(one, other) is None or _is_below(one, other) or _is_below(other, one):
+            return True
+        if one["type"] != "object":
+            return False
+        for a, b in [(one, other), (other, one)]:
+            for name in a.get("required", ()) if "patternProperties" not in {**a, **b} else ():
+                values = [
+                    part.get("properties", {}).get(name, part.get("additionalProperties", {}))
+                    for part in (a, b)
+                ]
+                if values[1] == NOTHING or self._differ(*values):
+                    return True
+        return self._discriminate([[one], [other]])
+
+    def _differ(self, one: Node, other: Node) -> bool:
+        try:
+            return not self._intersection(self.branches(one), self.branches(other), {PATH: "#"})
+        except Unenforceable:
+            return False
 
 
-def types_of(node: Node, schema: Schema) -> frozenset[str]:
-    return frozenset(branch["type"] for branch in branches(node, schema))
+def reduce_schema(given: Node, is_strict: bool) -> Schema:
+    """Raises Unenforceable, but only if it is strict."""
+    root, definitions, num_nodes = reduced(given, is_strict)
+    return Schema(root, definitions, is_strict, num_nodes)
 
 
 def _own_branches(node: Node) -> list[Node]:
@@ -57,111 +131,33 @@ def _own_branches(node: Node) -> list[Node]:
     for name in types:
         if name == "integer" and "number" in types:
             continue
-        branch = {k: v for k, v in node.items() if k == PATH or k in _KEYWORDS_OF.get(name, ())}
+        branch = {k: v for k, v in node.items() if k == PATH or k in KEYWORDS_OF.get(name, ())}
         if "enum" in node:
-            branch["enum"] = [value for value in node["enum"] if _is_of_type(value, name)]
+            branch["enum"] = [value for value in node["enum"] if is_of_type(value, name)]
         if branch.get("enum", True):
             found.append({**branch, "type": name})
     return found
 
 
-def _is_of_type(value: Any, name: str) -> bool:
-    if type_of(value) in ("number", "integer"):
-        return name == "number" or (name == "integer" and value == int(value))
-    return type_of(value) == name
-
-
-def _intersection(these: list[Node], those: list[Node], node: Node) -> list[Node]:
-    found = []
-    for one in these:
-        found += [both for other in those if (both := _merged(one, other))]
-        if len(found) > _MAX_BRANCHES:
-            raise Unenforceable(node[PATH], f"its unions have over {_MAX_BRANCHES} combinations")
+def _with_constants_joined(branches: list[Node]) -> list[Node]:
+    """A union of hundreds of constants becomes one list for each type."""
+    found: list[Node] = []
+    lists: dict[str, Node] = {}
+    for branch in branches:
+        if branch.keys() - {PATH} != {"type", "enum"}:
+            found.append(branch)
+        elif branch["type"] in lists:
+            lists[branch["type"]]["enum"] += branch["enum"]
+        else:
+            found.append(lists.setdefault(branch["type"], {**branch, "enum": list(branch["enum"])}))
     return found
 
 
-def _merged(one: Node, other: Node) -> Node | None:
-    types = {one["type"], other["type"]}
-    if len(types) > 1 and types != {"number", "integer"}:
-        return None
-    both, unmerged = {**one, **other, "type": min(types)}, []
-    if "enum" in both:
-        lists = [part["enum"] for part in (one, other) if "enum" in part]
-        both["enum"] = [v for v in lists[0] if v in lists[-1] and _is_of_type(v, both["type"])]
-        if not both["enum"]:
-            return None
-    handled = {PATH, "type", "enum", "allOf"}
-    if both["type"] == "object" and "patternProperties" not in both:
-        both |= _merged_members(one, other)
-        handled |= {"properties", "required", "additionalProperties"}
-    elif _OF_NEIGHBOURS & both.keys() and all(
-        part.keys() - {PATH, "type"} for part in (one, other)
-    ):
-        return {**one, "allOf": [*one.get("allOf", ()), other]}
-    for key in sorted((one.keys() & other.keys()) - handled):
-        if one[key] != other[key]:
-            unmerged.append({key: one[key]})
-    if rest := [*one.get("allOf", ()), *other.get("allOf", ()), *unmerged]:
-        both["allOf"] = rest
-    return both
-
-
-def _merged_members(one: Node, other: Node) -> Node:
-    def for_key(name: str | None) -> Node:
-        parts = [
-            part.get("properties", {}).get(name, part.get("additionalProperties"))
-            for part in (one, other)
-        ]
-        given = [part for part in parts if part]
-        if NOTHING in given:
-            return NOTHING
-        return {PATH: given[0].get(PATH), "allOf": given} if given[1:] else next(iter(given), {})
-
-    names = [*one.get("properties", ()), *other.get("properties", ())]
-    members = {
-        "properties": {name: for_key(name) for name in names},
-        "required": list(dict.fromkeys([*one.get("required", ()), *other.get("required", ())])),
-        "additionalProperties": for_key(None),
-    }
-    return {keyword: value for keyword, value in members.items() if value}
-
-
-def _exclusive(options: list[list[Node]], node: Node, schema: Schema) -> list[Node]:
-    """The branches of a `oneOf`. They are a plain union if no value can match two options."""
-    found = [branch for option in options for branch in option]
-    if len(found) > _MAX_BRANCHES:
-        raise Unenforceable(node[PATH], f"oneOf has over {_MAX_BRANCHES} branches")
-    for these, those in combinations(options, 2):
-        for one, other in ((one, other) for one in these for other in those):
-            if not _set_apart(one, other, schema) and schema.is_strict:
-                raise Unenforceable(node[PATH], "oneOf has branches that may overlap: use anyOf")
-    return found
-
-
-def _set_apart(one: Node, other: Node, schema: Schema) -> bool:
-    """Whether no value matches both. Where a property tells two objects apart, it is required."""
-    if _merged(one, other) is None:
-        return True
-    if one["type"] != "object":
-        return _is_below(one, other) or _is_below(other, one)
-    for a, b in [(one, other), (other, one)]:
-        is_closed = b.get("additionalProperties") == NOTHING and "patternProperties" not in b
-        if is_closed and set(a.get("required", ())) - b.get("properties", {}).keys():
-            return True
-    for name, value in one.get("properties", {}).items():
-        if name in other.get("properties", ()) and _differ(
-            value, other["properties"][name], schema
-        ):
-            for branch in (one, other):
-                branch["required"] = list(dict.fromkeys([*branch.get("required", ()), name]))
-            return True
-    return False
-
-
-def _differ(one: Node, other: Node, schema: Schema) -> bool:
-    if json.dumps(one) == json.dumps(other):
+def _are_distinct(lists: list[list[Any] | None]) -> bool:
+    values = [value for one in lists for value in one or ()]
+    if None in lists or any(isinstance(value, dict | list) for value in values):
         return False
-    return not any(_merged(a, b) for a in branches(one, schema) for b in branches(other, schema))
+    return len({(type(value) is bool, value) for value in values}) == len(values)
 
 
 def _is_below(one: Node, other: Node) -> bool:

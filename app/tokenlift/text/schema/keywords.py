@@ -6,7 +6,7 @@ A strict schema is refused if that would lose a keyword. Any other loses only th
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 
 from referencing import Registry
@@ -21,11 +21,13 @@ PATH = "title"  # a reduced node says here where it stood in the client's schema
 NOTHING: Node = {"enum": []}
 
 _MAX_EXACT = 2**53  # llguidance keeps numbers as doubles
+_MAX_COUNT = 10**7  # of characters or items: no reply is so long
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 # Only \u can spell these, and replies may not use it. llguidance leaves them out of a literal.
 _CONTROL = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 _ESCAPED_CONTROL = re.compile(r"\\(?:[av]|(?:x|u00|[xu]\{0*)(?:[01][0-9a-f]|7f|[1-9a-f]\}))", re.I)
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]", re.S)
 _RANGE = re.compile(r"\\\\|\\A|\[[^\[\]]*[-^][^\[\]]*\]")  # and two escapes that only look alike
 
 # No grammar enforces these. Each has a test for whether it rules nothing out in its node.
@@ -49,32 +51,27 @@ class Unenforceable(ValueError):
         super().__init__(f"at {path}, {reason}")
 
 
-class Schema(NamedTuple):
-    """Each `$ref` is `#/$defs/` and a key of `definitions`."""
-
-    root: Node
-    definitions: dict[str, Node]
-    is_strict: bool
-
-
-def reduce_schema(schema: Node, is_strict: bool) -> Schema:
-    return _Reducer(schema, is_strict).schema
+def reduced(schema: Node, is_strict: bool) -> tuple[Node, dict[str, Node], int]:
+    """The root, the nodes that it refers to, and the number of all nodes."""
+    reducer = _Reducer(schema, is_strict)
+    return reducer.root, reducer.definitions, reducer.num_nodes
 
 
 class _Reducer:
     def __init__(self, root: Node, is_strict: bool) -> None:
         self._is_strict = is_strict
         self._names: dict[int, str] = {}  # of the nodes that are referred to, by their identity
-        self._definitions: dict[str, Node] = {}
+        self.definitions: dict[str, Node] = {}
         registry: Any = Registry().with_resource("", DRAFT202012.create_resource(root))
         self._unreduced: list[tuple[str, Any, str, Any]] = []
-        reduced = self._node(root, "#", registry.resolver())
+        self.num_nodes = 0
+        self.root = self._node(root, "#", registry.resolver())
         while self._unreduced:
             name, *target = self._unreduced.pop()
-            self._definitions[name] = self._node(*target)
-        self.schema = Schema(reduced, self._definitions, is_strict)
+            self.definitions[name] = self._node(*target)
 
     def _node(self, given: Any, path: str, resolver: Any) -> Node:
+        self.num_nodes += 1
         if given is False or (isinstance(given, dict) and given.get("not") in (True, {})):
             return NOTHING
         if not isinstance(given, dict):
@@ -92,6 +89,8 @@ class _Reducer:
                 raise
             except ValueError as error:
                 self._give_up(path, f"{keyword} {error}")
+        if "patternProperties" in given.keys() - node.keys():  # any key might have matched one
+            node.pop("additionalProperties", None)
         return node
 
     def _give_up(self, path: str, reason: str) -> None:
@@ -105,17 +104,17 @@ class _Reducer:
         inner = f"{path}/{keyword}"
         if keyword in ("properties", "patternProperties"):
             _expect(isinstance(value, dict), "an object")
+            for pattern in value if keyword == "patternProperties" else ():
+                _check_pattern(pattern)
             yield keyword, {k: self._node(v, f"{inner}/{k}", resolver) for k, v in value.items()}
         elif keyword in ("allOf", "anyOf", "oneOf", "prefixItems"):
             _expect(isinstance(value, list) and (value or keyword == "prefixItems"), "a list")
             yield keyword, [self._node(v, f"{inner}/{i}", resolver) for i, v in enumerate(value)]
         elif keyword in ("items", "additionalProperties", "propertyNames"):
-            reduced = self._node(value, inner, resolver)
-            is_any_key = keyword == "propertyNames" and reduced.get("type", ["string"]) == [
-                "string"
-            ]
-            if reduced.keys() - {PATH, "type" if is_any_key else PATH}:
-                yield keyword, reduced
+            part = self._node(value, inner, resolver)
+            is_any_key = keyword == "propertyNames" and part.get("type", ["string"]) == ["string"]
+            if part.keys() - {PATH, "type" if is_any_key else PATH}:
+                yield keyword, part
         elif keyword == "$ref":
             yield keyword, f"#/$defs/{self._definition(value, resolver)}"
         elif keyword in _UNSUPPORTED:
@@ -155,7 +154,7 @@ def _of_plain_value(keyword: str, value: Any, given: Node) -> Iterator[tuple[str
             yield "enum", [] if is_ruled_out else [value]
     elif keyword == "pattern":
         _expect(isinstance(value, str), "a string")
-        _check_literal(_ESCAPED_CONTROL.sub("\0", _RANGE.sub("", value)))
+        _check_pattern(value)
         yield keyword, value
     elif keyword == "format":
         is_of_strings = "string" in str(given.get("type", "string"))
@@ -171,7 +170,9 @@ def _of_plain_value(keyword: str, value: Any, given: Node) -> Iterator[tuple[str
             required if type(required) is list else ()
         ):
             raise ValueError("could be met by repeating a key")
-        if value or keyword.startswith("max"):
+        if value >= _MAX_COUNT and keyword.startswith("min"):
+            raise ValueError("is more than a reply could hold")
+        if 0 < value < _MAX_COUNT or (not value and keyword.startswith("max")):
             yield keyword, int(value)
     elif keyword in _INWARD:
         _expect(_is_number(value), "a number")
@@ -210,6 +211,18 @@ def _expect(is_right: object, what: str) -> None:
 
 def _is_number(value: Any) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _check_pattern(pattern: str) -> None:
+    _check_literal(_ESCAPED_CONTROL.sub("\0", _RANGE.sub("", pattern)))
+    if re.search(r"\(\?<?[=!]", skeleton(pattern)):
+        raise ValueError("has look-around, which is not supported")
+
+
+def skeleton(pattern: str) -> str:
+    """The pattern with each escape and each class blanked out, so that its structure shows."""
+    anchors = {r"\A": "^_", r"\z": "$_"}
+    return _ESCAPE_OR_CLASS.sub(lambda part: anchors.get(part[0], "_" * len(part[0])), pattern)
 
 
 def _check_literal(value: Any) -> None:

@@ -1,7 +1,6 @@
 """The rules for a branch that has no parts to order: a string, a number or a constant."""
 
 import json
-import re
 from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
@@ -9,8 +8,9 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from tokenlift.text.lark import ANY, any_of, literal
+from tokenlift.text.schema.branches import Schema
 from tokenlift.text.schema.formats import FORMATS, OF_LLGUIDANCE
-from tokenlift.text.schema.keywords import PATH, Node, Schema
+from tokenlift.text.schema.keywords import PATH, Node, skeleton
 
 _JSON_OPTIONS = {
     "whitespace_flexible": False,
@@ -18,7 +18,6 @@ _JSON_OPTIONS = {
     "key_separator": ": ?",
     "json_allowed_escapes": 'bfnrt"\\',  # with a second spelling, a key could escape its schema
 }
-_ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]", re.S)
 _OF_ONE_SCHEMA = ("items", "additionalProperties", "propertyNames")
 
 
@@ -32,7 +31,8 @@ def relaxations(branch: Node, is_strict: bool) -> Iterator[Node]:
     keywords.sort(key=lambda keyword: keyword not in ("pattern", "multipleOf"))
     for count in [0] if is_strict else [0, 1, 2, len(keywords)]:
         for dropped in combinations(keywords, count):
-            yield {keyword: value for keyword, value in branch.items() if keyword not in dropped}
+            lost = {*dropped, *["additionalProperties"] * ("patternProperties" in dropped)}
+            yield {keyword: value for keyword, value in branch.items() if keyword not in lost}
 
 
 def any_string() -> str:
@@ -79,8 +79,18 @@ def unquoted(branch: Node) -> str:
     if "format" in branch:
         parts.append(f"/{regex_to_lark(FORMATS[branch['format']], '')}/")
     if pattern := branch.get("pattern"):
-        # A pattern may match anywhere, unless it has an anchor on that side.
-        bare = _ESCAPE_OR_CLASS.sub(lambda m: {r"\A": "^", r"\z": "$"}.get(m[0], ""), pattern)
-        before, after = ("" if anchor in bare else ANY for anchor in "^$")
-        parts.append(f"({before} /{regex_to_lark(pattern, 'dw')}/ {after})")
+        parts.append(any_of(_searches(pattern)))
     return f"({' & '.join([*parts, *map(unquoted, branch.get('allOf', ()))])})"
+
+
+def _searches(pattern: str) -> Iterator[str]:
+    """Each of a pattern's alternatives may match anywhere, unless it has an anchor on that side."""
+    structure, start, depth = skeleton(pattern) + "|", 0, 0
+    for end, sign in enumerate(structure):
+        depth += (sign == "(") - (sign == ")")
+        if sign == "|" and depth == 0:
+            before, after = ("" if anchor in structure[start:end] else ANY for anchor in "^$")
+            yield f"{before} /({regex_to_lark(pattern[start:end], 'dw')})/ {after}"
+            start = end + 1
+    if start == 0:  # its brackets don't match, which llguidance will say
+        yield f"/{regex_to_lark(pattern, 'dw')}/"

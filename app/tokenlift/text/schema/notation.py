@@ -1,10 +1,11 @@
 """The ways in which models spell a JSON value."""
 
 import json
-import re
 from typing import Any, NamedTuple
 
-BARE_KEY = r"[\w$@][\w$@.-]*"
+import regex
+
+BARE_KEY = r"[\p{L}0-9_$@][\p{L}0-9_$@.-]*"
 
 
 class Notation(NamedTuple):
@@ -19,7 +20,7 @@ class Notation(NamedTuple):
         return [repr(value), as_json] if self.is_python and is_plain else [as_json]
 
     def key_spellings(self, key: str, is_call: bool = False) -> list[str]:
-        is_bare = (is_call or self.quote) and re.fullmatch(BARE_KEY, key)
+        is_bare = (is_call or self.quote) and regex.fullmatch(BARE_KEY, key)
         return [key] if is_bare else self.spellings(key)
 
     def write(self, value: Any) -> str:

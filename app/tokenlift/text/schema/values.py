@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tokenlift.text.lark import Rules, any_of, literal, without
-from tokenlift.text.schema.branches import branches
-from tokenlift.text.schema.keywords import PATH, Node, Schema, Unenforceable
+from tokenlift.text.schema.branches import Schema
+from tokenlift.text.schema.keywords import PATH, Node, Unenforceable
 from tokenlift.text.schema.leaves import any_string, constraints_of, in_json, relaxations, unquoted
-from tokenlift.text.schema.notation import Notation
+from tokenlift.text.schema.notation import BARE_KEY, Notation
 
 COMMA, COLON = "/, ?/", "/: ?/"
 _MAX_UNORDERED = 64  # llguidance has that many bits to note which properties have come
@@ -23,7 +23,7 @@ _JSON_STRING = r'/"([^"\\\x00-\x1F\x7F]|\\[bfnrt"\\])*"/'
 _PYTHON_STRING = r"""/'([^'\\\x00-\x1F\x7F]|\\[nrt'"\\])*'/"""
 _UNESCAPED = r'/[^"\\\x00-\x1F\x7F]*/'
 _APOSTROPHE = literal("'")
-_BARE_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+_BARE_KEY = f"/{BARE_KEY}/"
 
 
 class Members(NamedTuple):
@@ -45,7 +45,7 @@ class Values:
         self._recurring: set[str] = set()
 
     def value(self, node: Node, is_inner: bool = True) -> str | None:
-        found = [self.branch(one, is_inner) for one in branches(node, self.schema)]
+        found = [self.branch(one, is_inner) for one in self.schema.branches(node)]
         return self.rules.rule(any_of(filter(None, found))) if any(found) else None
 
     def branch(self, branch: Node, is_inner: bool = False) -> str | None:
@@ -60,7 +60,7 @@ class Values:
         if kind == "string" and self.notation.is_python and keywords <= {"enum"}:
             spellings = [self.notation.spellings(one) for one in branch.get("enum", ())]
             choices = [literal(text) for texts in spellings for text in texts]
-            return any_of(choices or [_JSON_STRING, _PYTHON_STRING])
+            return self.rules.terminal(any_of(choices or [_JSON_STRING, _PYTHON_STRING]))
         if kind == "string" and self.notation.is_python:
             single = self.text(branch, lambda text: f"{_APOSTROPHE} ({text} & {_UNESCAPED})", "'")
             return f"({single} | {self._constraint(branch, lambda one: in_json(one, self.schema))})"
@@ -76,7 +76,10 @@ class Values:
         def body(one: Node) -> str:
             return f"{frame(f'({unquoted(one)} & {without(closing)})')} {literal(closing)}"
 
-        return self._constraint(branch, body, is_terminal=True)
+        terminal = self._constraint(branch, body, is_terminal=True)
+        # To see that nothing may follow the marker, llguidance would try every length that is left.
+        is_bounded = any("maxLength" in one for one in [branch, *branch.get("allOf", ())])
+        return self.rules.lazy(terminal) if is_bounded else terminal
 
     def members(
         self, branch: Node, member: Callable[[str | None, Node], str | None]
@@ -98,7 +101,7 @@ class Values:
         listed = [*branch.get("properties", ()), *branch.get("required", ())]
         spelled = (literal(json.dumps(name, ensure_ascii=False)[1:-1]) for name in listed)
         unlisted = f" & ~{any_of(spelled)}" if listed else ""
-        names = branches(branch.get("propertyNames", {}), self.schema)
+        names = self.schema.branches(branch.get("propertyNames", {}))
         characters = _BARE_KEY if is_bare else _UNESCAPED
         if not is_bare and "propertyNames" not in branch:
             characters = f"/{_JSON_STRING[2:-2]}/"
@@ -166,14 +169,17 @@ class Values:
         notation = self.notation
 
         def member(name: str | None, node: Node) -> str | None:
-            if name is not None:
-                key: str | None = any_of(map(literal, notation.key_spellings(name, is_call)))
-            elif is_call or notation.quote:
-                key = self.other_key(branch, lambda text: text, is_bare=True)
+            if name is None:
+                keys = [self.other_key(branch, lambda text: rf'"\"" {text} "\""', is_bare=False)]
+                if is_call or notation.quote:
+                    keys.append(self.other_key(branch, lambda text: text, is_bare=True))
+                elif notation.is_python and branch.keys().isdisjoint(
+                    {"properties", "required", "propertyNames"}
+                ):
+                    keys.append(_PYTHON_STRING)
             else:
-                key = self.other_key(branch, lambda text: rf'"\"" {text} "\""', is_bare=False)
-                if notation.is_python and branch.keys().isdisjoint(_LAID_OUT):
-                    key = f"({key} | {_PYTHON_STRING})"
+                keys = list(map(literal, notation.key_spellings(name, is_call)))
+            key = any(keys) and any_of(filter(None, keys))
             value = self.value(node)
             return f"{key} {sign} {value}" if key and value else None
 
@@ -208,7 +214,7 @@ class Values:
 
     def _check_names(self, branch: Node, listed: list[str]) -> None:
         """Listed keys are literals in the grammar, which only a list of names can vouch for."""
-        names = branches(branch["propertyNames"], self.schema)
+        names = self.schema.branches(branch["propertyNames"])
         allowed = [name for one in names if constraints_of(one) == ["enum"] for name in one["enum"]]
         if self.schema.is_strict and any(name not in allowed for name in listed):
             raise Unenforceable(branch[PATH], "propertyNames is not supported beside listed keys")

@@ -14,9 +14,8 @@ from typing import Any
 from tokenlift.text.reply.format import Call, ReplyFormat
 from tokenlift.text.reply.known import GENERIC_CALLS
 from tokenlift.text.reply.scanner import compiled, one_of
+from tokenlift.text.template.roles import SYSTEM_ROLES
 from tokenlift.text.template.traits import Message, Traits
-
-_SYSTEM_ROLES = ("system", "developer")
 
 
 class History:
@@ -44,7 +43,7 @@ class History:
             messages = list(_results_in_plain_words(messages))
         if tools and not traits.tools_variable:
             messages = _offering(messages, tools, form)
-        self.messages = _in_its_roles(messages, traits)
+        self.messages = messages
 
     def completed(self, prompt: str) -> str:
         """Writes each lost text before its calls, which the nonce in a name has marked."""
@@ -175,34 +174,10 @@ def _offering(
         ]
     )
     first, *others = messages
-    if first["role"] in _SYSTEM_ROLES:
+    if first["role"] in SYSTEM_ROLES:
         return [{**first, "content": f"{first['content']}\n\n{offer}"}, *others]
     # Offered by the user, a tool gets called whatever the question.
     return [{"role": "system", "content": offer}, *messages]
-
-
-def _in_its_roles(messages: list[Message], traits: Traits) -> list[Message]:
-    """An instruction that can't be a system message is the user's, joined to its neighbour."""
-    found: list[Message] = []
-    was_recast = False
-    for message in messages:
-        role = message["role"]
-        if role == "developer" and not traits.knows_developer:
-            role = "system"
-        is_first = all(one["role"] in _SYSTEM_ROLES for one in found[-1:]) and len(found) <= 1
-        takes_it = traits.takes_system and (is_first or traits.takes_later_system)
-        is_recast = role in _SYSTEM_ROLES and not takes_it
-        role = "user" if is_recast else role
-        must_join = traits.needs_alternation or is_recast or was_recast
-        if role in _SYSTEM_ROLES:
-            must_join = not traits.takes_later_system
-        last, was_recast = found[-1] if found else {}, is_recast
-        if must_join and last.get("role") == role != "tool" and not last.get("tool_calls"):
-            texts = filter(None, [last["content"], message["content"]])
-            found[-1] = {**last, **message, "role": role, "content": "\n\n".join(texts)}
-        else:
-            found.append({**message, "role": role})
-    return found
 
 
 def _json(value: object) -> str:

@@ -73,7 +73,6 @@ class _Prober:
         self._adopt([{"needs_reasoning": one} for one in (False, True)], [*ASKING, reply(ANSWER)])
         self._note(
             takes_system=self._shows([system, *ASKING], RESULT),
-            takes_later_system=self._shows([*ASKING, reply(ANSWER), system, *ASKING], RESULT),
             needs_alternation=not self._shows([{**system, "role": "user"}, *ASKING], RESULT),
         )
 
@@ -139,6 +138,10 @@ class _Prober:
         options = [{"needs_result_names": one} for one in (False, True)]
         if not (knows_tools and self._adopt(options, messages, RESULT)):
             self._note(shows_results=False)
+        # Mistral Nemo's shows the system message only if the user's is the last.
+        instructed = [{"role": "system", "content": ANSWER}, *messages]
+        if self._shows(messages) and not self._shows(instructed, ANSWER):
+            self._note(takes_system=False)
 
     def _shows(self, messages: list[Message], *words: str, **changes: Any) -> bool:
         is_prompt = messages[-1]["role"] != "assistant"

@@ -15,8 +15,7 @@ class Traits:
     shows_documents: bool = True
 
     knows_developer: bool = True
-    takes_system: bool = True
-    takes_later_system: bool = True
+    takes_system: bool = True  # it shows a first system message, whatever follows
     needs_alternation: bool = False
 
     thinking_on: Variables = field(default_factory=dict)  # both are empty if it has no switch
