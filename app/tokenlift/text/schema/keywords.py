@@ -3,6 +3,7 @@
 A strict schema is refused if that would lose a keyword. Any other loses only that keyword.
 """
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -79,7 +80,8 @@ class _Reducer:
                 self._give_up(path, "a schema must be an object")
             return {}
         if isinstance(given.get("$id"), str):
-            resolver = resolver.in_subresource(DRAFT202012.create_resource(given))
+            with contextlib.suppress(ValueError):  # it is no URL, so nothing can refer to it
+                resolver = resolver.in_subresource(DRAFT202012.create_resource(given))
         node: Node = {PATH: path}
         given = _in_todays_words(given)
         for keyword, value in given.items():
