@@ -1,4 +1,4 @@
-"""Checks a folder of real chat templates: `python -m benchmarks.templates FOLDER`.
+"""Checks a folder of real chat templates: python benchmarks/templates.py FOLDER
 
 For each, the prompts must be transformers' own. Its renderings of replies must pass the engine's
 masks token by token, and be parsed back, whole and cut at every byte. No weights are needed: the

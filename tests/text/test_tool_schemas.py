@@ -133,6 +133,8 @@ def test_only_the_keyword_that_can_not_be_enforced_is_relaxed(model_of, kind):
         {"properties": {"a": {"type": "string", "pattern": "(", "minLength": -1}}},
         {"properties": {"a\x01": STRING, "": STRING, "$key": STRING}},
         {"enum": [3]},
+        {"properties": {f"k{i}": STRING for i in range(399)}},
+        {"properties": {f"k{i}": STRING for i in range(700)}},
         {"$id": "http://[", "properties": {"a": {"$id": "http://[", "$ref": "http://["}}},
         {
             "properties": {"a": {**STRING, "allOf": [{"pattern": "^a$"}, {"pattern": "^b$"}]}},

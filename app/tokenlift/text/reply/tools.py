@@ -7,6 +7,7 @@ from tokenlift.text.schema.branches import Schema, reduce_schema
 from tokenlift.text.schema.keywords import NOTHING, PATH, TYPES, Node, Unenforceable
 
 _MIXING = {"$ref", "allOf", "anyOf", "oneOf", "minProperties", "patternProperties"}
+_MAX_ARGUMENTS = 400  # llguidance can't choose among many more
 _ANY_TYPE = frozenset(TYPES) - {"integer"}
 
 
@@ -46,11 +47,14 @@ def make_tool(name: str, parameters: Mapping[str, Any] | None, is_strict: bool =
         root["additionalProperties"] = NOTHING
     schema.root = root
     try:
-        return Tool(name, schema, _argument_types(schema))
+        types = _argument_types(schema)
     except (Unenforceable, RecursionError):
         if is_strict:
             raise
-        return Tool(name, schema, {None: _ANY_TYPE}).loosened()
+    else:
+        if is_strict or len(types) <= _MAX_ARGUMENTS:
+            return Tool(name, schema, types)
+    return Tool(name, schema, {None: _ANY_TYPE}).loosened()
 
 
 def _lists_all(root: Node) -> bool:
