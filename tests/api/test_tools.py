@@ -372,3 +372,17 @@ def test_a_random_model_thinks_and_then_keeps_to_its_schema(servers):
         for seed in range(8)
     ]
     assert {one[0] for one in found} <= {"yes", "no"} and any(len(one) == 4 for one in found)
+
+
+def test_drafts_can_be_rolled_back_across_the_thinking_tag(servers):
+    """Before a client's grammar, the tag is known by its token, which llguidance treats apart."""
+    server = servers["hermes"]
+    server.chat(structured_outputs={"regex": "[^x]{2}"}, max_tokens=1)
+    tokens = server.call("/tokenize", {"prompt": "<think>a long x</think>\nno"}).json["tokens"]
+    (grammar,) = server.decoders.engine.prepare(server.last_request)
+    expected = list(grammar.masks(tokens[:-1]))
+    for index, token in enumerate(tokens):
+        drafts = [*tokens[index:-2][:2], tokens[-1]]
+        assert next(grammar.masks(drafts[: grammar.num_allowed(drafts)])) == expected[index]
+        grammar.advance(token)
+    assert grammar.is_complete

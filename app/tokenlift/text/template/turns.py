@@ -31,21 +31,15 @@ class Turns:
         ]
         self.prompt = prompts[0]  # all that follows the question, with thinking on
         messages = [reply(ANSWER), reply(ANSWER, reasoning=REASONING), reply(calls=CALLS[:1])]
-        answered, _, called = turns = [sampler.turn(one, traits) for one in messages]
+        turns = [sampler.turn(one, traits) for one in messages]
         if not TAG.search(common_start(*prompts)):  # the switch is a word after the question
             del prompts[1]
         self.header = common_start(*filter(None, [*prompts, *turns]))
-        # Some templates put instructions between the question and the header, but only in a prompt.
-        before_answer = answered.partition(ANSWER)[0]
-        if self.prompt.endswith(before_answer[len(self.header) :]) and called.startswith(
-            before_answer
-        ):
-            self.header = self.header if before_answer in prompts else before_answer
 
         # Unless the model stops at one of its tokens, a turn's last token is its end. That can't
         # be one which also stands inside a turn, as between the thinking and the answer.
         self.ends: tuple[str, ...] = ()
-        after_answer = answered.partition(ANSWER)[2].rstrip()
+        after_answer = turns[0].partition(ANSWER)[2].rstrip()
         last = max((one for one in tokens if after_answer.endswith(one)), key=len, default="")
         is_inside = any(last in turn[len(self.header) :].rstrip()[:-1] for turn in turns)
         if last and not is_inside and not any(one in after_answer for one in eos):
