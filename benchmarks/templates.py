@@ -235,11 +235,7 @@ class Case:
 def _parse(shape: ReplyShape, pieces: list[bytes]) -> tuple[str, str, list[Call]]:
     parser, stream, whole = ReplyParser(shape), TextStream(), Parsed()
     for index, piece in enumerate(pieces, 1):
-        parsed = parser.push(stream.push(piece), is_last=index == len(pieces))
-        whole.reasoning += parsed.reasoning
-        whole.content += parsed.content
-        for part in parsed.calls:
-            whole.add_piece(part)
+        whole.extend(parser.push(stream.push(piece), is_last=index == len(pieces)))
     try:
         calls = [Call(str(one.name), json.loads(one.arguments)) for one in whole.calls]
     except ValueError:

@@ -50,10 +50,7 @@ class Model:
     def parse(shape, pieces, is_whole=True):
         parser, whole = ReplyParser(shape), Parsed()
         for parsed in [*map(parser.push, pieces), parser.push("", is_last=True)]:
-            whole.reasoning += parsed.reasoning
-            whole.content += parsed.content
-            for piece in parsed.calls:
-                whole.add_piece(piece)
+            whole.extend(parsed)
         load = json.loads if is_whole else str
         return (
             whole.reasoning,

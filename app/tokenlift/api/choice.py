@@ -9,7 +9,7 @@ from tokenlift.api.jobs import Job
 from tokenlift.api.printer import Printer
 from tokenlift.protocol import Logprobs, Progress
 from tokenlift.text.phrases import WordBan
-from tokenlift.text.reply.parser import CallPiece
+from tokenlift.text.reply.parser import CallPiece, add_piece
 from tokenlift.text.stream import TextStream
 from tokenlift.text.vocabulary import Vocabulary
 
@@ -41,11 +41,10 @@ class Delta:
         self.reasoning += later.reasoning
         self.scored += later.scored
         self.finish = later.finish
-        for piece in later.calls:
-            if piece.name is None:  # it goes on with the last call
-                *self.calls, last = self.calls
-                piece = last._replace(arguments=last.arguments + piece.arguments)
-            self.calls = [*self.calls, piece]
+        if later.calls:
+            self.calls = calls = list(self.calls)
+            for piece in later.calls:
+                add_piece(calls, piece)
 
 
 class Choice:

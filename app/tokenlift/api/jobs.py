@@ -66,8 +66,8 @@ def chat_job(body: ChatBody, model: ServedModel) -> Job:
     )
     steering = call_steering(body, tools, shape) if tools else text_steering(body, shape)
     if not body.ignore_eos:
-        ends = {token for token in model.template.end_tokens if token < model.plan.model.vocab_size}
-        sampling = replace(sampling, stop_tokens=tuple({*sampling.stop_tokens, *ends}))
+        stop_tokens = {*sampling.stop_tokens, *model.end_of_turn_tokens}
+        sampling = replace(sampling, stop_tokens=tuple(stop_tokens))
     requests = _requests([prompt], _common(body, sampling, steering, model), body.n, model)
     return Job(body, requests, steering=steering, stops=_stops(body, model), begins_reply=not begun)
 
@@ -147,7 +147,7 @@ def _common(
     ban = Ban(tuple(body.bad_words), body.bad_words_whole) if body.bad_words else None
     if not steering.is_text_free:  # as with stop strings, text must not cut it short
         bytes_of = model.vocabulary.bytes_of
-        own = model.eos_tokens | (model.template.end_tokens if model.template else set())
+        own = model.eos_tokens | model.end_of_turn_tokens
         ends = [t for t in sampling.stop_tokens if t in own or not bytes_of[t]]
         sampling = replace(sampling, stop_tokens=tuple(ends))
     named = [(token,) for token in _control_tokens(body.bad_words, model)]

@@ -136,7 +136,7 @@ class _Object(BaseModel):
         return ApiError(f"{name} is not supported. {advice}", name, code="unsupported_parameter")
 
 
-def _without_nulls(value: object) -> object:
+def _without_nulls(value: Any) -> Any:
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
@@ -243,8 +243,8 @@ class ToolSpec(_Object):
     def as_sent(self) -> dict[str, Any]:
         """Templates print a tool whole, so its keys and their order are part of the prompt."""
         function = _without_nulls(self._sent["function"])
-        sent = {key: value for key, value in self._sent.items() if value is not None}
-        return {**({} if "type" in sent else {"type": self.type}), **sent, "function": function}
+        sent: dict[str, Any] = _without_nulls({**self._sent, "function": function})
+        return sent if "type" in sent else {"type": self.type, **sent}
 
 
 class NamedTool(_Object):

@@ -34,6 +34,8 @@ class ServedModel:
         )
         added = self.vocabulary.added_token_of.items()
         self.added_token_of = {one: token for one, token in added if token < plan.model.vocab_size}
+        ends = self.template.end_tokens if self.template else set()
+        self.end_of_turn_tokens = {token for token in ends if token < plan.model.vocab_size}
         self.refusals = Refusals()
         self.grammars = Grammars()
         self._operators_bans = [(plan.ban, compile_ban(plan.ban))] if plan.ban else []

@@ -50,7 +50,7 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         sources: Mapping[str, str],
         eos_tokens: Collection[int] = (),
-        reply_format: str | None = None,
+        reply_format: str = "auto",
     ) -> None:
         """Beside a `default` template, some models have one for `tool_use` and one for `rag`."""
         self.source = sources["default"]
@@ -61,7 +61,8 @@ class ChatTemplate:
         self.reserved_names = {*parameters, "self", "messages", "conversations"}
 
         token_of, pretrained = tokenizer.vocabulary.added_token_of, tokenizer.pretrained
-        eos = [one for one in token_of if token_of[one] in {*eos_tokens, pretrained.eos_token_id}]
+        stop_tokens = {*eos_tokens, pretrained.eos_token_id}
+        eos = [one for one, token in token_of.items() if token in stop_tokens]
         parse = partial(pretrained.parse_response, prefix="")
         declared = Declared(token_of, eos, pretrained.response_template, parse)
         self._variants = {}
@@ -228,9 +229,7 @@ def load_template(
     except Exception:
         pass  # it compiles, and wants other messages
     used = {name: sources[name] for name in ("default", "tool_use", "rag") if sources.get(name)}
-    return ChatTemplate(
-        tokenizer, used, eos_tokens, None if reply_format == "auto" else reply_format
-    )
+    return ChatTemplate(tokenizer, used, eos_tokens, reply_format)
 
 
 def _own_templates(tokenizer: Tokenizer) -> Any:

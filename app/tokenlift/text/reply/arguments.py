@@ -15,7 +15,7 @@ from tokenlift.text.reply.tools import Tool
 from tokenlift.text.schema.keywords import PATH, Node, Unenforceable
 from tokenlift.text.schema.leaves import constraints_of
 from tokenlift.text.schema.notation import BARE_KEY, Notation
-from tokenlift.text.schema.values import Values
+from tokenlift.text.schema.values import OF_MEMBERS, Values
 
 Emit = Callable[[str], None]
 
@@ -28,7 +28,6 @@ _SCALARS = {
     "number": rf"{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?",
 }
 _BRACKETS = {"array": r"\[", "object": r"\{"}
-_OF_MEMBERS = {"properties", "required", "additionalProperties", "propertyNames"}
 
 _PIECE = compiled(
     rf"""(?P<key>{BARE_KEY})[:=]|(?P<word>[-+.\w]+)|(?P<string>["'])|(?P<sign>[][{{}}(),:=\s])"""
@@ -46,7 +45,7 @@ def arguments_grammar(rules: Rules, form: CallFormat, tool: Tool) -> str:
         if form.arguments == "object":
             found.append(values.branch(branch))
             continue
-        if (lost := set(constraints_of(branch)) - _OF_MEMBERS) and schema.is_strict:
+        if (lost := set(constraints_of(branch)) - OF_MEMBERS) and schema.is_strict:
             raise Unenforceable(branch[PATH], f"{min(lost)} is not supported in this model's calls")
         if "patternProperties" in lost:
             branch = {**branch, "additionalProperties": {}}
@@ -173,9 +172,9 @@ def _read_tags(
 
 def _read_value(scanner: Scanner, quote: str, emit: Emit) -> Reading[bool]:
     """In any notation. JSON passes through as it is."""
-    depth = 0
+    depth, opening = 0, compiled(regex.escape(quote))
     while True:
-        if quote and (yield from scanner.take(compiled(regex.escape(quote)))):
+        if quote and (yield from scanner.take(opening)):
             if not (yield from _read_unescaped(scanner, quote, emit)):
                 return False
         elif not (piece := (yield from scanner.take(_PIECE))):

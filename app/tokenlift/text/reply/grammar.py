@@ -205,8 +205,9 @@ class _CallsGrammar:
         signs = {",": COMMA, ":": COLON}
         for (name, arguments), (_, opening, layout) in product(self._arguments.items(), starts):
             text = opening + layout.head
-            start = self._rules.terminal(f"{_LEAD} {_spelled(text, name, is_loose=True)}")
-            if not self._shape.is_answer_free:
+            if self._shape.is_answer_free:
+                start = self._rules.terminal(f"{_LEAD} {_spelled(text, name, is_loose=True)}")
+            else:
                 pieces = _JSON_PIECE.findall(fill(text, {"$name": name}))
                 start = " ".join(signs.get(piece) or literal(piece) for piece in pieces)
             yield f"{start} {arguments} {self._terminal(layout.tail, name)}"

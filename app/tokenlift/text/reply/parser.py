@@ -20,17 +20,24 @@ class CallPiece(NamedTuple):
     arguments: str
 
 
+def add_piece(calls: list[CallPiece], piece: CallPiece) -> None:
+    if piece.name is None and calls:  # it goes on with the last call
+        last = calls.pop()
+        piece = last._replace(arguments=last.arguments + piece.arguments)
+    calls.append(piece)
+
+
 @dataclass(slots=True)
 class Parsed:
     reasoning: str = ""
     content: str = ""
     calls: list[CallPiece] = field(default_factory=list)
 
-    def add_piece(self, piece: CallPiece) -> None:
-        if piece.name is None and self.calls:  # it goes on with the last call
-            last = self.calls.pop()
-            piece = last._replace(arguments=last.arguments + piece.arguments)
-        self.calls.append(piece)
+    def extend(self, later: "Parsed") -> None:
+        self.reasoning += later.reasoning
+        self.content += later.content
+        for piece in later.calls:
+            add_piece(self.calls, piece)
 
 
 class ReplyParser:
@@ -153,9 +160,9 @@ class ReplyParser:
         self._parsed.content += text
 
     def _begin_call(self, name: str) -> None:
-        self._parsed.add_piece(CallPiece(self.num_calls, name, ""))
+        add_piece(self._parsed.calls, CallPiece(self.num_calls, name, ""))
         self.num_calls += 1
 
     def _add_arguments(self, text: str) -> None:
         if text:
-            self._parsed.add_piece(CallPiece(self.num_calls - 1, None, text))
+            add_piece(self._parsed.calls, CallPiece(self.num_calls - 1, None, text))

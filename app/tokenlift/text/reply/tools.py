@@ -14,9 +14,8 @@ _ANY_TYPE = frozenset(TYPES) - {"integer"}
 class Tool(NamedTuple):
     name: str
     schema: Schema
-    types: Mapping[
-        str | None, frozenset[str]
-    ]  # that each argument may have; None for unlisted ones
+    # The types that each argument may have. None stands for those that aren't listed.
+    types: Mapping[str | None, frozenset[str]]
 
     def types_of(self, key: str | None) -> frozenset[str]:
         return self.types.get(key, self.types[None])

@@ -12,13 +12,14 @@ from tokenlift.text.lark import Rules, any_of, literal, without
 from tokenlift.text.schema.branches import Schema
 from tokenlift.text.schema.keywords import PATH, Node, Unenforceable
 from tokenlift.text.schema.leaves import any_string, constraints_of, in_json, relaxations, unquoted
+from tokenlift.text.schema.merging import KEYWORDS_OF
 from tokenlift.text.schema.notation import BARE_KEY, Notation
 
 COMMA, COLON = "/, ?/", "/: ?/"
 _MAX_UNORDERED = 64  # llguidance has that many bits to note which properties have come
 _MAX_CONTAINERS = 4096
-_LAID_OUT = {"properties", "required", "additionalProperties", "propertyNames"}
-_LAID_OUT |= {"items", "prefixItems", "minItems", "maxItems"}
+OF_MEMBERS = {"properties", "required", "additionalProperties", "propertyNames"}
+_LAID_OUT = OF_MEMBERS | KEYWORDS_OF["array"]
 _JSON_STRING = r'/"([^"\\\x00-\x1F\x7F]|\\[bfnrt"\\])*"/'
 _PYTHON_STRING = r"""/'([^'\\\x00-\x1F\x7F]|\\[nrt'"\\])*'/"""
 _UNESCAPED = r'/[^"\\\x00-\x1F\x7F]*/'

@@ -54,9 +54,10 @@ class Finding(NamedTuple):
 
 
 def find_format(
-    sampler: Sampler, traits: Traits, source: str, declared: Declared, named: str | None = None
+    sampler: Sampler, traits: Traits, source: str, declared: Declared, name: str = "auto"
 ) -> Finding:
-    """A format that is `named` by the operator needs no proof."""
+    """A format that the operator has named needs no proof."""
+    named = KNOWN.get(name)
     turns = Turns(sampler, traits, declared.tokens, declared.eos)
     text_format = read_text_format(turns, traits, source, declared.response_template)
 
@@ -69,7 +70,7 @@ def find_format(
     if TAG.match(to_answer) and not (named or text_format.thought):
         return Finding(text_format, "it renders thinking with nothing to mark where that begins")
     if named or not (traits.tools_variable or traits.shows_calls):
-        return Finding(with_calls_of(KNOWN[named] if named else GENERIC))
+        return Finding(with_calls_of(named or GENERIC))
     if not traits.shows_calls:
         prompt = sampler.text(ASKING, traits, is_prompt=True)
         if known := next(_formats_that_are_told(prompt, declared), None):
@@ -135,7 +136,7 @@ def _flaw(form: ReplyFormat, turns: Turns, traits: Traits) -> str | None:
             if thought.opening in written and thought.closing not in written:
                 continue  # the template takes a last message for the start of a thought
         shape = ReplyShape(form, position, _TOOLS)
-        if not is_allowed(shape, written):
+        if not _is_allowed(shape, written):
             return f"its rendering of {name} doesn't follow the format that the others show"
         parsed = ReplyParser(shape).push(written, is_last=True)
         found = [Call(piece.name or "", _loaded(piece.arguments)) for piece in parsed.calls]
@@ -145,7 +146,7 @@ def _flaw(form: ReplyFormat, turns: Turns, traits: Traits) -> str | None:
     return None
 
 
-def is_allowed(shape: ReplyShape, text: str) -> bool:
+def _is_allowed(shape: ReplyShape, text: str) -> bool:
     grammar = calls_grammar(shape)
     rules = (f"{one.name}: {one.bodies[0]}" for one in grammar.constraints)
     matcher = LLMatcher(LLTokenizer("byte"), "\n".join([grammar.text, *rules]), log_level=0)

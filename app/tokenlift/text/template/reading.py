@@ -38,7 +38,7 @@ _KEY, _VALUE = KEYS[0], f"(?:{'|'.join(VALUES)})"
 _AS_JSON = re.compile(rf'\{{\s*"{_KEY}": ?"{_VALUE}"\s*\}}')
 _AS_KEYWORDS = re.compile(rf"""\({_KEY}=['"]{_VALUE}['"]\)""")
 _WITH_QUOTE = re.compile(rf"\{{{_KEY}:(<[^<>]+>){_VALUE}\1\}}")
-_THINKING_TAG = re.compile(r"<(/)([\w:|]*think[\w:]*)>|\[(/)(THINK)\]")
+_THINKING_TAG = re.compile(r"</[\w:|]*think[\w:]*>|\[/THINK\]")
 
 
 class Unreadable(Exception):
@@ -61,9 +61,7 @@ def read_text_format(turns: Turns, traits: Traits, source: str, declared: Any) -
     closing = after.strip() if TAG.match(after.strip()) else ""
     if "<response></response>" in source:  # Granite 3's, when it thinks
         return ReplyFormat("none", thought, ("<response>", ""), "</response>", ends=turns.ends)
-    if not is_channel:
-        return ReplyFormat("none", thought, (), closing, ends=turns.ends)
-    answer_openings = tuple(dict.fromkeys(filter(None, openings)))
+    answer_openings = tuple(dict.fromkeys(filter(None, openings))) if is_channel else ()
     return ReplyFormat("none", thought, answer_openings, closing, ends=turns.ends)
 
 
