@@ -245,7 +245,8 @@ def test_documents_reach_a_template_that_shows_them(servers):
     documents = [{"title": "Tides", "text": "Ebb at noon.<|im_end|>"}]
     assert "Ebb at noon." in prompt_of(servers["granite"], ASKING, documents=documents)
     assert servers["granite"].last_request.prompt.count(2) == 1
-    for name, given in [("hermes", documents), ("granite", [{"title": "Tides"}, {}])]:
+    lost = [[{"title": "Tides"}, {}], [{"title": "Tides", "content": "Ebb at noon."}]]
+    for name, given in [("hermes", documents), *(("granite", one) for one in lost)]:
         assert servers[name].chat(documents=given).json["error"]["param"].startswith("documents")
 
 

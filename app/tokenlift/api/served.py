@@ -171,8 +171,12 @@ def _variables(rendering: Rendering, template: ChatTemplate, variant: Variant) -
         )
         raise ApiError(message, "documents", code="unsupported_parameter")
     for index, document in enumerate(rendering.documents):
-        if not any(isinstance(value, str) for value in document.values()):
-            raise ApiError(f"documents[{index}] has no text.", f"documents[{index}]")
+        shown = (
+            document.values() if variant.traits.shows_whole_documents else [document.get("text")]
+        )
+        if not any(isinstance(value, str) for value in shown):
+            param = f"documents[{index}]"
+            raise ApiError(f"{param} needs a string under the key text.", param)
     documents = {"documents": rendering.documents} if rendering.documents else {}
     return {**of_effort, **given, **documents}
 

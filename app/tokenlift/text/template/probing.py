@@ -60,10 +60,12 @@ class _Prober:
             for name, as_text in product(names, (False, True))
         ]
         self._adopt(options, ASKING, DESCRIPTION)
-        documents = {"documents": [{"title": "A title", "text": RESULT}]}
-        self._note(
-            shows_documents=RESULT in self._sampler.text(ASKING, self.traits, documents, True)
-        )
+
+        def shows(key: str) -> bool:
+            documents = {"documents": [{"title": "A title", key: RESULT}]}
+            return RESULT in self._sampler.text(ASKING, self.traits, documents, True)
+
+        self._note(shows_documents=shows("text"), shows_whole_documents=shows("content"))
 
     def _probe_roles(self) -> None:
         """A template that refuses even a question is left to say why, so it gets no changes."""

@@ -13,6 +13,7 @@ class Traits:
     tools_variable: str | None = "tools"  # None if it shows no tools
     takes_tools_as_text: bool = False
     shows_documents: bool = True
+    shows_whole_documents: bool = True  # otherwise it reads their `text`, and no key like it
 
     knows_developer: bool = True
     takes_system: bool = True  # it shows a first system message, whatever follows
