@@ -12,11 +12,11 @@ import time
 
 from tokenlift.bench.schedule import Call, Schedule
 from tokenlift.bench.workload import load_workload
-from tokenlift.config import parse_settings
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.start import start_engine
-from tokenlift.protocol import Request, Sampling
-from tokenlift.sizing import make_plan
+from tokenlift.protocol.request import Request, Sampling
 
 
 def tokens(count: int) -> list[int]:

@@ -4,7 +4,7 @@ import sys
 
 from turns import compare, make_engine
 
-from tokenlift.protocol import Sampling
+from tokenlift.protocol.request import Sampling
 
 if __name__ == "__main__":
     samplings = Sampling(50, temperature=0.8, top_p=0.95), Sampling(50)

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from simulated_gpu import MAX_CONTEXT, SPEC, simulated_engine
 
-from tokenlift.protocol import Mail, Request, Sampling
+from tokenlift.protocol.request import Request, Sampling
+from tokenlift.protocol.scheduling import StepOutput
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 500, 400
 _EDIT_PERIOD = 30  # an edit copies its prompt, and changes one token in so many
@@ -53,7 +54,7 @@ def measure(tokens: np.ndarray, max_drafts: int) -> Figures:
     for progress in takewhile(
         lambda step: not any(p.finish for p in step), iter(engine.step, None)
     ):
-        pickle.dumps(Mail(progress))
+        pickle.dumps(StepOutput(progress))
         num_steps, num_tokens = num_steps + 1, num_tokens + sum([len(p.tokens) for p in progress])
     seconds = time.perf_counter() - started
     idle_share = max(0.0, 1 - gpu.busy_s / seconds)

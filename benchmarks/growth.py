@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from tokenlift.config import parse_settings
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift.engine.start import backend_for, start_engine
-from tokenlift.protocol import Load, Report, Request, Sampling, Ticket
+from tokenlift.protocol.request import Request, Sampling
+from tokenlift.protocol.scheduling import Load, Report, Ticket
 from tokenlift.scheduling.queue import Queue
-from tokenlift.sizing import make_plan
 from tokenlift_kernels.ops import Result, Sampler
 from tokenlift_kernels.state import SAMPLE, Chunks
 
@@ -69,7 +70,7 @@ def queue_figures(load: Load, size: int) -> None:
         queue.update(Report("decoder", load, arrived=(held.pop(),)))
         held.extend(grant.request_id for grant in queue.grant(0))
 
-    for _ in range(size + load.num_places):
+    for _ in range(size + load.num_rows):
         assert not queue.add(Ticket(next(names), 50), 0)
     held = [grant.request_id for grant in queue.grant(0)]
     request_us, tick_us = median_us(serve_one), median_us(lambda: queue.tick(0))

@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from tokenlift.config import ModelSettings
+from tokenlift.config.settings import ModelSettings
 from tokenlift.models.spec import describe_model
 from tokenlift.models.transformer import Transformer
 from tokenlift.models.weights import Weights

@@ -14,7 +14,7 @@ from turns import make_engine
 
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.loop import EngineLoop
-from tokenlift.protocol import Progress, Request, Sampling
+from tokenlift.protocol.request import Progress, Request, Sampling
 
 
 def first_token_s(engine: Engine, seed: int) -> float:

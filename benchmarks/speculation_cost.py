@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from turns import compare, make_engine
 
 from tokenlift.engine.engine import Engine
-from tokenlift.protocol import Sampling
+from tokenlift.protocol.request import Sampling
 
 
 def main(model: str, draft: str | None, runs: int) -> None:

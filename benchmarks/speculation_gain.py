@@ -11,7 +11,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 from turns import make_engine, take_turns
 
-from tokenlift.protocol import Request, Sampling
+from tokenlift.protocol.request import Request, Sampling
 
 
 def main(model: str, draft: str, prompts: Path) -> None:

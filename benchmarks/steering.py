@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from turns import compare, make_engine
 
 from tokenlift.api.grammar_check import check
-from tokenlift.protocol import Sampling
+from tokenlift.protocol.request import Sampling
 from tokenlift.text.reply.grammar import json_grammar
 from tokenlift.text.schema.branches import reduce_schema
 

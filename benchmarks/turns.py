@@ -4,11 +4,11 @@ import random
 import time
 from dataclasses import replace
 
-from tokenlift.config import parse_settings
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.start import start_engine
-from tokenlift.protocol import Request, Sampling
-from tokenlift.sizing import make_plan
+from tokenlift.protocol.request import Request, Sampling
 
 
 def make_engine(model: str, safety: object = None, **speculation: str) -> Engine:

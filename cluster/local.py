@@ -21,10 +21,10 @@ import yaml
 
 from tokenlift.cli.config_file import read_config
 from tokenlift.cli.ports import free_port, private_serve
-from tokenlift.config import parse_settings
+from tokenlift.config.settings import parse_settings
 from tokenlift.deployments.address import check_address
 from tokenlift.deployments.schema import parse_config
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 BIN = Path(sys.executable).parent
 HEAD_ID = "f" * 51 + "00000"  # the provider below counts its nodes up from this one

@@ -10,11 +10,11 @@ import torch  # noqa: F401 (before tokenlift can import transformers without it)
 from hypothesis import HealthCheck, settings
 
 from tests import tiny
-from tokenlift.config import parse_settings
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift.engine.start import backend_for, run_follower, start_engine
 from tokenlift.models.files import find_model
 from tokenlift.models.shards import Shards
-from tokenlift.sizing import make_plan
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

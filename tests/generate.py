@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, field
 
-from tokenlift.protocol import Request, Sampling
+from tokenlift.protocol.request import Request, Sampling
 
 
 @dataclass

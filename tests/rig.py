@@ -15,7 +15,7 @@ from tokenlift.engine.sequence import Sample
 from tokenlift.engine.speculation.lookup import LookupDrafter
 from tokenlift.engine.speculation.model import Guess, ModelDrafter
 from tokenlift.engine.speculation.speculator import Speculator
-from tokenlift.protocol import Logprobs
+from tokenlift.protocol.request import Logprobs
 from tokenlift_kernels.state import Abandoned
 
 COST = Terms(step=0.010, token=0.001, logit_row=0.0003, key=1e-6, pair=3e-7)

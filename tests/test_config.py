@@ -1,7 +1,7 @@
 import pytest
 
-from tokenlift.config import Settings, parse_settings
-from tokenlift.errors import SetupError
+from tokenlift.config.settings import Settings, parse_settings
+from tokenlift.protocol.errors import SetupError
 
 
 def test_values_load_the_same_however_people_write_them(monkeypatch):

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from tokenlift.config import parse_settings
+from tokenlift.config.machine import this_machine
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift.deployments import application
-from tokenlift.errors import SetupError
-from tokenlift.machine import this_machine
-from tokenlift.sizing import make_plan
+from tokenlift.protocol.errors import SetupError
 
 GIB = 2**30
 
@@ -82,7 +82,7 @@ def test_a_driver_that_is_not_loaded_matters_only_beside_a_card(
         (slot / "class").write_text(f"{kind}\n")
 
     nvml(nvmlInit=refuse(pynvml.NVML_ERROR_DRIVER_NOT_LOADED))
-    monkeypatch.setattr("tokenlift.gpus._PCI_DEVICES", tmp_path)
+    monkeypatch.setattr("tokenlift.config.gpus._PCI_DEVICES", tmp_path)
     plug_in("0x8086", "0x030000")
     plug_in("0x10de", "0x060400")
     assert device_for() == "cpu"

@@ -5,12 +5,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.models import variants
-from tokenlift.config import parse_settings
-from tokenlift.errors import SetupError
-from tokenlift.machine import Machine, this_machine
+from tokenlift.config.machine import Machine, this_machine
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
+from tokenlift.config.sizing.sizes import Footprint
 from tokenlift.models.weights import Weights
-from tokenlift.sizing import make_plan
-from tokenlift.sizing.sizes import Footprint
+from tokenlift.protocol.errors import SetupError
 
 GIB = 2**30
 
@@ -73,10 +73,10 @@ def gpu_plan(smol_model):
 
 def test_each_gpu_gets_a_decoder_that_sizes_its_own_cache(gpu_plan):
     made = gpu_plan(num_machines=3)
-    assert (made.settings.engine.device, made.settings.engine.num_places) == ("cuda", 256)
+    assert (made.settings.engine.device, made.settings.engine.num_rows) == ("cuda", 256)
     assert (made.max_replicas, made.num_pages, made.max_context) == (6, None, 8192)
     assert "1 to 6 Decoder(s) with a GPU" in made.summary()
-    assert gpu_plan(engine={"max_step_tokens": 100}).settings.engine.num_places == 100
+    assert gpu_plan(engine={"max_step_tokens": 100}).settings.engine.num_rows == 100
     assert gpu_plan(engine={"kv_cache_tokens": 500}).num_pages == 8
     assert 0 < gpu_plan(gib=4.1).max_context < 8192
 

@@ -13,11 +13,11 @@ from tests.client import Client, eventually
 from tokenlift.api.app import create_app
 from tokenlift.api.door import Closing
 from tokenlift.api.served import ServedModel
-from tokenlift.config import parse_settings
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift.engine.loop import EngineLoop
 from tokenlift.engine.start import start_engine
-from tokenlift.protocol import Census, Report
-from tokenlift.sizing import make_plan
+from tokenlift.protocol.scheduling import Census, Report
 from tokenlift.telemetry.counts import Scribe
 from tokenlift.telemetry.monitor import Monitor
 from tokenlift_kernels.cpu import CpuBackend

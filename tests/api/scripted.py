@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from tokenlift.protocol import Progress
+from tokenlift.protocol.request import Progress
 
 STOP = 2
 

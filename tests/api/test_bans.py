@@ -8,8 +8,8 @@ from tests.api.conftest import serving
 from tests.api.scripted import writing
 from tests.banned import has_phrase
 from tests.client import joined, whole
-from tokenlift.config import parse_settings
-from tokenlift.sizing import make_plan
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 
 
 @pytest.fixture(scope="module")

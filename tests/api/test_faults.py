@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.client import eventually, joined, whole
 from tokenlift.engine.sequence import Sequence
-from tokenlift.protocol import Refused, Unavailable
+from tokenlift.protocol.errors import Refused, Unavailable
 from tokenlift.text.tokenizer import Tokenizer
 
 BYSTANDER = {"seed": 7, "max_tokens": 300, "ignore_eos": True, "stream": True}

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.client import whole
-from tokenlift.config import parse_settings
-from tokenlift.errors import SetupError
-from tokenlift.sizing import make_plan
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
+from tokenlift.protocol.errors import SetupError
 
 PROMPT = [5, 6, 7] * 4
 

@@ -8,9 +8,9 @@ import pytest
 from tests.client import eventually
 from tokenlift.api import keys
 from tokenlift.api.keys import Keyring
-from tokenlift.config import parse_settings
-from tokenlift.errors import SetupError
-from tokenlift.protocol import Tenant
+from tokenlift.config.settings import parse_settings
+from tokenlift.protocol.errors import SetupError
+from tokenlift.protocol.request import Tenant
 
 ASK = {"prompt": "the quick brown fox " * 20, "max_tokens": 1}
 CONSOLE = Path(__file__).parents[2] / "app/tokenlift/console"

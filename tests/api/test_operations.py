@@ -9,7 +9,7 @@ import pytest
 from tests.client import Stream, eventually, joined, whole
 from tests.metrics import Metrics
 from tokenlift.cli.main import main
-from tokenlift.protocol import Refused, Unavailable
+from tokenlift.protocol.errors import Refused, Unavailable
 
 PROGRESS = {"stream": True, "stream_options": {"include_progress": True}}
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.client import eventually, joined, whole
 from tokenlift.api import refusals
-from tokenlift.protocol import Refused, Unavailable
+from tokenlift.protocol.errors import Refused, Unavailable
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 
 from tests import tiny
 from tokenlift.api.served import ServedModel
-from tokenlift.config import parse_settings
-from tokenlift.sizing import make_plan
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift_kernels.reference import ReferenceBackend
 
 

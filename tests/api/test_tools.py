@@ -12,7 +12,7 @@ from tests import templates, tiny
 from tests.api.conftest import serving
 from tests.api.scripted import writing
 from tests.schemas import Cat
-from tokenlift.config import ModelSettings
+from tokenlift.config.settings import ModelSettings
 from tokenlift.text.reply.known import KNOWN
 
 

@@ -6,7 +6,7 @@ import pytest
 from tests.bench.mock import Mock
 from tokenlift.bench.quality import task
 from tokenlift.bench.sweep import grid_of
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 SMALL = "--prompt-tokens 20 --output-tokens 3"
 

@@ -6,7 +6,7 @@ import pytest
 from tokenlift.bench.schedule import Schedule
 from tokenlift.bench.trace import read_trace
 from tokenlift.bench.workload import BUILT_IN, load_workload
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 TRACE = "time_s,prompt_tokens,output_tokens,tenant\n0,1200,8,Zoë\n1.25,30,16,b\n"
 

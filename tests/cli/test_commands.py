@@ -11,7 +11,7 @@ import yaml
 
 from tokenlift.cli.config_file import default_text
 from tokenlift.cli.main import main
-from tokenlift.config import DEFAULT_MODEL, Settings
+from tokenlift.config.settings import DEFAULT_MODEL, Settings
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,7 +10,7 @@ import yaml
 
 from tests import tiny
 from tests.servers import serve_run
-from tokenlift.config import DEFAULT_MODEL
+from tokenlift.config.settings import DEFAULT_MODEL
 from tokenlift.models.files import find_model
 
 BIN = Path(__file__).parents[2] / "build/clients/bin"

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from tokenlift.engine.gpu import check_collectives
-from tokenlift.errors import SetupError
 from tokenlift.models import shards
 from tokenlift.models.shards import Shards
+from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.kernels import Kernels

@@ -8,10 +8,10 @@ from tests import tiny
 from tests.cuda.stand_ins import CountingDevice, without_a_gpu
 from tests.generate import generate, random_tokens, request
 from tests.models import variants
-from tokenlift.config import parse_settings
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift.engine import gpu
 from tokenlift.engine.start import start_engine
-from tokenlift.sizing import make_plan
 from tokenlift_kernels.reference import ReferenceBackend
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": 128}

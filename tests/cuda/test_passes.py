@@ -7,7 +7,7 @@ import torch
 from tests.cuda.stand_ins import CountingDevice, HostSync, MetaDevice, without_a_gpu
 from tests.generate import random_tokens
 from tests.kernels.test_sampling import some_masks
-from tokenlift.config import ModelSettings
+from tokenlift.config.settings import ModelSettings
 from tokenlift.models.spec import describe_model
 from tokenlift.models.transformer import Transformer
 from tokenlift.models.weights import Weights

@@ -15,7 +15,7 @@ from tests import tiny
 from tests.client import Stream, eventually, joined, whole
 from tests.servers import serve_run
 from tokenlift.cli.ports import private_serve
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 CONTEXT = 200_000
 # It would run for far longer than any test waits, so a place that it leaks is missed.

@@ -137,7 +137,7 @@ def test_the_load_tells_what_is_unread_and_what_is_free():
     rig.step()
     load = rig.batcher.load()
     assert (load.num_requests, load.num_free_tokens) == (2, 1600 - 320 - 160)
-    assert load.groups[0].unread_prompts_s == pytest.approx([0.22, 0.16], rel=0.1)
+    assert load.groups[0].pending_prefill_s == pytest.approx([0.22, 0.16], rel=0.1)
 
 
 def test_the_cost_model_learns_a_machine_that_it_misjudged():

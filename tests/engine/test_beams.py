@@ -8,7 +8,7 @@ from transformers import LlamaForCausalLM
 
 from tests.banned import has_phrase
 from tests.generate import generate, random_tokens, request
-from tokenlift.protocol import Ban, Search, Tenant
+from tokenlift.protocol.request import Ban, Search, Tenant
 from tokenlift.text.tokenizer import Tokenizer
 
 STOP, BIAS = 2, {2: 3.0}  # so that beams end at many lengths

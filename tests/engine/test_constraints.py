@@ -16,7 +16,7 @@ from tokenlift.api.grammar_check import check
 from tokenlift.engine.constraints import grammar
 from tokenlift.engine.constraints.grammar import Grammar
 from tokenlift.engine.loop import EngineLoop
-from tokenlift.protocol import Ban
+from tokenlift.protocol.request import Ban
 from tokenlift.text.tokenizer import Tokenizer
 from tokenlift_kernels.reference import ReferenceBackend
 

@@ -8,7 +8,7 @@ from transformers import LlamaForCausalLM
 from tests import tiny
 from tests.generate import collect, generate, random_tokens, request
 from tokenlift.engine.runner import Runner
-from tokenlift.protocol import Tenant
+from tokenlift.protocol.request import Tenant
 
 RULES = [
     {},

@@ -22,7 +22,7 @@ def test_a_static_batch_waits_for_its_longest_member():
     assert rig.results["a"].tokens and steps[1:3] == [["b"], ["b"]], "all is read, then decoded"
     rig.add(request("late", [4, 5], 2))
     while "late" not in names(batch := rig.step()):
-        assert rig.batcher.load().num_places <= 2 or rig.results["b"].finish
+        assert rig.batcher.load().num_rows <= 2 or rig.results["b"].finish
     assert rig.results["b"].finish and names(batch) == ["late"]
 
 
@@ -46,9 +46,12 @@ def test_once_a_dynamic_batch_runs_others_join_at_once():
 def test_only_requests_without_a_place_are_given_back():
     rig = Rig(places=2)
     rig.add(*(request(index, [index]) for index in range(4)))
-    assert rig.batcher.give_back() == [], "none waits behind another yet"
+    assert rig.batcher.requeue_waiting() == [], "none waits behind another yet"
     rig.step()
-    assert [p[::2][:2] for p in rig.batcher.give_back()] == [("2", "evicted"), ("3", "evicted")]
+    assert [p[::2][:2] for p in rig.batcher.requeue_waiting()] == [
+        ("2", "evicted"),
+        ("3", "evicted"),
+    ]
     assert rig.batcher.load().num_requests == 2
 
 
@@ -69,7 +72,7 @@ def test_slo_holds_the_largest_batch_within_tpot_but_no_less_than_is_nearly_free
     rig = Rig(places=100, cost=COST._replace(step=weights_s), follows_slo=True)
     rig.add(*(request(index, [index], 10) for index in range(120)))
     batch = [rig.step() for _ in range(5)][-1]
-    assert len(batch) == rig.batcher.load().num_places == size
+    assert len(batch) == rig.batcher.load().num_rows == size
     assert weights_s > 0.01 or 0.048 < rig.cost.step_s(batch) <= 0.05
 
 

@@ -9,11 +9,11 @@ from tests.engine.test_speculation import steady_costs  # noqa: F401
 from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tests.models.test_parity import errors
-from tokenlift.config import parse_settings
-from tokenlift.machine import Machine
+from tokenlift.config.machine import Machine
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift.models.parts import Parts
 from tokenlift.models.weights import Weights
-from tokenlift.sizing import make_plan
 from tokenlift_kernels.reference import ReferenceBackend
 
 EIGHT_HEADS = {"hidden_size": 128, "num_attention_heads": 8}

@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from tests.generate import collect, generate, random_tokens, request
 from tests.rig import LARGE, SMALL
-from tokenlift.config import parse_settings
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift.engine.cost import StepCost
 from tokenlift.engine.doorbell import Doorbell
 from tokenlift.engine.runner import Runner
-from tokenlift.errors import SetupError
-from tokenlift.sizing import make_plan
+from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.reference import ReferenceBackend
 from tokenlift_kernels.state import State
 

@@ -12,11 +12,11 @@ from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tests.models.test_parity import errors
 from tokenlift.cli.main import main
-from tokenlift.config import parse_settings
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift.engine.start import start_engine
-from tokenlift.errors import SetupError
 from tokenlift.models.probe import Refusal, probe
-from tokenlift.sizing import make_plan
+from tokenlift.protocol.errors import SetupError
 
 OWN_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM

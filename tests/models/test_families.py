@@ -11,12 +11,12 @@ from tests import tiny
 from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tests.models.test_parity import STORY, errors
-from tokenlift.config import ModelSettings, parse_settings
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import ModelSettings, parse_settings
 from tokenlift.engine.start import start_engine
-from tokenlift.errors import SetupError
 from tokenlift.models.files import find_model
 from tokenlift.models.spec import describe_model
-from tokenlift.sizing import make_plan
+from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.cpu import CpuBackend, instruction_sets
 from tokenlift_kernels.reference import ReferenceBackend
 

@@ -8,12 +8,12 @@ from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tests.models.test_parity import errors
 from tokenlift.bench.quality import PROSE
-from tokenlift.config import parse_settings
-from tokenlift.draft_model import describe_draft_model
+from tokenlift.config.draft_model import describe_draft_model
+from tokenlift.config.machine import Machine
+from tokenlift.config.resolve import make_plan
+from tokenlift.config.settings import parse_settings
 from tokenlift.engine.start import start_engine
-from tokenlift.errors import SetupError
-from tokenlift.machine import Machine
-from tokenlift.sizing import make_plan
+from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.cpu import CpuBackend
 
 

@@ -11,7 +11,7 @@ from tokenlift.bench.record import read_record
 from tokenlift.bench.schedule import Schedule
 from tokenlift.bench.workload import load_workload
 from tokenlift.cli.main import main
-from tokenlift.config import parse_settings
+from tokenlift.config.settings import parse_settings
 from tokenlift.models.shapes import SHAPES
 from tokenlift.planner.calibration import calibrate, settings_of
 from tokenlift.planner.devices import DEVICES

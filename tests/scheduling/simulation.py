@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 from tests.generate import random_tokens, request
 from tests.rig import COST
-from tokenlift.config import parse_settings
+from tokenlift.config.settings import parse_settings
 from tokenlift.engine.batcher import Batcher
 from tokenlift.engine.budget import Pace
 from tokenlift.engine.cost import StepCost
 from tokenlift.engine.policy import Policy
 from tokenlift.engine.sequence import Sample
-from tokenlift.protocol import Report, Request, Ticket
+from tokenlift.protocol.request import Request
+from tokenlift.protocol.scheduling import Report, Ticket
 from tokenlift.scheduling.prefixes import prefix_hashes
 from tokenlift.scheduling.queue import Queue
 

@@ -7,7 +7,8 @@ import pytest
 from tests.generate import random_tokens
 from tests.rig import COST
 from tests.scheduling.simulation import Simulation
-from tokenlift.protocol import Refused, Tenant
+from tokenlift.protocol.errors import Refused
+from tokenlift.protocol.request import Tenant
 
 PATIENT = {"max_wait_s": 1e6}
 A, B = Tenant("a", **PATIENT), Tenant("b", **PATIENT)

@@ -3,14 +3,16 @@ from dataclasses import replace
 
 import pytest
 
-from tokenlift.config import parse_settings
-from tokenlift.protocol import Build, Group, Load, Refused, Report, Tenant, Ticket, Unavailable
+from tokenlift.config.settings import parse_settings
+from tokenlift.protocol.errors import Refused, Unavailable
+from tokenlift.protocol.request import Tenant
+from tokenlift.protocol.scheduling import Build, Load, Report, TenantLoad, Ticket
 from tokenlift.scheduling.placement import LEASE_S
 from tokenlift.scheduling.queue import Queue
 
 
-def load(num_requests=0, unread_prompts_s=(), **changes):
-    groups = (Group("", 0, num_requests, 0, unread_prompts_s),)
+def load(num_requests=0, pending_prefill_s=(), **changes):
+    groups = (TenantLoad("", 0, num_requests, 0, pending_prefill_s),)
     idle = Load(
         4, groups, {}, 100_000, 100_000, 0.011, 0.014, 0.001, prompt_token_s=0.001, step_s=0.05
     )
@@ -65,7 +67,7 @@ def test_a_beam_search_is_refused_while_every_breaker_is_open():
     [({}, 16), ({"num_requests": 64}, 4), ({"num_free_tokens": 4100}, 6)],
 )
 def test_long_replies_count_as_a_wait_only_where_they_find_no_room(room, num_admitted):
-    queue = make_queue([], num_places=64, full_step_s=0.5, **room)  # a reply is 16 s of its work
+    queue = make_queue([], num_rows=64, full_step_s=0.5, **room)  # a reply is 16 s of its work
     long = {"min_new_tokens": 2000, "max_new_tokens": 2000, "tenant": Tenant(max_wait_s=60)}
     assert sum(not queue.add(Ticket(str(n), 10, **long), 0) for n in range(16)) == num_admitted
 
@@ -138,12 +140,12 @@ def test_slow_steps_allow_two_steps_of_backlog():
 
 def test_short_prompts_pass_a_long_one_only_while_another_is_read():
     assert granted(make_queue([2000, 2000, 250, 250, 250])) == [0, 2, 3]
-    nearly_read = make_queue([2000, 50], num_requests=2, unread_prompts_s=(0.3, 0.2))
+    nearly_read = make_queue([2000, 50], num_requests=2, pending_prefill_s=(0.3, 0.2))
     assert granted(nearly_read) == []
 
 
 def test_nothing_overtakes_a_request_that_waits_for_pages():
-    queue = make_queue([900, 10], num_requests=1, num_free_tokens=500, unread_prompts_s=(2.0,))
+    queue = make_queue([900, 10], num_requests=1, num_free_tokens=500, pending_prefill_s=(2.0,))
     assert granted(queue) == []
 
 

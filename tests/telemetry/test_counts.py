@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenlift.config import SloSettings
-from tokenlift.protocol import Tenant
+from tokenlift.config.settings import SloSettings
+from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry import series
 from tokenlift.telemetry.book import Book
 from tokenlift.telemetry.counts import Counts, Scribe, Table

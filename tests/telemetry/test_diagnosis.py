@@ -8,10 +8,10 @@ import pytest
 
 from tests.rig import COST
 from tests.scheduling.simulation import Simulation
-from tokenlift.config import Settings
+from tokenlift.config.settings import Settings
 from tokenlift.engine.cost import Terms
 from tokenlift.engine.meter import Meter
-from tokenlift.protocol import Tenant
+from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry import series
 from tokenlift.telemetry.book import Book
 from tokenlift.telemetry.counts import Counts, Scribe

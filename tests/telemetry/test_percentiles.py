@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tokenlift.config import Settings
-from tokenlift.protocol import Tenant
+from tokenlift.config.settings import Settings
+from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry import exposition, series
 from tokenlift.telemetry.book import Book
 from tokenlift.telemetry.counts import Counts, Scribe, Table

@@ -3,9 +3,9 @@ import resource
 
 import pytest
 
-from tokenlift.config import parse_settings
-from tokenlift.errors import SetupError
-from tokenlift.protocol import Tenant
+from tokenlift.config.settings import parse_settings
+from tokenlift.protocol.errors import SetupError
+from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry.counts import Counts
 from tokenlift.telemetry.receipt import Register
 from tokenlift.telemetry.request_log import RequestLog, check_folder

@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.banned import has_phrase
-from tokenlift.config import parse_settings
-from tokenlift.errors import SetupError
-from tokenlift.protocol import Ban
-from tokenlift.text.phrases import Holdback, compile_ban, operators_ban
+from tokenlift.config.settings import parse_settings
+from tokenlift.config.text_files import operators_ban
+from tokenlift.protocol.errors import SetupError
+from tokenlift.protocol.request import Ban
+from tokenlift.text.phrases import Holdback, compile_ban
 from tokenlift_kernels._native import Cursor, Masker, TokenTree
 
 LETTERS = ["a", "b", "A", "n", "s", "ß", "é", "É", "Σ", "ς", "🙂", " ", "\n", "\u2003", ".", '"']

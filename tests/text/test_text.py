@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tests import tiny
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 from tokenlift.text.chat import load_template
 from tokenlift.text.stream import TextStream
 from tokenlift.text.tokenizer import Tokenizer

@@ -27,7 +27,8 @@ from tokenlift.api.origins import OriginMiddleware, cors_origins
 from tokenlift.api.reply import Reply
 from tokenlift.api.schemas import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody
 from tokenlift.api.served import ServedModel
-from tokenlift.protocol import Refused, Tenant, Unavailable
+from tokenlift.protocol.errors import Refused, Unavailable
+from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry.monitor import Monitor
 
 _LARGE_BODY_BYTES = 64 << 10

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tokenlift.api.errors import ApiError
 from tokenlift.api.jobs import Job
 from tokenlift.api.printer import Printer
-from tokenlift.protocol import Logprobs, Progress
+from tokenlift.protocol.request import Logprobs, Progress
 from tokenlift.text.phrases import WordBan
 from tokenlift.text.reply.parser import CallPiece, add_piece
 from tokenlift.text.stream import TextStream

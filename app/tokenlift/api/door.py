@@ -9,8 +9,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenlift.api.errors import ApiError, as_api_error
 from tokenlift.api.keys import REREAD_PERIOD_S, Keyring
 from tokenlift.api.operations import CONSOLE_FILES
-from tokenlift.config import Settings
-from tokenlift.protocol import Tenant, Unavailable
+from tokenlift.config.settings import Settings
+from tokenlift.protocol.errors import Unavailable
+from tokenlift.protocol.request import Tenant
 
 _FAREWELL_S = 2.0  # to write the error frames of those that didn't finish
 

@@ -5,7 +5,7 @@ import logging
 
 from starlette.responses import Response
 
-from tokenlift.protocol import Refused, Unavailable
+from tokenlift.protocol.errors import Refused, Unavailable
 from tokenlift.telemetry.receipt import Outcome, Receipt
 
 log = logging.getLogger(__name__)

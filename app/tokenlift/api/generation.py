@@ -10,7 +10,8 @@ from typing import Protocol
 from tokenlift.api.choice import Choice, Delta
 from tokenlift.api.jobs import Job
 from tokenlift.api.served import ServedModel
-from tokenlift.protocol import Progress, Refused, Request
+from tokenlift.protocol.errors import Refused
+from tokenlift.protocol.request import Progress, Request
 from tokenlift.telemetry.monitor import Cluster
 from tokenlift.telemetry.receipt import Receipt
 from tokenlift.text.reply.grammar import with_thinking
@@ -68,8 +69,8 @@ class Generation:
         self._first_group, self._unstarted = groups[0], iter(groups)
         self._num_unfinished = len(groups)
         # More at once would only take other clients' room in the queue.
-        num_places = model.plan.settings.engine.num_places
-        self._width = min(len(groups), num_places // (search.width if search else 1))
+        num_rows = model.plan.settings.engine.num_rows
+        self._width = min(len(groups), num_rows // (search.width if search else 1))
         self._workers: list[asyncio.Task[None]] = []
         self._deltas: list[Delta] = []
         self._is_admitted = False

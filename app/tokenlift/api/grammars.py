@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tokenlift.api.errors import ApiError
-from tokenlift.protocol import Refused, Tenant, Unavailable
+from tokenlift.protocol.errors import Refused, Unavailable
+from tokenlift.protocol.request import Tenant
 from tokenlift.text.lark import Constraint
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from tokenlift.api.schemas import (
 )
 from tokenlift.api.served import ServedModel
 from tokenlift.api.steering import Steering, call_steering, offered_tools, text_steering
-from tokenlift.protocol import Ban, Request, Sampling, Search
+from tokenlift.protocol.request import Ban, Request, Sampling, Search
 from tokenlift.text.reply.shape import ReplyShape
 
 _NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}

@@ -7,9 +7,11 @@ import os
 import time
 from pathlib import Path
 
-from tokenlift.config import Settings, TenantSettings
-from tokenlift.errors import SetupError
-from tokenlift.protocol import Tenant
+import webencodings
+
+from tokenlift.config.settings import Settings, TenantSettings
+from tokenlift.protocol.errors import SetupError
+from tokenlift.protocol.request import Tenant
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +94,7 @@ class Keyring:
         try:
             data = Path(tenant.api_key_file).read_bytes()
             age_s = time.time() - Path(tenant.api_key_file).stat().st_mtime
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text, _ = webencodings.decode(data, "utf-8", errors="strict")
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else "not UTF-8"
             self._complain(tenant, f"can't read {tenant.api_key_file} ({reason}). Put it right.")

@@ -15,7 +15,9 @@ from starlette.routing import Route
 
 from tokenlift.api.errors import ApiError
 from tokenlift.api.served import ServedModel
-from tokenlift.protocol import Census, Lane, Unavailable
+from tokenlift.protocol.errors import Unavailable
+from tokenlift.protocol.metrics import RequestTimeline
+from tokenlift.protocol.scheduling import Census
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Table
 from tokenlift.telemetry.diagnosis import Diagnosis, diagnose
@@ -39,7 +41,7 @@ _WRITING_SHARE = 0.05  # of the time, at most, goes to writing out counts for ea
 _SHARED_LOOK_S = 0.4  # consoles that ask within this time get the same look at the Decoders
 _RATES_S, _PERCENTILES_S = 10, 60
 
-_Look = tuple[Census | None, Mapping[str, Sequence[Lane]]]
+_Look = tuple[Census | None, Mapping[str, Sequence[RequestTimeline]]]
 
 
 class _Text(NamedTuple):

@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenlift.api.errors import ApiError
-from tokenlift.config import Settings
+from tokenlift.config.settings import Settings
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 

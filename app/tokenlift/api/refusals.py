@@ -1,6 +1,6 @@
 """Repeats a refusal for a moment, so that a flood isn't tokenized only to be refused."""
 
-from tokenlift.protocol import Refused
+from tokenlift.protocol.errors import Refused
 
 # `Retry-After` is half the backlog or more. So little of it passes that no place stands empty.
 _SHARE_OF_RETRY, _LONGEST_S = 0.1, 1.0

@@ -11,8 +11,8 @@ from tokenlift.api.errors import ApiError
 from tokenlift.api.grammars import Grammars
 from tokenlift.api.refusals import Refusals
 from tokenlift.api.schemas import Message, Prompt, Rendering, ToolCall, ToolSpec
-from tokenlift.protocol import Request, Tenant
-from tokenlift.sizing import Plan
+from tokenlift.config.resolve import Plan
+from tokenlift.protocol.request import Request, Tenant
 from tokenlift.text.chat import ChatTemplate, Ending, TemplateRefusal, Variant, load_template
 from tokenlift.text.phrases import WordBan, compile_ban, cursor_after
 from tokenlift.text.reply.format import Call

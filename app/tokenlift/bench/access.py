@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from yarl import URL
 
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 KEY_VARIABLE = "TOKENLIFT_API_KEY"
 _ANY_TENANT = ""

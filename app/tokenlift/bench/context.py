@@ -8,7 +8,7 @@ from tokenlift.bench.figures import summarize
 from tokenlift.bench.record import Record, step_of
 from tokenlift.bench.schedule import Call
 from tokenlift.bench.target import Target
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 _REPLY_TOKENS = 32
 _BANDS = (512, 2048, 8192, 32_768, 131_072)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 
 def check_new_file(file: Path, flag: str) -> None:

@@ -10,7 +10,7 @@ from tokenlift.bench.driver import progress_bar
 from tokenlift.bench.record import Quality, Record
 from tokenlift.bench.schedule import Call
 from tokenlift.bench.target import Target
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 PROSE = resources.files(__package__) / "prose.txt"
 _PIECE_CHARACTERS = 1500

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tokenlift.bench.figures import Figures
 from tokenlift.bench.result import Outcome
-from tokenlift.errors import SetupError
-from tokenlift.files import read_text
+from tokenlift.config.files import read_text
+from tokenlift.protocol.errors import SetupError
 
 VERSION = 1
 

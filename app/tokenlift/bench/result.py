@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenlift.bench.schedule import Call
-from tokenlift.config import SloSettings
+from tokenlift.config.settings import SloSettings
 
 Outcome = Literal["completed", "refused", "failed", "cancelled"]
 

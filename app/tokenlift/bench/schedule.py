@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tokenlift.bench.trace import Row, read_trace
 from tokenlift.bench.workload import Sender, Workload
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 _ANY = Row(None, None, None, None, None, None)
 _REQUESTS_A_USER, _OPEN_LOOP_REQUESTS = 4, 100

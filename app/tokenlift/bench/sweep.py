@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from tokenlift.bench.record import Record
 from tokenlift.bench.schedule import Schedule
 from tokenlift.bench.target import Bench, Target
-from tokenlift.config import SloSettings, parse_settings
-from tokenlift.errors import SetupError
+from tokenlift.config.settings import SloSettings, parse_settings
+from tokenlift.protocol.errors import SetupError
 
 Args = dict[str, Any]
 # Starts a server with these settings, and gives its address.

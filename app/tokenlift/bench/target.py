@@ -23,7 +23,7 @@ from tokenlift.bench.result import Result
 from tokenlift.bench.schedule import Call, Schedule
 from tokenlift.bench.survey import survey, watch_utilization
 from tokenlift.bench.workload import Workload
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 _PROBE_WORDS = 4, 36
 _STABLE_ROUNDS, _STABLE_WITHIN, _NOISE_S = 3, 0.15, 0.005

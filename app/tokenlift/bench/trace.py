@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenlift.bench.workload import MAX_TOKENS
-from tokenlift.errors import SetupError
-from tokenlift.files import read_text
+from tokenlift.config.files import read_text
+from tokenlift.protocol.errors import SetupError
 
 _NAMES = {
     "time_s": ["times", "arrivals"],

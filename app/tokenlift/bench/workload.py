@@ -10,10 +10,20 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, ValidationError, model_validator
 
-from tokenlift.config import SloSettings, did_you_mean
-from tokenlift.errors import SetupError
-from tokenlift.fields import Amount, Count, Delay, Section, Text, Whole, Word, as_list, explain
-from tokenlift.files import parse_yaml, read_text
+from tokenlift.config.fields import (
+    Amount,
+    Count,
+    Delay,
+    Section,
+    Text,
+    Whole,
+    Word,
+    as_list,
+    explain,
+)
+from tokenlift.config.files import parse_yaml, read_text
+from tokenlift.config.settings import SloSettings, did_you_mean
+from tokenlift.protocol.errors import SetupError
 
 BUILT_IN = {
     file.name.removesuffix(".yaml"): file

@@ -28,8 +28,8 @@ from tokenlift.cli.config_file import default_text, read_config
 from tokenlift.cli.flags import workload_flags
 from tokenlift.cli.launcher import Launcher, server_files
 from tokenlift.cli.terminal import print_table
-from tokenlift.errors import SetupError
-from tokenlift.files import parse_yaml, read_text
+from tokenlift.config.files import parse_yaml, read_text
+from tokenlift.protocol.errors import SetupError
 
 _FAILS, _INTERRUPTED = 3, 130  # exit statuses
 _MAX_DESCRIPTORS = 65_536

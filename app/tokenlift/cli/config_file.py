@@ -5,8 +5,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from tokenlift.errors import SetupError
-from tokenlift.files import parse_yaml
+from tokenlift.config.files import parse_yaml
+from tokenlift.protocol.errors import SetupError
 
 
 def default_text() -> str:

@@ -9,7 +9,7 @@ import urllib.request
 from typing import Any
 
 from tokenlift.bench.access import KEY_VARIABLE, base_url, lone_keys
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 _UNWELL = 3  # the exit status; 1 and 2 are for errors
 

@@ -16,7 +16,7 @@ import yaml
 from tokenlift.bench.outputs import write_new_file
 from tokenlift.cli.config_file import default_text, serve_mode
 from tokenlift.cli.ports import free_port
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 _POLL_S = 0.25
 _LEAST_LONE_SECRET = 6  # characters; hiding every "1" or "true" would garble a log

@@ -7,8 +7,8 @@ from importlib import metadata
 from pathlib import Path
 
 from tokenlift.cli.flags import BENCH_COMMANDS, add_bench, add_plan
-from tokenlift.errors import SetupError
 from tokenlift.models.shapes import SHAPES
+from tokenlift.protocol.errors import SetupError
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -15,14 +15,14 @@ from tokenlift.bench.workload import Workload, load_workload
 from tokenlift.cli.config_file import read_config
 from tokenlift.cli.flags import workload_flags
 from tokenlift.cli.terminal import print_table
-from tokenlift.config import Settings, parse_settings
-from tokenlift.errors import SetupError
+from tokenlift.config.settings import Settings, parse_settings
 from tokenlift.planner.calibration import NUM_ROUNDS, calibrate, settings_of
 from tokenlift.planner.devices import DEVICES, measure_this_machine
 from tokenlift.planner.estimates import MOST_BUSY, Estimate, Question, best_batch, estimate
 from tokenlift.planner.forecast import forecast
 from tokenlift.planner.replica import Replica
 from tokenlift.planner.shape import find_shape
+from tokenlift.protocol.errors import SetupError
 
 _BATCHES, _CONTEXT = (1, 4, 16, 64, 256), 2000
 _FOR_THE_TABLE = {"rate", "output_tokens", "ttft_ms", "tpot_ms"}

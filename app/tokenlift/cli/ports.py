@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 # Both lie between Ray's workers' ports and those of `serve run`'s replicas. A port that the system
 # picks could be picked again, for one of Ray's sockets, before it is bound.

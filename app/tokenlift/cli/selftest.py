@@ -15,9 +15,9 @@ from tokenlift.engine.blueprint import Blueprint, Source
 from tokenlift.engine.gpu import open_device, open_gpu
 from tokenlift.engine.policy import Policy
 from tokenlift.engine.roofline import RandomWeights, Roofline
-from tokenlift.errors import SetupError
 from tokenlift.models.model import shape_of
 from tokenlift.models.shapes import SHAPES
+from tokenlift.protocol.errors import SetupError
 from tokenlift.selftest.kernels import attention_choices
 from tokenlift.selftest.parity import parity
 from tokenlift.selftest.report import Report, Row

@@ -13,9 +13,9 @@ import yaml
 
 from tokenlift.cli.config_file import default_text, read_config, serve_mode
 from tokenlift.cli.ports import private_serve
-from tokenlift.config import parse_settings
-from tokenlift.errors import SetupError
-from tokenlift.machine import this_machine
+from tokenlift.config.machine import this_machine
+from tokenlift.config.settings import parse_settings
+from tokenlift.protocol.errors import SetupError
 
 if TYPE_CHECKING:
     from tokenlift.api.served import ServedModel
@@ -113,7 +113,7 @@ def _checked_model(args: Mapping[str, Any]) -> "ServedModel":
     settings = parse_settings(args)
     from tokenlift.api.keys import Keyring
     from tokenlift.api.served import ServedModel
-    from tokenlift.sizing import make_plan
+    from tokenlift.config.resolve import make_plan
     from tokenlift.telemetry.request_log import check_folder
 
     Keyring(settings)

@@ -22,10 +22,10 @@ export function showDecoders(state) {
 
 function decoder({ id, lanes, ...now }) {
   const placed = lanes.filter(({ place }) => place !== null);
-  const numRows = Math.max(Math.min(now.num_places, 4), ...placed.map(({ place }) => place + 1));
+  const numRows = Math.max(Math.min(now.num_rows, 4), ...placed.map(({ place }) => place + 1));
   const facts = [
     now.hardware,
-    `${now.num_running} of ${now.num_places} places`,
+    `${now.num_running} of ${now.num_rows} places`,
     `${percent(now.utilization)} busy`,
     `cache ${percent(now.cache_share)}`,
     `${(now.memory_bytes / 2 ** 30).toFixed(1)} GiB`,

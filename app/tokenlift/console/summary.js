@@ -30,7 +30,7 @@ export function showTiles({ now, trends, outcomes, verdicts, ...state }) {
       [`${count(outcomes.completed ?? 0)} completed`, ...mishaps].join(", "), []),
     tile("decode", "Decode", count(trends.decode.at(-1) ?? 0), "tokens a second", trends.decode),
     tile("prefill", "Prefill", count(trends.prefill.at(-1) ?? 0), "tokens a second", trends.prefill),
-    tile("decode", "Running", count(now.num_running), `of ${now.num_places} places`, trends.running),
+    tile("decode", "Running", count(now.num_running), `of ${now.num_rows} places`, trends.running),
     tile("queued", "Waiting", count(now.num_waiting), "for a place", trends.waiting),
     tile("", "Cache", percent(now.cache_share), `in use, ${hits} prefix hits`, trends.cache, 1),
   );

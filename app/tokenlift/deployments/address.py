@@ -5,8 +5,8 @@ import ipaddress
 from ray.serve.config import HTTPOptions
 from ray.serve.schema import HTTPOptionsSchema
 
-from tokenlift.config import Settings
-from tokenlift.errors import SetupError
+from tokenlift.config.settings import Settings
+from tokenlift.protocol.errors import SetupError
 
 
 def is_loopback(host: str | None) -> bool:

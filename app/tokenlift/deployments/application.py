@@ -11,20 +11,20 @@ from ray.serve.exceptions import RayServeException
 
 from tokenlift.api.keys import Keyring
 from tokenlift.api.served import ServedModel
-from tokenlift.config import Settings, parse_settings
+from tokenlift.config.machine import Machine, this_machine
+from tokenlift.config.resolve import Plan, make_plan, wants_gpus
+from tokenlift.config.settings import Settings, parse_settings
 from tokenlift.deployments import controller
 from tokenlift.deployments.address import check_address
 from tokenlift.deployments.autoscaling import follow_the_scheduler
 from tokenlift.deployments.decoder import Decoder
 from tokenlift.deployments.ingress import Ingress
+from tokenlift.deployments.logs import log_to_terminal
 from tokenlift.deployments.routing import NamedReplicaRouter
 from tokenlift.deployments.scheduler import Scheduler
 from tokenlift.deployments.shards import needs_of_a_shard, placement
 from tokenlift.deployments.status import outcome_of_refusal
-from tokenlift.errors import SetupError
-from tokenlift.logs import log_to_terminal
-from tokenlift.machine import Machine, this_machine
-from tokenlift.sizing import Plan, make_plan, wants_gpus
+from tokenlift.protocol.errors import SetupError
 from tokenlift.telemetry.request_log import check_folder
 
 log = logging.getLogger(__name__)

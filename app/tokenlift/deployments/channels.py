@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from tokenlift.protocol import HEARTBEAT_S, Mail, Page, Progress
+from tokenlift.protocol.metrics import MetricsSnapshot
+from tokenlift.protocol.request import Progress
+from tokenlift.protocol.scheduling import HEARTBEAT_S, StepOutput
 
 _MAX_IDLE_S = 8.0  # an Ingress hangs up before this, unless Serve loses that call
 
 
 class Channel:
-    def __init__(self, page: Page) -> None:
+    def __init__(self, page: MetricsSnapshot) -> None:
         # Set to true once a request's last progress has been sent, and to false to cancel it.
         self.runs: dict[str, asyncio.Future[bool]] = {}
         self._outbox: list[Progress] = []
@@ -17,14 +19,14 @@ class Channel:
         self._is_beat_due = False
         self._idle_s = 0.0
         self._is_open = True
-        self._sent_page: Page | None = None
+        self._sent_page: MetricsSnapshot | None = None
         self.beat(page)  # the first tells the Ingress that the link is up
 
     def post(self, progress: Progress) -> None:
         self._outbox.append(progress)
         self._has_mail.set()
 
-    def beat(self, page: Page) -> None:
+    def beat(self, page: MetricsSnapshot) -> None:
         self._page = page
         self._idle_s = 0.0 if self.runs else self._idle_s + HEARTBEAT_S
         self._is_beat_due = True
@@ -37,12 +39,12 @@ class Channel:
         if (run := self.runs.get(request_id)) and not run.done():
             run.set_result(has_finished)
 
-    async def mail(self) -> AsyncIterator[Mail]:
+    async def mail(self) -> AsyncIterator[StepOutput]:
         while self._is_open and self._idle_s < _MAX_IDLE_S:
             await self._has_mail.wait()
             self._has_mail.clear()
             page = None if self._page is self._sent_page else self._page
-            mail = Mail(self._outbox, list(self.runs) if self._is_beat_due else None, page)
+            mail = StepOutput(self._outbox, list(self.runs) if self._is_beat_due else None, page)
             self._outbox, self._is_beat_due, self._sent_page = [], False, self._page
             yield mail
             for progress in mail.progress:

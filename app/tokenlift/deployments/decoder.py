@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ray import serve
 
+from tokenlift.config.resolve import Plan
 from tokenlift.deployments.autoscaling import WANTED
 from tokenlift.deployments.calls import WrongDecoder, death_of, detach
 from tokenlift.deployments.channels import Channel
@@ -19,8 +20,9 @@ from tokenlift.deployments.ray_telemetry import log_as_replica
 from tokenlift.deployments.shards import Followers
 from tokenlift.engine.hardware import Hardware
 from tokenlift.engine.utilization import Share, Utilization
-from tokenlift.protocol import HEARTBEAT_S, Lane, Mail, Report, Request
-from tokenlift.sizing import Plan
+from tokenlift.protocol.metrics import RequestTimeline
+from tokenlift.protocol.request import Request
+from tokenlift.protocol.scheduling import HEARTBEAT_S, Report, StepOutput
 from tokenlift.telemetry.counts import Scribe
 
 if TYPE_CHECKING:
@@ -101,7 +103,7 @@ class Decoder:
 
     async def stream(
         self, channel_id: str, ingress: str, *, decoder_id: str
-    ) -> AsyncIterator[Mail]:
+    ) -> AsyncIterator[StepOutput]:
         """One message a step, for all requests of one Ingress. They end when it hangs up."""
         self._answer_to(decoder_id)
         channel = self._channels[channel_id] = Channel(self._scribe.page(time.monotonic()))
@@ -142,7 +144,7 @@ class Decoder:
     async def roll_call(self, num_wanted: int, roomy: set[str]) -> str:
         self._num_wanted, self._uncalled_s = num_wanted, 0.0
         if roomy - {self._id}:  # a spare grant must not wait here while a place is free there
-            self._engine.give_back()
+            self._engine.requeue_waiting()
         return self._id
 
     async def reports(self, *, decoder_id: str) -> AsyncIterator[Report]:
@@ -158,7 +160,7 @@ class Decoder:
         finally:
             self._watchers.remove(watcher)
 
-    async def lanes(self) -> tuple[str, list[Lane]]:
+    async def lanes(self) -> tuple[str, list[RequestTimeline]]:
         return self._id, self._lanes()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

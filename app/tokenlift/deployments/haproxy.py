@@ -6,7 +6,7 @@ from pathlib import Path
 import ray
 from ray.serve._private import constants
 
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 
 def make_folders_private() -> None:

@@ -12,7 +12,9 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from tokenlift.deployments.calls import WrongDecoder, call, detach, listen, own_actor_name
-from tokenlift.protocol import HEARTBEAT_S, Mail, Page, Progress, Request
+from tokenlift.protocol.metrics import MetricsSnapshot
+from tokenlift.protocol.request import Progress, Request
+from tokenlift.protocol.scheduling import HEARTBEAT_S, StepOutput
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +51,7 @@ class Link:
         decoder: DeploymentHandle[Any],
         decoder_id: str,
         silence_s: float,
-        take_page: Callable[[Page], None],
+        take_page: Callable[[MetricsSnapshot], None],
     ) -> None:
         self.is_open = True
         self._take_page = take_page
@@ -91,7 +93,7 @@ class Link:
         except Exception as error:
             self._close(f"is lost ({type(error).__name__})")
 
-    def _receive(self, mail: Mail) -> None:
+    def _receive(self, mail: StepOutput) -> None:
         self._silent_s = 0.0
         for progress in mail.progress:
             reader = self._readers.get(progress.request_id)

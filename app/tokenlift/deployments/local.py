@@ -12,9 +12,9 @@ from ray.exceptions import RayError
 from ray.serve.schema import ServeDeploySchema
 
 from tokenlift.deployments import controller
+from tokenlift.deployments.logs import log_to_terminal
 from tokenlift.deployments.status import cause_in
-from tokenlift.errors import SetupError
-from tokenlift.logs import log_to_terminal
+from tokenlift.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from tokenlift.deployments.calls import detach
-from tokenlift.protocol import Unavailable
+from tokenlift.protocol.errors import Unavailable
 
 _PERIOD_S = 0.5
 _LEAST_WAIT_S = 0.25  # most requests have started by then

@@ -7,9 +7,9 @@ from logging.handlers import MemoryHandler
 from ray.serve import metrics
 from ray.serve._private.constants import SERVE_LOGGER_NAME
 
-from tokenlift.config import Settings
-from tokenlift.logs import log_to_terminal
-from tokenlift.protocol import Census
+from tokenlift.config.settings import Settings
+from tokenlift.deployments.logs import log_to_terminal
+from tokenlift.protocol.scheduling import Census
 from tokenlift.telemetry import series
 from tokenlift.telemetry.exposition import census_gauges
 from tokenlift.telemetry.receipt import Receipt, tenant_label

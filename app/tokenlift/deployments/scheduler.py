@@ -9,12 +9,14 @@ from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
+from tokenlift.config.resolve import Plan
 from tokenlift.deployments.calls import ask_each, call, death_of, detach, listen
 from tokenlift.deployments.ray_telemetry import RayGauges, log_as_replica
 from tokenlift.deployments.status import announce, start_failure
-from tokenlift.protocol import Build, Census, Grant, Page, Refused, Ticket, Unavailable
+from tokenlift.protocol.errors import Refused, Unavailable
+from tokenlift.protocol.metrics import MetricsSnapshot
+from tokenlift.protocol.scheduling import Build, Census, Grant, Ticket
 from tokenlift.scheduling.queue import Queue, Rejections
-from tokenlift.sizing import Plan
 from tokenlift.telemetry.book import Book
 
 log = logging.getLogger(__name__)
@@ -76,7 +78,7 @@ class Scheduler:
         return None
 
     async def census(
-        self, ingress: str, pages: Sequence[Page], versions: Mapping[str, int]
+        self, ingress: str, pages: Sequence[MetricsSnapshot], versions: Mapping[str, int]
     ) -> Census:
         now = self._heard_at[ingress] = time.monotonic()
         self._book.merge(pages, now)

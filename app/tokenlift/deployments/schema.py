@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema, gRPCOptionsSchema
 
-from tokenlift.config import Settings, did_you_mean
-from tokenlift.errors import SetupError
+from tokenlift.config.settings import Settings, did_you_mean
+from tokenlift.protocol.errors import SetupError
 
 _IMPORT_PATHS = ("tokenlift:build", "tokenlift.build")
 _DEPLOYMENTS = ["Ingress", "Scheduler", "Decoder"]

@@ -10,8 +10,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tokenlift.logs import log_to_terminal
-from tokenlift.sizing import Plan
+from tokenlift.config.resolve import Plan
+from tokenlift.deployments.logs import log_to_terminal
 
 
 def needs_of_a_shard(plan: Plan) -> dict[str, int]:

@@ -10,8 +10,8 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.schema import ApplicationStatusOverview
 
+from tokenlift.config.resolve import Plan
 from tokenlift.deployments import controller
-from tokenlift.sizing import Plan
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,15 @@ from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
+from tokenlift.config.resolve import Plan
 from tokenlift.deployments.calls import ask_each, call, detach, own_actor_name
 from tokenlift.deployments.link import Ending, Link, Take
 from tokenlift.deployments.positions import Positions
-from tokenlift.protocol import Census, Grant, Lane, Page, Progress, Request, Ticket, Unavailable
+from tokenlift.protocol.errors import Unavailable
+from tokenlift.protocol.metrics import MetricsSnapshot, RequestTimeline
+from tokenlift.protocol.request import Progress, Request
+from tokenlift.protocol.scheduling import Census, Grant, Ticket
 from tokenlift.scheduling.prefixes import prefix_hashes
-from tokenlift.sizing import Plan
 from tokenlift.telemetry.monitor import Monitor
 
 log = logging.getLogger(__name__)
@@ -107,11 +110,11 @@ class Transport:
         if error := await _ask(self._scheduler.check_ready, self._plan.build):
             raise error
 
-    async def census(self, pages: Sequence[Page], versions: Mapping[str, int]) -> Census:
+    async def census(self, pages: Sequence[MetricsSnapshot], versions: Mapping[str, int]) -> Census:
         census: Census = await _ask(self._scheduler.census, self._name, pages, versions)
         return census
 
-    async def lanes(self) -> dict[str, list[Lane]]:
+    async def lanes(self) -> dict[str, list[RequestTimeline]]:
         return dict(await detach(ask_each(self._decoder, "lanes", timeout_s=_LANES_TIMEOUT_S)))
 
     def _ticket(self, request: Request, is_resumed: bool, suspect: str | None) -> Ticket:

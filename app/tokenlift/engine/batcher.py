@@ -6,18 +6,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tokenlift.engine.budget import Pace
-from tokenlift.engine.ledger import Ledger, groups_of
+from tokenlift.engine.ledger import Ledger, tenant_loads
 from tokenlift.engine.pages import PagePool
 from tokenlift.engine.policy import Policy
 from tokenlift.engine.sequence import Batch, Chunk, Constraint, Outcomes, Sample, Sequence, failure
-from tokenlift.protocol import Load, Progress, Request
+from tokenlift.protocol.request import Progress, Request
+from tokenlift.protocol.scheduling import Load
 
 
 @dataclass
 class Stats:
     num_computed_tokens: int = 0
     num_preemptions: int = 0
-    num_overtaken: int = 0  # of those, for a higher priority and not for want of pages
+    num_priority_preemptions: int = 0  # of those, for a higher priority and not for want of pages
 
 
 def _rank(sequence: Sequence) -> int:
@@ -81,7 +82,7 @@ class Batcher:
             parent.request, parent.constraints = request, constraints
             return None
         self.add(request, now, constraints)
-        has_place = self._free_rows and len(self._running) < self._num_places()
+        has_place = self._free_rows and len(self._running) < self._num_rows()
         if not (parent and has_place and self.pool.num_free_pages):
             return None
         child = self._sequences[request.id]
@@ -96,7 +97,7 @@ class Batcher:
         if sequence := self._sequences.get(request_id):
             self._end(sequence)
 
-    def give_back(self) -> list[Progress]:
+    def requeue_waiting(self) -> list[Progress]:
         """Evict the requests that wait behind running ones, so that they can run elsewhere."""
         movable = [s for s in self._waiting if not (s.is_beam and s.request.output)]
         return [self._evict(sequence) for sequence in movable if self._running]
@@ -106,7 +107,7 @@ class Batcher:
         if self._running or self._in_flight or not self._waiting:
             return 0.0
         waited_s = now - min(sequence.arrived_at for sequence in self._waiting)
-        return self._policy.hold_s(len(self._waiting), self._num_places(), waited_s)
+        return self._policy.hold_s(len(self._waiting), self._num_rows(), waited_s)
 
     def plan(self, now: float = 0.0) -> Batch:
         """The next step: a token for all that decode, then prompts as far as the budget goes."""
@@ -158,15 +159,15 @@ class Batcher:
         cost, length = self._pace.cost, self._mean_length()
         num_wanted = sum(self._pages_for(len(sequence.tokens)) for sequence in self._waiting)
         is_sealed = self._is_sealed and self._running
-        num_places = len(self._running) if is_sealed else self._num_places()
+        num_rows = len(self._running) if is_sealed else self._num_rows()
         return Load(
-            num_places=num_places,
-            groups=groups_of(self._sequences.values(), cost),
+            num_rows=num_rows,
+            groups=tenant_loads(self._sequences.values(), cost),
             totals=self._ledger.totals(),
             num_cache_tokens=self.pool.num_pages * self._page_size,
             num_free_tokens=(self.pool.num_free_pages - num_wanted) * self._page_size,
             one_row_s=cost.decode_s(1, length),
-            full_step_s=cost.decode_s(num_places, num_places * length),
+            full_step_s=cost.decode_s(num_rows, num_rows * length),
             row_s=cost.row_s(length),
             prompt_token_s=cost.seconds.token,
             step_s=self._step_s,
@@ -174,7 +175,7 @@ class Batcher:
             num_waiting=len(self._waiting),
         )
 
-    def _num_places(self) -> int:
+    def _num_rows(self) -> int:
         if not self._policy.follows_slo:
             return self._policy.num_rows
         return min(self._policy.num_rows, self._pace.num_rows_within_tpot(self._mean_length()))
@@ -211,13 +212,13 @@ class Batcher:
         while (
             self._waiting and self._running and _rank(self._waiting[0]) < _rank(self._running[-1])
         ):
-            if self._admit_first(self._num_places()):
+            if self._admit_first(self._num_rows()):
                 continue
             if len(self._running) + len(self._free_rows) < self._policy.num_rows:
                 return  # a step in flight is about to free a row, and its pages
             self._evicted.append(self._evict(self._running[-1]))
             self.stats.num_preemptions += 1
-            self.stats.num_overtaken += 1
+            self.stats.num_priority_preemptions += 1
 
     def _evict(self, sequence: Sequence) -> Progress:
         self._remove(sequence)
@@ -255,13 +256,13 @@ class Batcher:
         self.stats.num_preemptions += 1
 
     def _admit(self) -> None:
-        num_places = self._num_places() if self._waiting else 0
-        while self._waiting and self._admit_first(num_places):
+        num_rows = self._num_rows() if self._waiting else 0
+        while self._waiting and self._admit_first(num_rows):
             pass
 
-    def _admit_first(self, num_places: int) -> bool:
+    def _admit_first(self, num_rows: int) -> bool:
         """Give the first waiting request a row, and pages for all the tokens that it has."""
-        if not self._free_rows or len(self._running) >= num_places:
+        if not self._free_rows or len(self._running) >= num_rows:
             return False
         sequence = self._waiting[0]
         self._reuse_pages(sequence)

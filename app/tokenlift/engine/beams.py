@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokenlift.engine.batcher import Batcher
 from tokenlift.engine.sequence import Constraint
-from tokenlift.protocol import Finish, Progress, Request
+from tokenlift.protocol.request import Finish, Progress, Request
 
 
 @dataclass

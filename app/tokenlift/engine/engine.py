@@ -20,7 +20,9 @@ from tokenlift.engine.speculation.lookup import LookupDrafter
 from tokenlift.engine.speculation.market import Drafter
 from tokenlift.engine.speculation.model import ModelDrafter
 from tokenlift.engine.speculation.speculator import Speculator
-from tokenlift.protocol import Lane, Load, Progress, Request
+from tokenlift.protocol.metrics import RequestTimeline
+from tokenlift.protocol.request import Progress, Request
+from tokenlift.protocol.scheduling import Load
 from tokenlift_kernels.ops import Backend
 from tokenlift_kernels.state import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Abandoned
 
@@ -86,7 +88,7 @@ class Engine:
     def load(self) -> Load:
         return self._batcher.load()
 
-    def lanes(self) -> list[Lane]:
+    def lanes(self) -> list[RequestTimeline]:
         """From any thread."""
         return self.meter.lanes(self._batcher.waiting, time.monotonic())
 
@@ -115,8 +117,8 @@ class Engine:
         self._searches.cancel(request_id)
         self._batcher.cancel(request_id)
 
-    def give_back(self) -> list[Progress]:
-        return self._searches.absorb(self._batcher.give_back(), time.monotonic())
+    def requeue_waiting(self) -> list[Progress]:
+        return self._searches.absorb(self._batcher.requeue_waiting(), time.monotonic())
 
     def step(self) -> list[Progress]:
         """Advance every scheduled request by one forward pass."""

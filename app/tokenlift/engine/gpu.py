@@ -7,9 +7,9 @@ import torch
 
 from tokenlift.engine.blueprint import Blueprint
 from tokenlift.engine.loading import out_of_memory
-from tokenlift.errors import SetupError
 from tokenlift.models.model import shape_of
 from tokenlift.models.shards import Shards, within_deadline
+from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.cuda.check import Unusable, Verdict, check
 from tokenlift_kernels.cuda.device import Device, find_device

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from tokenlift.engine.utilization import nvml_device
-from tokenlift.protocol import Memory
+from tokenlift.protocol.scheduling import Memory
 
 
 class Hardware:

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from tokenlift.engine.sequence import Batch, Chunk, Outcomes, Sample, Sequence
-from tokenlift.protocol import Logprobs
+from tokenlift.protocol.request import Logprobs
 from tokenlift_kernels.ops import Pending, Sampler
 from tokenlift_kernels.state import NONE_ALLOWED, NOT_FINITE, Masks
 

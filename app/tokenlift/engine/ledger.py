@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tokenlift.engine.cost import StepCost
 from tokenlift.engine.sequence import Sequence
-from tokenlift.protocol import Group, Totals
+from tokenlift.protocol.scheduling import TenantLoad, Totals
 
 
 class Ledger:
@@ -25,23 +25,23 @@ class Ledger:
         }
 
 
-def _num_places(sequence: Sequence) -> int:
+def _num_rows(sequence: Sequence) -> int:
     """A search's first beam keeps places for the others."""
     request = sequence.request
     return request.search.width if request.search and not request.output else 1
 
 
-def groups_of(sequences: Iterable[Sequence], cost: StepCost) -> tuple[Group, ...]:
+def tenant_loads(sequences: Iterable[Sequence], cost: StepCost) -> tuple[TenantLoad, ...]:
     members = defaultdict(list)
     for sequence in sequences:
         members[sequence.request.tenant.name, sequence.request.priority].append(sequence)
     return tuple(
-        Group(
+        TenantLoad(
             tenant,
             priority,
-            num_requests=sum(map(_num_places, group)),
+            num_requests=sum(map(_num_rows, group)),
             num_tokens=sum(len(sequence.tokens) for sequence in group),
-            unread_prompts_s=tuple(
+            pending_prefill_s=tuple(
                 cost.chunk_s(s.num_launched, s.gap, 1) for s in group if s.gap > 1
             ),
         )

@@ -8,11 +8,11 @@ from functools import partial
 from typing import NamedTuple
 
 from tokenlift.engine.blueprint import Blueprint, Source
-from tokenlift.errors import SetupError
 from tokenlift.models.architecture import FALLBACK
 from tokenlift.models.model import Model
 from tokenlift.models.shards import Shards
 from tokenlift.models.transformer import Transformer
+from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.cuda.device import is_out_of_memory
 from tokenlift_kernels.ops import Backend, Cache, Forward, Pass

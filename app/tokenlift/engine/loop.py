@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.sequence import Constraint, failure
-from tokenlift.protocol import HEARTBEAT_S, Load, Progress, Request
+from tokenlift.protocol.request import Progress, Request
+from tokenlift.protocol.scheduling import HEARTBEAT_S, Load
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class EngineLoop:
         self.current_step: int | None = None  # its number, while one runs
         # Written at once, for other threads: the time spent waiting, and since when it does now.
         self._idle: tuple[float, float | None] = 0.0, None
-        self._is_giving_back = False
+        self._is_requeueing = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -73,9 +74,9 @@ class EngineLoop:
                 future.cancel()
             self._inbox.put(request_id)
 
-    def give_back(self) -> None:
+    def requeue_waiting(self) -> None:
         """After the next step, evict the requests that it had no room for."""
-        self._is_giving_back = self._engine.has_work
+        self._is_requeueing = self._engine.has_work
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -123,15 +124,15 @@ class EngineLoop:
             self.current_step = number
             progress += self._engine.step()
             self.current_step = None
-            if self._is_giving_back:
-                self._is_giving_back = False
-                progress += self._engine.give_back()
+            if self._is_requeueing:
+                self._is_requeueing = False
+                progress += self._engine.requeue_waiting()
 
             load, now = None, time.monotonic()
             is_stale = was_reading or now - reported_at > HEARTBEAT_S
             if mail or is_stale or any(update.finish for update in progress):
                 load, reported_at = self._engine.load(), now
-                was_reading = any(group.unread_prompts_s for group in load.groups)
+                was_reading = any(group.pending_prefill_s for group in load.groups)
             if progress or load:
                 self._publish(Update(progress, load, arrived))
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from tokenlift.engine.batcher import Stats
 from tokenlift.engine.sequence import Batch, Chunk, Sequence
-from tokenlift.protocol import LANES_S, Lane, Progress
+from tokenlift.protocol.metrics import TIMELINE_S, RequestTimeline
+from tokenlift.protocol.request import Progress
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Counts
 
@@ -75,15 +76,17 @@ class Meter:
         return notices + progress
 
     def note(self, stats: Stats) -> None:
-        self.counts.set(series.PREEMPTIONS, ("priority",), stats.num_overtaken)
-        self.counts.set(series.PREEMPTIONS, ("cache",), stats.num_preemptions - stats.num_overtaken)
+        self.counts.set(series.PREEMPTIONS, ("priority",), stats.num_priority_preemptions)
+        self.counts.set(
+            series.PREEMPTIONS, ("cache",), stats.num_preemptions - stats.num_priority_preemptions
+        )
 
-    def lanes(self, waiting: Iterable[Sequence], now: float) -> list[Lane]:
+    def lanes(self, waiting: Iterable[Sequence], now: float) -> list[RequestTimeline]:
         def age_s(at: float) -> float:
             return round(now - at, 3)
 
-        def lane(stay: _Stay, is_over: bool) -> Lane:
-            return Lane(
+        def lane(stay: _Stay, is_over: bool) -> RequestTimeline:
+            return RequestTimeline(
                 stay.tenant,
                 stay.num_prompt_tokens,
                 stay.num_output_tokens,
@@ -94,15 +97,17 @@ class Meter:
                 age_s(stay.seen_at) if is_over else None,
             )
 
-        lanes = [lane(stay, True) for stay in list(self._past) if now - stay.seen_at < LANES_S]
+        lanes = [lane(stay, True) for stay in list(self._past) if now - stay.seen_at < TIMELINE_S]
         for stay in list(self._current.values()):
             is_over = (sequence := stay.sequence()) is None or sequence.row != stay.place
-            if not is_over or now - stay.seen_at < LANES_S:
+            if not is_over or now - stay.seen_at < TIMELINE_S:
                 lanes.append(lane(stay, is_over))
         for one in waiting:
             request = one.request
             length, sent_s = len(request.prompt), age_s(one.arrived_at - request.waited_s)
-            lanes.append(Lane(request.tenant.name, length, len(one.tokens) - length, sent_s))
+            lanes.append(
+                RequestTimeline(request.tenant.name, length, len(one.tokens) - length, sent_s)
+            )
         return lanes
 
     def _begin(self, chunk: Chunk, started_at: float) -> None:

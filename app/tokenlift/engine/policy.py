@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tokenlift.config import Settings
+    from tokenlift.config.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Policy:
     @classmethod
     def of(cls, settings: "Settings") -> "Policy":
         return cls(
-            num_rows=settings.engine.num_places,
+            num_rows=settings.engine.num_rows,
             follows_slo=settings.engine.max_batch_size == "slo",
             is_static=settings.scheduling.batching == "static",
             delay_s=settings.scheduling.max_queue_delay_ms / 1000,
@@ -28,9 +28,9 @@ class Policy:
             ageing_s=settings.scheduling.ageing_s,
         )
 
-    def hold_s(self, num_waiting: int, num_places: int, waited_s: float) -> float:
+    def hold_s(self, num_waiting: int, num_rows: int, waited_s: float) -> float:
         """How much longer an idle engine waits for a batch of a better size."""
-        largest = min(num_places, max(self.preferred_sizes, default=num_places))
+        largest = min(num_rows, max(self.preferred_sizes, default=num_rows))
         if num_waiting in self.preferred_sizes or num_waiting >= largest:
             return 0.0
         return max(0.0, self.delay_s - waited_s)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tokenlift.engine.pages import page_name, root_name
-from tokenlift.protocol import Finish, Logprobs, Progress, Request
+from tokenlift.protocol.request import Finish, Logprobs, Progress, Request
 
 log = logging.getLogger(__name__)
 

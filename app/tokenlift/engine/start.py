@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from tokenlift.config.resolve import Plan
 from tokenlift.engine.blueprint import Blueprint, Source
 from tokenlift.engine.constraints.maker import ConstraintMaker
 from tokenlift.engine.engine import Engine
@@ -15,7 +16,6 @@ from tokenlift.engine.policy import Policy
 from tokenlift.models.shards import Shards
 from tokenlift.models.spec import ModelSpec
 from tokenlift.models.weights import Weights
-from tokenlift.sizing import Plan
 from tokenlift.text.chat import load_template
 from tokenlift.text.tokenizer import Tokenizer
 from tokenlift_kernels.cuda.backend import CudaBackend

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from tokenlift.errors import SetupError
 from tokenlift.models.architecture import Architecture
 from tokenlift.models.files import TensorHeader
+from tokenlift.protocol.errors import SetupError
 
 HEAD = "lm_head.weight"
 _DTYPES = ("F32", "F16", "BF16")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from tokenlift.errors import SetupError
 from tokenlift.models import hub
+from tokenlift.protocol.errors import SetupError
 
 
 class TensorHeader(NamedTuple):

@@ -4,10 +4,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from tokenlift.errors import SetupError
-from tokenlift.fields import as_list
+from tokenlift.protocol.errors import SetupError
 
 # The keys with which transformers changes a reply, and Tokenlift doesn't. Each has its value for
 # "off", beside null.
@@ -42,7 +41,7 @@ class _File(_Sampling):
     do_sample: bool = True
     suppress_tokens: list[int] = []
     bad_words_ids: list[Annotated[list[int], Field(min_length=1)]] = []
-    stop_strings: Annotated[list[str], BeforeValidator(as_list)] = []
+    stop_strings: str | list[str] = []
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,6 @@ def read_generation_config(
         file.model_dump(include=set(_Sampling.model_fields), exclude_none=True),
         is_greedy=not file.do_sample,
         banned_tokens=tuple(map(tuple, runs)),
-        stop_strings=tuple(file.stop_strings),
+        stop_strings=(stops,) if isinstance(stops := file.stop_strings, str) else tuple(stops),
         ignored_keys=tuple(key for key, off in _NOT_HONOURED.items() if given.get(key, off) != off),
     )

@@ -18,7 +18,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, distributed
 
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 _T = TypeVar("_T")
 _PATIENCE = timedelta(days=3650)  # a server may idle, and a shard's death ends every wait for it

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokenlift.config import ModelSettings
-from tokenlift.errors import SetupError
 from tokenlift.models.architecture import Architecture
 from tokenlift.models.checkpoint import (
     locate_tensors,
@@ -22,7 +20,8 @@ from tokenlift.models.configs import NotNative, read_sizes
 from tokenlift.models.families import FAMILIES, TEXT_FAMILIES
 from tokenlift.models.files import ModelFiles, TensorHeader, find_model
 from tokenlift.models.generation_config import GenerationConfig, read_generation_config
-from tokenlift.torchless import torch_hidden
+from tokenlift.models.torchless import torch_hidden
+from tokenlift.protocol.errors import SetupError
 
 _Headers = Mapping[str, TensorHeader] | None
 
@@ -37,7 +36,7 @@ class ModelSpec(Architecture):
     runs_own_code: bool = False
 
 
-def describe_model(settings: ModelSettings) -> ModelSpec:
+def describe_model(settings: Any) -> ModelSpec:
     files = find_model(settings.id, settings.revision)
     folder, headers = files.folder(), files.headers()
     stored = _read_json(folder / "config.json")

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from tokenlift.errors import SetupError
 from tokenlift.models.checkpoint import (
     HEAD,
     locate_tensors,
@@ -15,6 +14,7 @@ from tokenlift.models.checkpoint import (
     stores_both_tables,
 )
 from tokenlift.models.spec import ModelSpec
+from tokenlift.protocol.errors import SetupError
 
 _ROWS_AT_ONCE = 4096
 

@@ -11,10 +11,10 @@ from tokenlift.bench.figures import Figures, summarize
 from tokenlift.bench.record import Record
 from tokenlift.bench.schedule import Schedule
 from tokenlift.bench.workload import Workload
-from tokenlift.config import Settings, parse_settings
-from tokenlift.errors import SetupError
+from tokenlift.config.settings import Settings, parse_settings
 from tokenlift.planner.replica import Fit, Replica
 from tokenlift.planner.simulation import Simulation
+from tokenlift.protocol.errors import SetupError
 
 NUM_ROUNDS = 5
 _NUDGE = 0.15  # large, because a simulation moves in jumps

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tokenlift.errors import SetupError
-from tokenlift.machine import this_machine
+from tokenlift.config.machine import this_machine
 from tokenlift.models.shapes import SHAPES
+from tokenlift.protocol.errors import SetupError
 
 _NUM_LAYERS, _NUM_ROWS, _SIZE = 20, 192, 1536  # of the trial of a CPU
 

@@ -4,7 +4,7 @@ import bisect
 import math
 from typing import NamedTuple
 
-from tokenlift.config import SloSettings
+from tokenlift.config.settings import SloSettings
 from tokenlift.engine.cost import Terms
 from tokenlift.planner.replica import Replica
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from tokenlift.bench.driver import progress_bar
 from tokenlift.bench.figures import Figures, by_group, summarize
 from tokenlift.bench.schedule import Schedule
-from tokenlift.config import Settings
-from tokenlift.errors import SetupError
+from tokenlift.config.settings import Settings
 from tokenlift.planner.replica import Replica
 from tokenlift.planner.simulation import Simulation
+from tokenlift.protocol.errors import SetupError
 
 _MAX_REPLICAS = 1024
 _CLOSE_ENOUGH = 1.05

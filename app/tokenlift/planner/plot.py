@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tokenlift.bench.outputs import check_new_file, write_new_file
 from tokenlift.bench.plots import COLORS, panels
-from tokenlift.errors import SetupError
 from tokenlift.planner.estimates import Estimate
+from tokenlift.protocol.errors import SetupError
 
 
 def check_plot_file(file: Path) -> None:

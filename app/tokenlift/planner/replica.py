@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tokenlift.engine.cost import Terms
-from tokenlift.errors import SetupError
 from tokenlift.models.architecture import Architecture
 from tokenlift.planner.devices import Device
+from tokenlift.protocol.errors import SetupError
 
 BYTES_PER_WEIGHT = {"none": None, "int8": 1.0, "int4": 0.5}
 _BANDWIDTH_SHARE, _COMPUTE_SHARE, _MEMORY_SHARE = 0.8, 0.6, 0.9

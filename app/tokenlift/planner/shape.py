@@ -7,11 +7,11 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from tokenlift.errors import SetupError
-from tokenlift.files import read_text
+from tokenlift.config.files import read_text
 from tokenlift.models.architecture import Architecture
 from tokenlift.models.hub import hub_errors
 from tokenlift.models.shapes import SHAPES
+from tokenlift.protocol.errors import SetupError
 
 
 def find_shape(name: str) -> Architecture:

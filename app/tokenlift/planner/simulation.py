@@ -9,19 +9,20 @@ from functools import partial
 from tokenlift.api.keys import terms_of
 from tokenlift.bench.result import Outcome, Result
 from tokenlift.bench.schedule import Call, Schedule
-from tokenlift.config import Settings
+from tokenlift.config.settings import Settings
+from tokenlift.config.sizing import cpu
+from tokenlift.config.sizing.sizes import step_tokens
 from tokenlift.engine.batcher import Batcher
 from tokenlift.engine.budget import Pace
 from tokenlift.engine.cost import StepCost, work_of
 from tokenlift.engine.policy import Policy
 from tokenlift.engine.sequence import Batch, Sample
-from tokenlift.errors import SetupError
 from tokenlift.planner.replica import Replica
-from tokenlift.protocol import HEARTBEAT_S, Progress, Report, Request, Sampling, Tenant, Ticket
+from tokenlift.protocol.errors import SetupError
+from tokenlift.protocol.request import Progress, Request, Sampling, Tenant
+from tokenlift.protocol.scheduling import HEARTBEAT_S, Report, Ticket
 from tokenlift.scheduling.prefixes import prefix_hashes
 from tokenlift.scheduling.queue import Queue, Rejections
-from tokenlift.sizing import cpu
-from tokenlift.sizing.sizes import step_tokens
 from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS
 
 _TICK_S = 0.25

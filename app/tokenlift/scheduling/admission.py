@@ -2,15 +2,15 @@
 
 import math
 
-from tokenlift.protocol import Load
+from tokenlift.protocol.scheduling import Load
 from tokenlift.scheduling.line import Line
 
 
 def predicted_wait_s(
-    line: Line, lines: list[Line], loads: list[Load], num_free_places: int, ageing_s: float
+    line: Line, lines: list[Line], loads: list[Load], num_free_rows: int, ageing_s: float
 ) -> float:
     """For a request at the end of `line`. Others' backlogs count only as far as they go first."""
-    for_room_s = _wait_for_room_s(line, lines, loads, num_free_places, ageing_s)
+    for_room_s = _wait_for_room_s(line, lines, loads, num_free_rows, ageing_s)
     return max(for_room_s, _wait_for_caps_s(line, loads))
 
 
@@ -31,16 +31,16 @@ def retry_after_s(wait_s: float, max_wait_s: float) -> int:
 
 
 def _wait_for_room_s(
-    line: Line, lines: list[Line], loads: list[Load], num_free_places: int, ageing_s: float
+    line: Line, lines: list[Line], loads: list[Load], num_free_rows: int, ageing_s: float
 ) -> float:
     if not (loads and line.entries):
         return 0.0
     prompt_rate = sum(1 / load.prompt_token_s for load in loads)
-    output_rate = sum(load.num_places / load.full_step_s for load in loads)
+    output_rate = sum(load.num_rows / load.full_step_s for load in loads)
     # A request that finds a place and pages free holds up the next only with its prompt.
     num_free_tokens = sum(max(0, load.num_free_tokens) for load in loads)
     seated = min(
-        num_free_places / (1 + sum(one.size for one in lines)),
+        num_free_rows / (1 + sum(one.size for one in lines)),
         num_free_tokens / sum(one.num_tokens for one in lines),
     )
 

@@ -1,6 +1,6 @@
 """Decides when a Decoder is saturated, so that new sampled requests are degraded."""
 
-from tokenlift.config import BreakerSettings
+from tokenlift.config.settings import BreakerSettings
 from tokenlift.scheduling.smoothing import Smoothed
 
 _RESET_SHARE = 0.8  # of the threshold

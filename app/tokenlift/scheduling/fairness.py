@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
-from tokenlift.protocol import Tenant
+from tokenlift.protocol.request import Tenant
 from tokenlift.scheduling.line import Entry, Line
 
 _LOOK_AHEAD = 64  # of one tenant's requests, for one that may pass those before it

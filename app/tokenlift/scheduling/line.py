@@ -3,7 +3,8 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from tokenlift.protocol import Tenant, Ticket
+from tokenlift.protocol.request import Tenant
+from tokenlift.protocol.scheduling import Ticket
 
 _FIRST_GUESS_TOKENS = 128  # a reply's length, until some have ended
 _NUM_REMEMBERED = 32  # replies, in the moving average of their length
@@ -56,7 +57,7 @@ class Line:
         self._count(self.entries.pop(request_id), -1)
 
     def start(self, entry: Entry, now: float) -> None:
-        self.num_running += entry.ticket.num_places
+        self.num_running += entry.ticket.num_rows
         self.started_at = now
         self._last_length = entry.num_new_tokens
         if not entry.ticket.is_resumed:
@@ -98,7 +99,7 @@ class Line:
         return 0 if self.seconds_to_afford(0) else self._num_allowed
 
     def _count(self, entry: Entry, sign: int) -> None:
-        num_new_tokens = entry.num_new_tokens * entry.ticket.num_places
+        num_new_tokens = entry.num_new_tokens * entry.ticket.num_rows
         self.num_tokens += sign * (entry.ticket.num_tokens + num_new_tokens)
         self.num_uncached_tokens += sign * entry.num_uncached_tokens
         self.num_new_tokens += sign * num_new_tokens * (1 + entry.ticket.num_followers)

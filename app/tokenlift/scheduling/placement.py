@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tokenlift.config import Settings
-from tokenlift.protocol import Group, Report, Ticket
+from tokenlift.config.settings import Settings
+from tokenlift.protocol.scheduling import Report, TenantLoad, Ticket
 from tokenlift.scheduling.breaker import Breaker
 from tokenlift.scheduling.prefixes import Prefixes
 
@@ -17,7 +17,7 @@ LEASE_S = 2.0
 
 
 class _Lease(NamedTuple):
-    group: Group
+    group: TenantLoad
     is_alone: bool
     expires_at: float
 
@@ -51,11 +51,13 @@ class Capacity:
 
     def lease(self, ticket: Ticket, priority: int, now: float) -> None:
         unread_s = (self.read_s(ticket),)
-        group = Group(ticket.tenant.name, priority, ticket.num_places, ticket.num_tokens, unread_s)
+        group = TenantLoad(
+            ticket.tenant.name, priority, ticket.num_rows, ticket.num_tokens, unread_s
+        )
         self._leases[ticket.request_id] = _Lease(group, ticket.is_alone, now + LEASE_S)
         self._prefixes.add(ticket.prefix)
 
-    def groups(self) -> Iterator[Group]:
+    def groups(self) -> Iterator[TenantLoad]:
         yield from self.report.load.groups
         yield from (lease.group for lease in self._leases.values())
 
@@ -64,8 +66,8 @@ class Capacity:
         return sum(group.num_requests for group in self.groups())
 
     @property
-    def num_free_places(self) -> int:
-        return max(0, self.report.load.num_places - self.num_requests)
+    def num_free_rows(self) -> int:
+        return max(0, self.report.load.num_rows - self.num_requests)
 
     @property
     def is_exclusive(self) -> bool:
@@ -76,7 +78,7 @@ class Capacity:
         """Places or pages in use, whichever is higher."""
         load = self.report.load
         pages = 1 - load.num_free_tokens / load.num_cache_tokens
-        return min(1.0, max(self.num_requests / load.num_places, pages))
+        return min(1.0, max(self.num_requests / load.num_rows, pages))
 
     def can_run(self, ticket: Ticket) -> bool:
         build = self.report.build
@@ -108,15 +110,15 @@ class Capacity:
     def cost(self, ticket: Ticket, num_new_tokens: float) -> tuple[bool, float]:
         """Whether the request would find no free place here, and the time that all would lose."""
         load = self.report.load
-        num_others = self.fullness * load.num_places
-        unread_s = sum(sum(group.unread_prompts_s) for group in self.groups())
+        num_others = self.fullness * load.num_rows
+        unread_s = sum(sum(group.pending_prefill_s) for group in self.groups())
         # Its prompt holds up the others too. Their rows slow it as much as its row slows them.
         lost_s = self.read_s(ticket) * (1 + num_others) + unread_s
         lost_s += 2 * num_others * num_new_tokens * load.row_s
-        return self.num_requests >= load.num_places, lost_s
+        return self.num_requests >= load.num_rows, lost_s
 
     def _has_room(self, ticket: Ticket, rivals: _Rivals) -> bool:
-        places = self.report.load.num_places - (ticket.num_places - 1)
+        places = self.report.load.num_rows - (ticket.num_rows - 1)
         has_place = self.num_requests < places + SPARE_GRANTS or rivals.num_requests < places
         return has_place and (
             ticket.num_tokens <= rivals.num_free_tokens or not rivals.num_requests
@@ -138,5 +140,5 @@ class Capacity:
         return _Rivals(
             num_requests=sum(group.num_requests for group in staying),
             num_free_tokens=self.report.load.num_free_tokens - promised + yielded,
-            unread_s=[seconds for group in staying for seconds in group.unread_prompts_s],
+            unread_s=[seconds for group in staying for seconds in group.pending_prefill_s],
         )

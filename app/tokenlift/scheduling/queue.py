@@ -5,18 +5,9 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import islice
 
-from tokenlift.config import Settings
-from tokenlift.protocol import (
-    Build,
-    Census,
-    Grant,
-    Refused,
-    Report,
-    Ticket,
-    Totals,
-    Unavailable,
-    Waiting,
-)
+from tokenlift.config.settings import Settings
+from tokenlift.protocol.errors import Refused, Unavailable
+from tokenlift.protocol.scheduling import Build, Census, Grant, Report, Ticket, Totals, Waiting
 from tokenlift.scheduling.admission import num_ahead, predicted_wait_s, retry_after_s
 from tokenlift.scheduling.deadlines import Deadlines
 from tokenlift.scheduling.demand import Demand
@@ -187,8 +178,8 @@ class Queue:
         """The breaker spares a tenant that has nothing waiting and holds less than its share."""
         lines = self._lines.by_name.values()
         weights = sum(o.tenant.weight for o in lines if o is line or o.entries or o.num_running)
-        num_places = sum(capacity.report.load.num_places for capacity in self.decoders.values())
-        return not line.entries and line.num_running < num_places * line.tenant.weight / weights
+        num_rows = sum(capacity.report.load.num_rows for capacity in self.decoders.values())
+        return not line.entries and line.num_running < num_rows * line.tenant.weight / weights
 
     def _screen(self, ticket: Ticket, line: Line) -> Rejections:
         breakers = [capacity.breaker.is_tripped for capacity in self.decoders.values()]
@@ -252,7 +243,7 @@ class Queue:
     def _predicted_wait_s(self, line: Line) -> float:
         loads = [capacity.report.load for capacity in self.decoders.values()]
         ageing_s = self._settings.scheduling.ageing_s
-        num_free = sum(capacity.num_free_places for capacity in self.decoders.values())
+        num_free = sum(capacity.num_free_rows for capacity in self.decoders.values())
         return predicted_wait_s(line, self._lines.waiting(), loads, num_free, ageing_s)
 
     def _refusal(self, line: Line, reason: str) -> Refused:

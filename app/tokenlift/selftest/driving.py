@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable
 from typing import Any
 
 from tokenlift.engine.engine import Engine
-from tokenlift.protocol import Progress, Request, Sampling
+from tokenlift.protocol.request import Progress, Request, Sampling
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.95}
 

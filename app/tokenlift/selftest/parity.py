@@ -13,7 +13,7 @@ from tokenlift.engine.blueprint import Blueprint, Source
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.sequence import Constraint
 from tokenlift.models.architecture import Architecture
-from tokenlift.protocol import Progress, Request
+from tokenlift.protocol.request import Progress, Request
 from tokenlift.selftest.driving import SAMPLED, Driver
 from tokenlift.selftest.report import Row, Skipped
 from tokenlift_kernels.ops import Backend

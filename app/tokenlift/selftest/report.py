@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 Row = dict[str, str | float | None]  # one with a "fault" fails its section
 

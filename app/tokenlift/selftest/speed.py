@@ -14,7 +14,7 @@ from tokenlift.engine.blueprint import Blueprint
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.roofline import Roofline
 from tokenlift.engine.utilization import nvml_device
-from tokenlift.protocol import Progress, Request
+from tokenlift.protocol.request import Progress, Request
 from tokenlift.selftest.driving import SAMPLED, Driver
 from tokenlift.selftest.profile import profile
 from tokenlift.selftest.report import Row, Skipped

@@ -7,7 +7,7 @@ only grows and the higher version wins, so nothing counts twice and any one copy
 import time
 from collections.abc import Iterable, Mapping
 
-from tokenlift.protocol import Cell, Page
+from tokenlift.protocol.metrics import Cell, MetricsSnapshot
 from tokenlift.telemetry.counts import QUIET_S, Counts, growth
 
 _ARCHIVE = "archive"
@@ -21,19 +21,19 @@ class Book:
         self.num_changes = 0
         self._model = model
         self._opened_at = time.time()
-        self._pages = {_ARCHIVE: Page(_ARCHIVE, model, 0.0, 0, {})}
+        self._pages = {_ARCHIVE: MetricsSnapshot(_ARCHIVE, model, 0.0, 0, {})}
         self._changed_at: dict[str, float] = {}
         self._news = Counts()
 
     def versions(self) -> dict[str, int]:
         return {source: page.version for source, page in self._pages.items()}
 
-    def newer_than(self, versions: Mapping[str, int]) -> list[Page]:
+    def newer_than(self, versions: Mapping[str, int]) -> list[MetricsSnapshot]:
         return [
             page for page in self._pages.values() if page.version > versions.get(page.source, 0)
         ]
 
-    def merge(self, pages: Iterable[Page], now: float) -> None:
+    def merge(self, pages: Iterable[MetricsSnapshot], now: float) -> None:
         for page in pages:
             known = self._pages.get(page.source)
             if page.model != self._model or page.version <= (known.version if known else 0):
@@ -63,7 +63,7 @@ class Book:
                 old._replace(version=old.version + 1, cells=cells, archived=archived)
             )
 
-    def _adopt_archive(self, archive: Page) -> None:
+    def _adopt_archive(self, archive: MetricsSnapshot) -> None:
         self._pages[_ARCHIVE] = archive
         for source in archive.archived:
             self._pages.pop(source, None)
@@ -71,7 +71,7 @@ class Book:
         self.total = _sum_of(self._pages.values())
 
 
-def _sum_of(pages: Iterable[Page]) -> Counts:
+def _sum_of(pages: Iterable[MetricsSnapshot]) -> Counts:
     total = Counts()
     for page in pages:
         total.update(page.cells)

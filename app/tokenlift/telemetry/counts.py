@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from tokenlift.protocol import Cell, Page
+from tokenlift.protocol.metrics import Cell, MetricsSnapshot
 from tokenlift.telemetry.histogram import Histogram, edge_of
 from tokenlift.telemetry.series import Series
 
@@ -94,7 +94,7 @@ class Scribe:
         self._seen: dict[Cell, float] = {}
         self._closed, self._changed_at, self._page = self._seen, 0.0, self._blank()
 
-    def page(self, now: float) -> Page:
+    def page(self, now: float) -> MetricsSnapshot:
         """Call it every few seconds at least."""
         if (cells := dict(self._counts.cells)) != self._seen:
             self._seen, self._changed_at = cells, now
@@ -104,5 +104,5 @@ class Scribe:
             self._closed, self._page = self._seen, self._blank()
         return self._page
 
-    def _blank(self) -> Page:
-        return Page(secrets.token_hex(8), self._model, time.time(), 0, {})
+    def _blank(self) -> MetricsSnapshot:
+        return MetricsSnapshot(secrets.token_hex(8), self._model, time.time(), 0, {})

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tokenlift.config import Settings
+from tokenlift.config.settings import Settings
 from tokenlift.telemetry import series
 from tokenlift.telemetry.evidence import Evidence, duration
 from tokenlift.telemetry.history import BusyWindow, Moment, Reading, tokens_per_s
@@ -119,7 +119,7 @@ def _why_idle(e: Evidence) -> tuple[str, str] | None:
             f"With {places}, only {work_share:.0%} of the device's time went to tokens. The "
             "rest went to reading weights, which a larger batch would share."
         )
-        return figure, f"Raise engine.max_batch_size from {engine.num_places}, or set it to slo."
+        return figure, f"Raise engine.max_batch_size from {engine.num_rows}, or set it to slo."
     return None
 
 
@@ -255,11 +255,11 @@ def _misses(e: Evidence) -> Finding | None:
 
 
 def _are_places_full(e: Evidence) -> bool:
-    return e.while_queued(lambda r: r.num_running / max(1, r.num_places)) > _FULL
+    return e.while_queued(lambda r: r.num_running / max(1, r.num_rows)) > _FULL
 
 
 def _places(mean_of: _Mean) -> str:
-    running, places = mean_of(lambda r: r.num_running), mean_of(lambda r: r.num_places)
+    running, places = mean_of(lambda r: r.num_running), mean_of(lambda r: r.num_rows)
     return f"{running:.0f} of {places:.0f} places taken"
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tokenlift.config import Settings
+from tokenlift.config.settings import Settings
 from tokenlift.telemetry import series
 from tokenlift.telemetry.history import BusyWindow, Moment, Reading, mean
 

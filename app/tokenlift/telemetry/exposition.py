@@ -8,8 +8,8 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from tokenlift.protocol import Census
-from tokenlift.sizing import Plan
+from tokenlift.config.resolve import Plan
+from tokenlift.protocol.scheduling import Census
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Table
 from tokenlift.telemetry.facts import server_facts
@@ -51,7 +51,7 @@ def census_gauges(census: Census) -> list[tuple[str, str, float]]:
         ("ingresses", "Ingresses that the Scheduler hears from.", census.num_ingresses),
         ("requests_waiting", "Choices in the Scheduler's queue.", census.num_waiting),
         ("requests_running", "Choices in Decoders.", sum(r.load.num_requests for r in reports)),
-        ("batch_places", "Places that the Decoders offer now.", reading.num_places),
+        ("batch_places", "Places that the Decoders offer now.", reading.num_rows),
         ("kv_cache_usage_ratio", "Cache held or awaited.", reading.cache_share),
         ("kv_cache_tokens", "The caches' size.", sum(r.load.num_cache_tokens for r in reports)),
         ("device_utilization_ratio", "The Decoders' mean.", reading.utilization),
@@ -112,7 +112,7 @@ def _gauges(census: Census | None, recent: Sequence[Moment], plan: Plan) -> Iter
     for name, meaning, value in [
         *(census_gauges(census) if census else ()),
         ("scheduler_up", "Whether the Scheduler answers.", census is not None),
-        ("max_batch_size", "The most places in one Decoder.", settings.engine.num_places),
+        ("max_batch_size", "The most places in one Decoder.", settings.engine.num_rows),
         ("max_queue_delay_seconds", "As set.", scheduling.max_queue_delay_ms / 1000),
         ("slo_ttft_seconds", "As set.", ttft_s),
         ("slo_tpot_seconds", "As set.", tpot_s),

@@ -3,8 +3,8 @@
 from importlib import metadata
 from typing import Any
 
-from tokenlift.protocol import Census
-from tokenlift.sizing import Plan
+from tokenlift.config.resolve import Plan
+from tokenlift.protocol.scheduling import Census
 from tokenlift.telemetry.history import mean
 
 _VERSION = metadata.version("tokenlift")

@@ -5,7 +5,8 @@ from collections import Counter, deque
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from tokenlift.protocol import Cell, Census
+from tokenlift.protocol.metrics import Cell
+from tokenlift.protocol.scheduling import Census
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import SUM, Table
 
@@ -21,7 +22,7 @@ class Reading(NamedTuple):
     num_capped: int  # of those, held by their tenants' own limits
     longest_wait_s: float  # in the queue
     num_running: int
-    num_places: int
+    num_rows: int
     cache_share: float
     utilization: float
     work_share: float
@@ -44,7 +45,7 @@ class Reading(NamedTuple):
             num_capped=sum(line.num_capped for line in census.lines),
             longest_wait_s=max((max(line.waits_s) for line in census.lines), default=0.0),
             num_running=sum(load.num_requests for load in loads) - num_placeless,
-            num_places=sum(load.num_places for load in loads),
+            num_rows=sum(load.num_rows for load in loads),
             cache_share=(num_tokens - num_free) / max(1, num_tokens),
             utilization=mean([report.utilization for report in reports]),
             work_share=mean([report.work_share for report in reports]),

@@ -6,8 +6,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from tokenlift.config import Settings
-from tokenlift.protocol import Census, Lane, Page, Tenant, Unavailable
+from tokenlift.config.settings import Settings
+from tokenlift.protocol.errors import Unavailable
+from tokenlift.protocol.metrics import MetricsSnapshot, RequestTimeline
+from tokenlift.protocol.request import Tenant
+from tokenlift.protocol.scheduling import Census
 from tokenlift.telemetry import series
 from tokenlift.telemetry.book import Book
 from tokenlift.telemetry.counts import Counts, Scribe
@@ -22,10 +25,10 @@ Sink = Callable[[Receipt, float], None]
 
 
 class Cluster(Protocol):
-    async def census(self, pages: Sequence[Page], versions: Mapping[str, int]) -> Census:
+    async def census(self, pages: Sequence[MetricsSnapshot], versions: Mapping[str, int]) -> Census:
         """Hands the Scheduler these pages, for those newer than `versions`. Raises Unavailable."""
 
-    async def lanes(self) -> Mapping[str, Sequence[Lane]]:
+    async def lanes(self) -> Mapping[str, Sequence[RequestTimeline]]:
         """By Decoder."""
 
 
@@ -52,7 +55,7 @@ class Monitor:
     def note_failover(self, tenant: Tenant) -> None:
         self._counts.add(series.FAILOVERS, (tenant_label(tenant.name),))
 
-    def take_page(self, page: Page) -> None:
+    def take_page(self, page: MetricsSnapshot) -> None:
         self.book.merge([page], time.monotonic())
 
     async def refresh(self, cluster: Cluster) -> Census | None:

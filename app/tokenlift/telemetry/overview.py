@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tokenlift.protocol import Census, Lane, Report
-from tokenlift.sizing import Plan
+from tokenlift.config.resolve import Plan
+from tokenlift.protocol.metrics import RequestTimeline
+from tokenlift.protocol.scheduling import Census, Report
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Table
 from tokenlift.telemetry.diagnosis import Diagnosis
@@ -22,7 +23,7 @@ _SMOOTHED_MOMENTS = 3  # a Decoder's pages don't arrive in step with the moments
 def overview(
     plan: Plan,
     census: Census | None,
-    lanes: Mapping[str, Sequence[Lane]],
+    lanes: Mapping[str, Sequence[RequestTimeline]],
     window: Window,
     by: str,
     tenant: str | None,
@@ -53,7 +54,7 @@ def overview(
             for line in census.lines
             if is_shown(line.tenant)
         ],
-        "lane_fields": Lane._fields,
+        "lane_fields": RequestTimeline._fields,
         "decoders": [
             {
                 **_decoder(report),

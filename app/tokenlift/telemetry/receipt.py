@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tokenlift.config import SloSettings
-from tokenlift.protocol import Tenant
+from tokenlift.config.settings import SloSettings
+from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Counts
 from tokenlift.telemetry.histogram import Histogram

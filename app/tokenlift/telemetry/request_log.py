@@ -11,8 +11,8 @@ from pathlib import Path
 
 import platformdirs
 
-from tokenlift.config import RequestLogSettings, Settings
-from tokenlift.errors import SetupError
+from tokenlift.config.settings import RequestLogSettings, Settings
+from tokenlift.protocol.errors import SetupError
 from tokenlift.telemetry.receipt import Receipt, tenant_label
 
 log = logging.getLogger(__name__)

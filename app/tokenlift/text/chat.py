@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import jinja2
 
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 from tokenlift.text.markers import Markers
 from tokenlift.text.reply.format import ReplyFormat
 from tokenlift.text.reply.known import GENERIC
@@ -199,16 +199,6 @@ def _render(
         **variables,
     )
     return text
-
-
-def read_template_setting(setting: str | None) -> str | None:
-    """`model.chat_template` is a template, or the name of a file that holds one."""
-    if setting is None or "{{" in setting or "{%" in setting:
-        return setting
-    try:
-        return Path(setting).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise SetupError(f"model.chat_template is no template and no file: {error}") from None
 
 
 def load_template(

@@ -5,13 +5,10 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from pathlib import Path
 
 import numpy as np
 
-from tokenlift.config import SafetySettings
-from tokenlift.errors import SetupError
-from tokenlift.protocol import Ban
+from tokenlift.protocol.request import Ban
 from tokenlift.text.vocabulary import Vocabulary
 from tokenlift_kernels._native import Alphabet, Cursor, Phrases
 
@@ -51,21 +48,6 @@ def cursor_after(phrases: Phrases, prompt: Sequence[int], vocabulary: Vocabulary
     while start and prompt[start - 1] not in vocabulary.control_tokens:
         start -= 1
     return Cursor(phrases, b"".join(vocabulary.bytes_of[token] for token in prompt[start:]))
-
-
-def operators_ban(settings: SafetySettings) -> Ban | None:
-    phrases = settings.banned_phrases
-    if isinstance(phrases, str):
-        try:
-            text = Path(phrases).read_text(encoding="utf-8-sig")
-            if "\0" in text:
-                raise ValueError("it is not UTF-8 text")
-        except (OSError, ValueError) as error:
-            raise SetupError(
-                f"safety.banned_phrases is no list, and no file that can be read: {error}"
-            ) from None
-        phrases = tuple(line for line in text.splitlines() if line.strip())
-    return Ban(phrases, settings.whole_words) if phrases else None
 
 
 class Holdback:

@@ -7,9 +7,9 @@ from typing import Any
 
 import tokenizers
 
-from tokenlift.errors import SetupError
+from tokenlift.models.torchless import torch_hidden
+from tokenlift.protocol.errors import SetupError
 from tokenlift.text.vocabulary import Vocabulary
-from tokenlift.torchless import torch_hidden
 
 
 class TooLong(Exception):

@@ -5,7 +5,7 @@ from functools import lru_cache
 from tokenlift.engine.constraints.bans import Bans, TokenBans
 from tokenlift.engine.constraints.grammar import Matchers
 from tokenlift.engine.sequence import Constraint
-from tokenlift.protocol import Ban, Request
+from tokenlift.protocol.request import Ban, Request
 from tokenlift.text.phrases import compile_ban, cursor_after
 from tokenlift.text.tokenizer import Tokenizer
 from tokenlift_kernels._native import Masker, Phrases, TokenTree

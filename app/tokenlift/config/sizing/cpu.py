@@ -2,10 +2,10 @@
 
 import sys
 
-from tokenlift.config import Settings
-from tokenlift.errors import SetupError
-from tokenlift.machine import Machine
-from tokenlift.sizing.sizes import Footprint, Sizes, context_within, gib, step_tokens
+from tokenlift.config.machine import Machine
+from tokenlift.config.settings import Settings
+from tokenlift.config.sizing.sizes import Footprint, Sizes, context_within, gib, step_tokens
+from tokenlift.protocol.errors import SetupError
 
 PAGE_SIZE = 16
 STEP_TOKENS = 512
@@ -92,7 +92,7 @@ def _size_cache(settings: Settings, model: Footprint, machine: Machine, num_deco
     cache_tokens = settings.engine.kv_cache_tokens
     if cache_tokens == "auto":
         share = int(machine.available_bytes * _CACHE_SHARE) // token_bytes // PAGE_SIZE * PAGE_SIZE
-        useful = settings.engine.num_places * _pages_for(model.max_positions) * PAGE_SIZE
+        useful = settings.engine.num_rows * _pages_for(model.max_positions) * PAGE_SIZE
         cache_tokens = max(PAGE_SIZE, min(share, room, useful))
     elif cache_tokens > room:
         raise SetupError(

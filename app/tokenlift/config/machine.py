@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from tokenlift.gpus import find_gpus
+from tokenlift.config.gpus import find_gpus
 
 
 @dataclass(frozen=True)

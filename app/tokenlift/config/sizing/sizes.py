@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokenlift.config import Settings
-from tokenlift.errors import SetupError
+from tokenlift.config.settings import Settings
 from tokenlift.models.spec import ModelSpec
+from tokenlift.protocol.errors import SetupError
 
 
 class Sizes(NamedTuple):
@@ -73,7 +73,7 @@ def context_within(settings: Settings, model: Footprint, cache_tokens: int) -> i
 
 def step_tokens(settings: Settings, default: int) -> int:
     asked = settings.engine.max_step_tokens
-    return max(default, 2 * settings.engine.num_places) if asked == "auto" else asked
+    return max(default, 2 * settings.engine.num_rows) if asked == "auto" else asked
 
 
 def gib(num_bytes: int) -> str:

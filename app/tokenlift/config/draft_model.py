@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from tokenlift.config import ModelSettings, Settings
-from tokenlift.errors import SetupError
+from tokenlift.config.settings import ModelSettings, Settings
 from tokenlift.models.spec import ModelSpec, describe_model
+from tokenlift.protocol.errors import SetupError
 from tokenlift.text.tokenizer import Tokenizer
 
 

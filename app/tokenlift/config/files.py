@@ -1,19 +1,19 @@
 """Reads text and YAML files as people save them."""
 
-import codecs
 from pathlib import Path
 from typing import Any
 
+import webencodings
 import yaml
 
-from tokenlift.errors import SetupError
+from tokenlift.protocol.errors import SetupError
 
 
 def read_text(file: Path) -> str:
+    """Reads UTF-8, or UTF-16 with a byte-order mark, as Windows tools save it."""
     try:
-        data = file.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if "\0" not in (text := data.decode("utf-16" if is_wide else "utf-8-sig")):
+        text: str = webencodings.decode(file.read_bytes(), "utf-8", errors="strict")[0]
+        if "\0" not in text:
             return text
     except OSError as error:
         raise SetupError(f"Can't read {file}: {error.strerror}.") from None

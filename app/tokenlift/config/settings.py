@@ -5,8 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from tokenlift.errors import SetupError
-from tokenlift.fields import (
+from tokenlift.config.fields import (
     Amount,
     Count,
     CountOrAuto,
@@ -23,6 +22,7 @@ from tokenlift.fields import (
     explain,
     not_bool,
 )
+from tokenlift.protocol.errors import SetupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -67,7 +67,7 @@ class EngineSettings(Section):
     strict_kernels: bool = False
 
     @property
-    def num_places(self) -> int:
+    def num_rows(self) -> int:
         """The most that a Decoder ever runs at once."""
         if self.max_batch_size is None and self.device == "cuda":
             return 256 if self.max_step_tokens == "auto" else min(256, self.max_step_tokens)
@@ -75,10 +75,10 @@ class EngineSettings(Section):
 
     @model_validator(mode="after")
     def _every_place_can_decode(self) -> Self:
-        if self.max_step_tokens != "auto" and self.max_step_tokens < self.num_places:
+        if self.max_step_tokens != "auto" and self.max_step_tokens < self.num_rows:
             raise ValueError(
                 f"max_step_tokens ({self.max_step_tokens}) can't give a token to each request of "
-                f"max_batch_size ({self.num_places}): raise the first or lower the second"
+                f"max_batch_size ({self.num_rows}): raise the first or lower the second"
             )
         return self
 
@@ -234,15 +234,15 @@ class Settings(Section):
         names = [tenant.name for tenant in self.tenants]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two tenants have the name {twice}")
-        if max(self.scheduling.preferred_batch_sizes, default=0) > self.engine.num_places:
+        if max(self.scheduling.preferred_batch_sizes, default=0) > self.engine.num_rows:
             raise ValueError(
                 "scheduling.preferred_batch_sizes can't be more than engine.max_batch_size "
-                f"({self.engine.num_places})"
+                f"({self.engine.num_rows})"
             )
-        if self.limits.max_beam_width > self.engine.num_places:
+        if self.limits.max_beam_width > self.engine.num_rows:
             raise ValueError(
                 "limits.max_beam_width can't be more than engine.max_batch_size "
-                f"({self.engine.num_places})"
+                f"({self.engine.num_rows})"
             )
         return self
 

@@ -4,17 +4,17 @@ import hashlib
 import time
 from dataclasses import dataclass
 
-from tokenlift.config import Settings
-from tokenlift.draft_model import describe_draft_model
-from tokenlift.errors import SetupError
-from tokenlift.machine import Machine, this_machine
+from tokenlift.config.draft_model import describe_draft_model
+from tokenlift.config.machine import Machine, this_machine
+from tokenlift.config.settings import Settings
+from tokenlift.config.sizing.cpu import size_for_cpus
+from tokenlift.config.sizing.gpu import size_for_gpus
+from tokenlift.config.sizing.sizes import Footprint, gib
+from tokenlift.config.text_files import operators_ban, read_template_setting
 from tokenlift.models.spec import ModelSpec, describe_model
-from tokenlift.protocol import Ban, Build
-from tokenlift.sizing.cpu import size_for_cpus
-from tokenlift.sizing.gpu import size_for_gpus
-from tokenlift.sizing.sizes import Footprint, gib
-from tokenlift.text.chat import read_template_setting
-from tokenlift.text.phrases import operators_ban
+from tokenlift.protocol.errors import SetupError
+from tokenlift.protocol.request import Ban
+from tokenlift.protocol.scheduling import Build
 
 
 @dataclass(frozen=True)

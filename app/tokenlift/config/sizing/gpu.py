@@ -1,9 +1,9 @@
 """A Decoder for each GPU. It sizes its own cache, so only a request's length is settled here."""
 
-from tokenlift.config import Settings
-from tokenlift.errors import SetupError
-from tokenlift.machine import Machine
-from tokenlift.sizing.sizes import Footprint, Sizes, context_within, gib, step_tokens
+from tokenlift.config.machine import Machine
+from tokenlift.config.settings import Settings
+from tokenlift.config.sizing.sizes import Footprint, Sizes, context_within, gib, step_tokens
+from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS
 
 # More than a Decoder is expected to need beside its weights and cache.

@@ -1,0 +1,1 @@
+"""Shares a machine's cores, memory and GPUs between Decoders."""

@@ -1,0 +1,32 @@
+"""What each process has counted, and what the console shows of a request."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+TIMELINE_S = 30.0  # how far back the console looks
+
+Cell = tuple[str, tuple[str, ...], float]  # a series, its labels' values, and a bucket's edge
+
+
+class MetricsSnapshot(NamedTuple):
+    """All that one process has counted since `begun_at`."""
+
+    source: str
+    model: str
+    begun_at: float
+    version: int
+    cells: Mapping[Cell, float]
+    archived: tuple[str, ...] = ()  # the sources whose pages this one replaces
+
+
+class RequestTimeline(NamedTuple):
+    """A request's stay in a Decoder. Times are in seconds ago, and None if yet to come."""
+
+    tenant: str
+    num_prompt_tokens: int
+    num_output_tokens: int
+    sent_s: float
+    place: int | None = None
+    started_s: float | None = None
+    first_token_s: float | None = None
+    ended_s: float | None = None

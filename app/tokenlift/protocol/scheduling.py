@@ -1,0 +1,140 @@
+"""What the Scheduler, the Ingresses and the Decoders tell each other."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenlift.protocol.metrics import MetricsSnapshot
+from tokenlift.protocol.request import Progress, Tenant
+
+HEARTBEAT_S = 0.5
+
+
+class StepOutput(NamedTuple):
+    """From a Decoder to an Ingress: one a step, and one each heartbeat."""
+
+    progress: list[Progress]
+    open_requests: list[str] | None = None  # with a heartbeat: all that it holds of that Ingress's
+    page: MetricsSnapshot | None = None  # with a heartbeat, if it has changed
+
+
+class Build(NamedTuple):
+    """Old and new replicas meet during a redeploy. A request runs only on its Ingress's weights."""
+
+    weights: str = ""
+    made_at: float = 0.0
+    max_context: float = math.inf
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What the Scheduler knows of one request."""
+
+    request_id: str
+    num_tokens: int
+    min_new_tokens: int = 1
+    max_new_tokens: int = 1
+    prefix: tuple[bytes, ...] = ()  # a hash for each leading block of its tokens
+    tenant: Tenant = field(default_factory=Tenant)
+    build: Build = field(default_factory=Build)
+    may_degrade: bool = False
+    num_followers: int = 0
+    is_admitted: bool = False
+    is_resumed: bool = False  # it has had a grant, and has paid for its prompt
+    is_alone: bool = False
+    waited_s: float = 0.0  # at a Scheduler that was lost
+    suspect: str | None = None  # a Decoder that has just failed it
+    beam_width: int = 0
+
+    @property
+    def num_rows(self) -> int:
+        return max(1, self.beam_width)
+
+
+class Grant(NamedTuple):
+    request_id: str
+    decoder_id: str
+    priority: int
+    is_degraded: bool
+
+
+class TenantLoad(NamedTuple):
+    """A Decoder's requests of one tenant and priority."""
+
+    tenant: str
+    priority: int
+    num_requests: int
+    num_tokens: int = 0
+    pending_prefill_s: tuple[float, ...] = ()  # the time that each prompt still needs
+
+
+class Totals(NamedTuple):
+    """What a Decoder has done for one tenant since it started."""
+
+    num_output_tokens: int = 0
+    num_ended: int = 0
+    num_tokens_of_ended: int = 0
+
+
+@dataclass(frozen=True)
+class Load:
+    """What the Scheduler knows of one Decoder's batch."""
+
+    num_rows: int
+    groups: tuple[TenantLoad, ...]
+    totals: Mapping[str, Totals]
+    num_cache_tokens: int
+    num_free_tokens: int  # of cache, after the requests that wait for some
+    one_row_s: float  # a step that decodes one request
+    full_step_s: float  # and one with every place taken
+    row_s: float  # what each decoding request adds to a full step
+    prompt_token_s: float
+    step_s: float  # the time that a step with prompt tokens aims at
+    is_exclusive: bool = False  # it holds a request that must run alone
+    num_waiting: int = 0  # of its requests, those without a place
+
+    @property
+    def num_requests(self) -> int:
+        return sum(group.num_requests for group in self.groups)
+
+
+class Memory(NamedTuple):
+    used: int = 0
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Report:
+    decoder_id: str
+    load: Load
+    arrived: tuple[str, ...] = ()  # requests that the load counts, and no earlier report did
+    utilization: float = 0.0
+    work_share: float = 0.0  # of the time, spent on tokens and not on reading the weights
+    build: Build = field(default_factory=Build)
+    held: tuple[str, ...] = ()  # requests that it has, and that no load counts until a step ends
+    fallbacks: tuple[str, ...] = ()  # its kernels that failed the check at start-up
+    hardware: str = ""
+    power_limit_w: float | None = None
+    memory: Memory = field(default_factory=Memory)
+
+
+class Waiting(NamedTuple):
+    """One tenant's part of the queue."""
+
+    tenant: str
+    size: int
+    num_capped: int  # held by the tenant's own limits
+    waits_s: tuple[float, ...]  # of the first few
+
+
+class Census(NamedTuple):
+    """What the Scheduler knows of the whole server."""
+
+    num_waiting: int
+    reports: tuple[Report, ...]
+    lines: tuple[Waiting, ...] = ()
+    tripped: tuple[str, ...] = ()  # Decoders, by their breakers
+    num_ingresses: int = 0
+    pages: Sequence[MetricsSnapshot] = ()  # that the one who asks lacks
+    versions: Mapping[str, int] = {}  # of the Scheduler's pages
