@@ -17,9 +17,9 @@ from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.loop import EngineLoop
 from tokenlift.engine.start import start_engine
-from tokenlift.protocol.scheduling import Census, Report
-from tokenlift.telemetry.counts import Scribe
+from tokenlift.protocol.scheduling import ClusterStatus, Report
 from tokenlift.telemetry.monitor import Monitor
+from tokenlift.telemetry.store import Snapshotter
 from tokenlift_kernels.cpu import CpuBackend
 
 
@@ -29,7 +29,10 @@ class LocalDecoders:
         self.requests = []
         self.is_saturated = False
         self.before_admission = self.before_start = lambda: asyncio.sleep(0)
-        self._inboxes, self._scribe = {}, Scribe(self.engine.meter.counts, plan.served_name)
+        self._inboxes, self._snapshotter = (
+            {},
+            Snapshotter(self.engine.meter.counts, plan.served_name),
+        )
         self.loop = EngineLoop(self.engine, self._publish, pytest.fail)
 
     def _publish(self, update):
@@ -40,11 +43,11 @@ class LocalDecoders:
     async def check_ready(self):
         await self.before_admission()
 
-    async def census(self, pages, versions):
-        page = self._scribe.page(time.monotonic())
-        return Census(0, (Report("local", self.engine.load()),), pages=[page])
+    async def status(self, snapshots, versions):
+        snapshot = self._snapshotter.snapshot(time.monotonic())
+        return ClusterStatus(0, (Report("local", self.engine.load()),), snapshots=[snapshot])
 
-    async def lanes(self):
+    async def timelines(self):
         return {"local": self.engine.lanes()}
 
     async def run(self, request, admitted, take):

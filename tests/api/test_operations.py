@@ -130,7 +130,7 @@ def test_counters_are_still_served_while_the_scheduler_is_down(make_server):
     server = make_server()
     server.complete()
     eventually(lambda: Metrics(server)("requests_total") == 1)
-    server.decoders.census = silent
+    server.decoders.status = silent
     metrics = Metrics(server)
     assert (metrics("scheduler_up"), metrics("requests_total")) == (0, 1)
 
@@ -160,10 +160,10 @@ def test_only_an_operator_sees_other_tenants(shared):
 
     eventually(lambda: len(state("api-key-0").json["cohorts"]) == 3)
     assert Metrics(shared, "api-key-0")("output_tokens_total", tenant='b"ob\n') == 3
-    assert len(state("api-key-0").json["decoders"][0]["lanes"]) == 3
+    assert len(state("api-key-0").json["decoders"][0]["timelines"]) == 3
     own, metrics = state("api-key-1"), Metrics(shared, "api-key-1")
     assert [cohort["name"] for cohort in own.json["cohorts"]] == ["alice"]
-    assert len(own.json["decoders"][0]["lanes"]) == 1 and own.json["diagnosis"] is None
+    assert len(own.json["decoders"][0]["timelines"]) == 1 and own.json["diagnosis"] is None
     assert metrics("output_tokens_total") == 2
     assert metrics("recent_request_duration_seconds", tenant="alice") > 0
     for text in (own.text, metrics.text):

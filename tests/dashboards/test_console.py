@@ -40,13 +40,13 @@ def test_a_chat_streams_the_apis_reply_and_markup_stays_text(console, server):
     expect(page.locator("#injected")).to_have_count(0)
 
 
-def test_under_load_lanes_fill_and_a_chat_is_told_its_place_and_its_degradation(console, server):
+def test_under_load_timelines_fill_and_a_chat_is_told_its_position_and_degradation(console, server):
     page = console("guest-key")
     expect(page.locator(".decoder")).to_contain_text(f"0 of {NUM_PLACES} places")
     with load(server, 80, 150) as streams:
-        expect(page.locator(".decoder .lane:not(.over) .decode")).to_have_count(NUM_PLACES)
-        expect(page.locator(".decoder .lane .prefill").first).to_be_attached()
-        expect(page.locator(".queue .lane .queued")).to_have_count(16)
+        expect(page.locator(".decoder .request:not(.over) .decode")).to_have_count(NUM_PLACES)
+        expect(page.locator(".decoder .request .prefill").first).to_be_attached()
+        expect(page.locator(".queue .request .queued")).to_have_count(16)
         expect(page.locator(".decoder")).to_contain_text("Breaker tripped")
         reply = say(page, "hello")
         expect(reply).to_contain_text(re.compile(r"queued, position \d\d"))

@@ -68,7 +68,7 @@ def assert_no_trace(page):
     held = page.evaluate("JSON.stringify([sessionStorage, localStorage])") + page.content()
     assert SAID not in held and "requests of alice" not in held
     assert page.get_by_label("Message").input_value() == ""
-    assert page.locator(".message, .cohort, .lane").count() == 0
+    assert page.locator(".message, .cohort, .request").count() == 0
 
 
 def assert_the_chat_starts_afresh(page):

@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 from tokenlift.config.settings import SloSettings
 from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry import series
-from tokenlift.telemetry.book import Book
-from tokenlift.telemetry.counts import Counts, Scribe, Table
-from tokenlift.telemetry.receipt import Register
+from tokenlift.telemetry.counts import Counts, CountsView
+from tokenlift.telemetry.request_stats import RequestRecorder
+from tokenlift.telemetry.store import MetricsStore, Snapshotter
 
 SLO = SloSettings(ttft_ms=430, tpot_ms=47)
 
 
-def total(book):
-    return Table(book.total.cells, ()).total(series.FAILOVERS)
+def total(store):
+    return CountsView(store.total.samples, ()).total(series.FAILOVERS)
 
 
 def exchange(one, other, now):
@@ -25,12 +25,12 @@ def exchange(one, other, now):
 
 class Process:
     def __init__(self):
-        self.counts, self.book = Counts(), Book("model")
-        self.scribe = Scribe(self.counts, "model")
+        self.counts, self.store = Counts(), MetricsStore("model")
+        self.snapshotter = Snapshotter(self.counts, "model")
 
     def sync(self, scheduler, now):
-        self.book.merge([self.scribe.page(now)], now)
-        exchange(self.book, scheduler, now)
+        self.store.merge([self.snapshotter.snapshot(now)], now)
+        exchange(self.store, scheduler, now)
 
 
 ACTS = st.sampled_from(["count", "count", "sync", "die", "lose the Scheduler", "wait"])
@@ -38,14 +38,14 @@ ACTS = st.sampled_from(["count", "count", "sync", "die", "lose the Scheduler", "
 
 @given(st.lists(st.tuples(ACTS, st.integers(0, 2)), max_size=40))
 def test_nothing_is_lost_or_counted_twice_through_deaths_and_archiving(acts):
-    scheduler, processes, now, expected = Book("model"), [Process() for _ in range(3)], 0, 0
+    scheduler, processes, now, expected = MetricsStore("model"), [Process() for _ in range(3)], 0, 0
 
     def sync_all():
         for process in processes * 2:
             process.sync(scheduler, now)
 
     for act, index in acts:
-        before = total(processes[index].book)
+        before = total(processes[index].store)
         if act == "count":
             processes[index].counts.add(series.FAILOVERS, ("a",))
             expected += 1
@@ -57,19 +57,19 @@ def test_nothing_is_lost_or_counted_twice_through_deaths_and_archiving(acts):
             processes[index].sync(scheduler, now)
         elif act == "lose the Scheduler":
             sync_all()
-            scheduler = Book("model")
+            scheduler = MetricsStore("model")
             sync_all()
         else:
             for _ in range(15):
                 sync_all()
                 scheduler.archive(now := now + 300)
-        assert before <= total(processes[index].book) <= expected
+        assert before <= total(processes[index].store) <= expected
     sync_all()
-    assert {total(book) for book in (scheduler, *(one.book for one in processes))} == {expected}
+    assert {total(store) for store in (scheduler, *(one.store for one in processes))} == {expected}
 
 
 def test_the_pages_of_dead_processes_do_not_pile_up():
-    scheduler = Book("model")
+    scheduler = MetricsStore("model")
     for hour in range(50):
         process = Process()
         process.counts.add(series.FAILOVERS, ("a",))
@@ -79,10 +79,10 @@ def test_the_pages_of_dead_processes_do_not_pile_up():
 
 
 def test_another_models_counts_are_left_out():
-    counts, book = Counts(), Book("new")
+    counts, store = Counts(), MetricsStore("new")
     counts.add(series.FAILOVERS, ("a",))
-    book.merge([Scribe(counts, "old").page(0)], 0)
-    assert total(book) == 0
+    store.merge([Snapshotter(counts, "old").snapshot(0)], 0)
+    assert total(store) == 0
 
 
 def test_each_latency_has_an_edge_at_each_slo():
@@ -104,21 +104,21 @@ def test_each_latency_has_an_edge_at_each_slo():
 )
 def test_the_slo_is_judged_by_the_first_token_and_the_mean_gap(outcome, token_times, verdict):
     counts = Counts()
-    register = Register(counts, SLO, [Tenant()])
-    receipt = register.open(Tenant(), 0.0)
+    recorder = RequestRecorder(counts, SLO, [Tenant()])
+    stats = recorder.open(Tenant(), 0.0)
     for at in token_times:
-        receipt.note_tokens(0, 1, 0.05, at)
-    receipt.outcome = outcome
-    register.close(receipt, 1.0)
-    table = Table(counts.cells, SLO.seconds)
+        stats.note_tokens(0, 1, 0.05, at)
+    stats.outcome = outcome
+    recorder.close(stats, 1.0)
+    table = CountsView(counts.samples, SLO.seconds)
     assert table.total(series.REQUESTS, outcome=outcome, slo=verdict) == 1
     assert table.total(series.REQUESTS) == 1
-    assert table.histogram(series.GAPS).count == max(0, len(token_times) - 1)
+    assert table.histogram(series.ITL).count == max(0, len(token_times) - 1)
 
 
 def test_gaps_are_within_a_choice_and_drafts_have_none():
-    receipt = Register(Counts(), SLO, []).open(Tenant(), 0.0)
+    stats = RequestRecorder(Counts(), SLO, []).open(Tenant(), 0.0)
     for choice, count, at in [(0, 1, 1.0), (1, 1, 1.5), (0, 3, 2.0), (1, 1, 2.0)]:
-        receipt.note_tokens(choice, count, 0.25, at)
-    assert (receipt.gaps.count, receipt.gaps.sum) == (4, 1.5)
-    assert receipt.timings(9.0) == {"queue_ms": 750, "prefill_ms": 250, "decode_ms": 1000}
+        stats.note_tokens(choice, count, 0.25, at)
+    assert (stats.itl.count, stats.itl.sum) == (4, 1.5)
+    assert stats.timings(9.0) == {"queue_ms": 750, "prefill_ms": 250, "decode_ms": 1000}

@@ -13,22 +13,22 @@ from tokenlift.engine.cost import Terms
 from tokenlift.engine.meter import Meter
 from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry import series
-from tokenlift.telemetry.book import Book
-from tokenlift.telemetry.counts import Counts, Scribe
+from tokenlift.telemetry.counts import Counts
 from tokenlift.telemetry.diagnosis import diagnose
 from tokenlift.telemetry.history import History
-from tokenlift.telemetry.receipt import Register
+from tokenlift.telemetry.request_stats import RequestRecorder
+from tokenlift.telemetry.store import MetricsStore, Snapshotter
 
 ANYONE = Tenant("anyone", max_wait_s=30)
 
 
 class Watched(Simulation):
     def __init__(self, **options):
-        self._meters, self._receipts = defaultdict(Meter), {}
+        self._meters, self._request_stats = defaultdict(Meter), {}
         self._busy_s, self._work_s, self._last_shares = Counter(), Counter(), {}
         super().__init__(breaker={"enabled": False}, **options)
-        self.counts, self._book, self._scribes = Counts(), Book("model"), {}
-        self._register = Register(self.counts, self.settings.slo, [])
+        self.counts, self._store, self._snapshotters = Counts(), MetricsStore("model"), {}
+        self._recorder = RequestRecorder(self.counts, self.settings.slo, [])
         self.history = History(self.settings.slo.seconds, 0.0)
 
     def offer(self, per_s, seconds=90, tenant=ANYONE, prompts=(20,), outputs=(30,), seed=0):
@@ -50,7 +50,7 @@ class Watched(Simulation):
         return self.offer(1e-9, seconds)
 
     def drain(self):
-        while self._receipts:
+        while self._request_stats:
             self.idle(1)
         return self
 
@@ -62,9 +62,9 @@ class Watched(Simulation):
 
     def _note_a_second(self):
         for counts in (self.counts, *(meter.counts for meter in self._meters.values())):
-            scribe = self._scribes.setdefault(counts, Scribe(counts, "model"))
-            self._book.merge([scribe.page(self.now)], self.now)
-        self.history.note(self.queue.census(self.now), self._book.take_news(), self.now)
+            snapshotter = self._snapshotters.setdefault(counts, Snapshotter(counts, "model"))
+            self._store.merge([snapshotter.snapshot(self.now)], self.now)
+        self.history.note(self.queue.status(self.now), self._store.take_delta(), self.now)
         for name in self.batchers:
             busy_s, work_s = self._busy_s.pop(name, 0), self._work_s.pop(name, 0)
             self._last_shares[name] = {"utilization": min(1, busy_s), "work_share": min(1, work_s)}
@@ -74,8 +74,8 @@ class Watched(Simulation):
 
     def _enqueue(self, call, **flags):
         one = call.request
-        receipt = self._receipts.setdefault(one.id, self._register.open(one.tenant, self.now))
-        receipt.longest_prompt = len(one.prompt)
+        stats = self._request_stats.setdefault(one.id, self._recorder.open(one.tenant, self.now))
+        stats.longest_prompt = len(one.prompt)
         super()._enqueue(call, **flags)
 
     def _commit(self, name, batch):
@@ -85,7 +85,7 @@ class Watched(Simulation):
         progress = meter.observe(batch, super()._commit(name, batch), step_s, self.now + step_s)
         meter.note(self.batchers[name].stats)
         for one in (one for one in progress if one.tokens):
-            self._receipts[one.request_id].note_tokens(0, 1, one.prefill_s, self.now + step_s)
+            self._request_stats[one.request_id].note_tokens(0, 1, one.prefill_s, self.now + step_s)
             if one.finish:
                 self._close(one.request_id, "completed")
         return progress
@@ -95,9 +95,9 @@ class Watched(Simulation):
             self._close(name, "refused")
 
     def _close(self, name, outcome):
-        receipt = self._receipts.pop(name)
-        receipt.outcome = outcome
-        self._register.close(receipt, self.now)
+        stats = self._request_stats.pop(name)
+        stats.outcome = outcome
+        self._recorder.close(stats, self.now)
 
 
 def with_bursts(seed):

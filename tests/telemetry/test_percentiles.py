@@ -11,12 +11,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenlift.config.settings import Settings
 from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry import exposition, series
-from tokenlift.telemetry.book import Book
-from tokenlift.telemetry.counts import Counts, Scribe, Table
-from tokenlift.telemetry.evidence import duration
+from tokenlift.telemetry.console_state import console_state
+from tokenlift.telemetry.counts import Counts, CountsView
+from tokenlift.telemetry.diagnosis import duration
 from tokenlift.telemetry.history import History
-from tokenlift.telemetry.overview import overview
-from tokenlift.telemetry.receipt import Register
+from tokenlift.telemetry.request_stats import RequestRecorder
+from tokenlift.telemetry.store import MetricsStore, Snapshotter
 
 SETTINGS = Settings()
 PLAN = SimpleNamespace(served_name="model", settings=SETTINGS)
@@ -30,22 +30,22 @@ def true_percentiles(values):
 
 def window_of(requests, num_ingresses=3):
     """Each request is a tenant's name, its time to the first token, and one gap."""
-    book, history = Book("model"), History(SETTINGS.slo.seconds, 0.0)
+    store, history = MetricsStore("model"), History(SETTINGS.slo.seconds, 0.0)
     for index in range(num_ingresses):
-        register = Register(counts := Counts(), SETTINGS.slo, [])
+        recorder = RequestRecorder(counts := Counts(), SETTINGS.slo, [])
         for tenant, ttft_s, gap_s in requests[index::num_ingresses]:
-            receipt = register.open(Tenant(tenant), 0.0)
+            stats = recorder.open(Tenant(tenant), 0.0)
             for at in (ttft_s, ttft_s + gap_s):
-                receipt.note_tokens(0, 1, 0.0, at)
-            receipt.outcome = "completed"
-            register.close(receipt, ttft_s + gap_s)
-        book.merge([pickle.loads(pickle.dumps(Scribe(counts, "model").page(0.0)))], 0.0)
-    history.note(None, book.take_news(), 1.0)
+                stats.note_tokens(0, 1, 0.0, at)
+            stats.outcome = "completed"
+            recorder.close(stats, ttft_s + gap_s)
+        store.merge([pickle.loads(pickle.dumps(Snapshotter(counts, "model").snapshot(0.0)))], 0.0)
+    history.note(None, store.take_delta(), 1.0)
     return history.window(60)
 
 
 def consoles_cohort(requests):
-    (cohort,) = overview(PLAN, None, {}, window_of(requests), "tenant", "a")["cohorts"]
+    (cohort,) = console_state(PLAN, None, {}, window_of(requests), "tenant", "a")["cohorts"]
     return cohort
 
 
@@ -64,9 +64,9 @@ def test_a_lone_request_is_shown_with_its_own_times():
 @pytest.mark.parametrize("median_s", [2e-5, 0.0014, 0.05, 1.04, 33, 4000])
 def test_the_consoles_percentiles_over_three_ingresses_are_within_5_percent(median_s, count):
     draw = random.Random(count)
-    ttfts, gaps = ([median_s * draw.lognormvariate(0, 1) for _ in range(count)] for _ in range(2))
-    cohort = consoles_cohort([("a", *pair) for pair in zip(ttfts, gaps, strict=True)])
-    for name, values in {"ttft": ttfts, "gap": gaps, "total": np.add(ttfts, gaps)}.items():
+    ttfts, itl = ([median_s * draw.lognormvariate(0, 1) for _ in range(count)] for _ in range(2))
+    cohort = consoles_cohort([("a", *pair) for pair in zip(ttfts, itl, strict=True)])
+    for name, values in {"ttft": ttfts, "gap": itl, "total": np.add(ttfts, itl)}.items():
         assert cohort[name] == pytest.approx(true_percentiles(values), rel=0.05)
 
 
@@ -74,8 +74,8 @@ def test_no_value_is_over_5_percent_off_once_it_is_rounded_for_the_diagnosis():
     for true_s in np.geomspace(1e-6, 1e5, 3000):
         counts = Counts()
         for _ in range(2):
-            counts.observe(series.GAPS, ("a", "0", "1-128", "1-64"), series.GAPS.edges(), true_s)
-        shown = duration(Table(counts.cells, ()).histogram(series.GAPS).quantile(0.99))
+            counts.observe(series.ITL, ("a", "0", "1-128", "1-64"), series.ITL.edges(), true_s)
+        shown = duration(CountsView(counts.samples, ()).histogram(series.ITL).quantile(0.99))
         number, unit = shown.split()
         assert float(number) / {"ms": 1000, "s": 1}[unit] == pytest.approx(true_s, rel=0.05)
 
@@ -90,7 +90,7 @@ def test_the_percentiles_of_a_batchs_size_are_within_5_percent_and_exact_when_sm
         counts = Counts()
         for _ in range(2):
             counts.observe(series.STEP_REQUESTS, (), series.STEP_REQUESTS.edges(), size)
-        shown = Table(counts.cells, ()).histogram(series.STEP_REQUESTS).quantile(0.5)
+        shown = CountsView(counts.samples, ()).histogram(series.STEP_REQUESTS).quantile(0.5)
         assert shown == pytest.approx(size, rel=0.05 if size > 12 else 0)
 
 
@@ -121,7 +121,7 @@ def test_a_window_that_is_polled_as_it_slides_holds_only_its_own_seconds():
         counts = Counts()
         if size:
             counts.observe(series.STEP_REQUESTS, (), series.STEP_REQUESTS.edges(), size)
-        history.note(None, counts.cells, second)
+        history.note(None, counts.samples, second)
         inside = list(filter(None, sizes[max(0, second - 9) : second]))
         histograms = history.window(9).table.histograms(series.STEP_REQUESTS).values()
         expected = [(sum(inside), true_percentiles(inside)[0])] if inside else []

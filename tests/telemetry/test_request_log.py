@@ -7,18 +7,18 @@ from tokenlift.config.settings import parse_settings
 from tokenlift.protocol.errors import SetupError
 from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry.counts import Counts
-from tokenlift.telemetry.receipt import Register
 from tokenlift.telemetry.request_log import RequestLog, check_folder
+from tokenlift.telemetry.request_stats import RequestRecorder
 
 SETTINGS = parse_settings({"request_log": {"max_bytes": 1024, "num_backups": 3}})
 
 
 def write(file, ids, tenant="web", settings=SETTINGS):
-    log, register = RequestLog(settings, "model", file), Register(Counts(), SETTINGS.slo, [])
+    log, recorder = RequestLog(settings, "model", file), RequestRecorder(Counts(), SETTINGS.slo, [])
     for name in ids:
-        receipt = register.open(Tenant(tenant), 0.0)
-        receipt.id = name
-        log.write(receipt, 1.0)
+        stats = recorder.open(Tenant(tenant), 0.0)
+        stats.id = name
+        log.write(stats, 1.0)
     return log
 
 

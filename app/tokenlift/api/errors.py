@@ -6,7 +6,7 @@ import logging
 from starlette.responses import Response
 
 from tokenlift.protocol.errors import Refused, Unavailable
-from tokenlift.telemetry.receipt import Outcome, Receipt
+from tokenlift.telemetry.request_stats import Outcome, RequestStats
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ class ApiError(Exception):
         self.param, self.status, self.code = param, status, code
         self.retry_after_s = 1
 
-    def enter_in(self, receipt: Receipt) -> None:
+    def enter_in(self, receipt: RequestStats) -> None:
         outcomes: dict[int, Outcome] = {401: "cancelled", 408: "cancelled", 429: "refused"}
         receipt.outcome = outcomes.get(self.status, "failed" if self.status >= 500 else "invalid")
         receipt.error_code = self.code

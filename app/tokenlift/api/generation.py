@@ -13,7 +13,7 @@ from tokenlift.api.served import ServedModel
 from tokenlift.protocol.errors import Refused
 from tokenlift.protocol.request import Progress, Request
 from tokenlift.telemetry.monitor import Cluster
-from tokenlift.telemetry.receipt import Receipt
+from tokenlift.telemetry.request_stats import RequestStats
 from tokenlift.text.reply.grammar import with_thinking
 
 
@@ -41,7 +41,9 @@ class Generation:
     a reply is neither refused nor degraded in part.
     """
 
-    def __init__(self, job: Job, receipt: Receipt, model: ServedModel, decoders: Decoders) -> None:
+    def __init__(
+        self, job: Job, receipt: RequestStats, model: ServedModel, decoders: Decoders
+    ) -> None:
         self.degradation: str | None = None
         self.numerics: str | None = None  # of the Decoder that began the reply
         self.notice = ""  # the latest word of how far it has come, for a stream that asks

@@ -17,15 +17,15 @@ from tokenlift.api.errors import ApiError
 from tokenlift.api.served import ServedModel
 from tokenlift.protocol.errors import Unavailable
 from tokenlift.protocol.metrics import RequestTimeline
-from tokenlift.protocol.scheduling import Census
+from tokenlift.protocol.scheduling import ClusterStatus
 from tokenlift.telemetry import series
-from tokenlift.telemetry.counts import Table
+from tokenlift.telemetry.console_state import console_state
+from tokenlift.telemetry.counts import CountsView
 from tokenlift.telemetry.diagnosis import Diagnosis, diagnose
 from tokenlift.telemetry.exposition import counts_text, gauges_text, percentiles_text
-from tokenlift.telemetry.facts import server_facts, settled_settings
 from tokenlift.telemetry.history import LONGEST_WINDOW_S
 from tokenlift.telemetry.monitor import Cluster, Monitor
-from tokenlift.telemetry.overview import overview
+from tokenlift.telemetry.server_info import resolved_settings, server_facts
 
 CONSOLE_FILES = {
     "/" if file.name == "index.html" else f"/console/{file.name}": file
@@ -41,7 +41,7 @@ _WRITING_SHARE = 0.05  # of the time, at most, goes to writing out counts for ea
 _SHARED_LOOK_S = 0.4  # consoles that ask within this time get the same look at the Decoders
 _RATES_S, _PERCENTILES_S = 10, 60
 
-_Look = tuple[Census | None, Mapping[str, Sequence[RequestTimeline]]]
+_Look = tuple[ClusterStatus | None, Mapping[str, Sequence[RequestTimeline]]]
 
 
 class _Text(NamedTuple):
@@ -91,7 +91,7 @@ class Operations:
             "settings": None,
         }
         if not _confined_to(request):
-            info["settings"] = settled_settings(self._plan, census)
+            info["settings"] = resolved_settings(self._plan, census)
         elif self._plan.settings.model.served_name:
             info["model_revision"] = None  # a commit's hash is enough to find the model on the hub
         return JSONResponse(info, headers=_PRIVATE)
@@ -106,7 +106,7 @@ class Operations:
         if self._look is None or (self._look.done() and is_stale):
             self._look, self._looked_at = asyncio.create_task(self._take_a_look()), time.monotonic()
         census, lanes = await asyncio.shield(self._look)
-        state = overview(self._plan, census, lanes, window, by, tenant, diagnosis)
+        state = console_state(self._plan, census, lanes, window, by, tenant, diagnosis)
         return JSONResponse({**state, "viewer": request.scope["tenant"].name}, headers=_PRIVATE)
 
     def _diagnose(self, window_s: int) -> Diagnosis:
@@ -115,10 +115,10 @@ class Operations:
     async def _take_a_look(self) -> _Look:
         census = await self._monitor.refresh(self._cluster)
         # A call to a Decoder would wake one that has been scaled to zero.
-        return census, await self._cluster.lanes() if census and census.reports else {}
+        return census, await self._cluster.timelines() if census and census.reports else {}
 
     def _counts_text(self, tenant: str | None) -> asyncio.Future[bytes]:
-        book, history = self._monitor.book, self._monitor.history
+        book, history = self._monitor.store, self._monitor.history
         text, now = self._texts.get(tenant), time.monotonic()
         version = book.num_changes, history.noted_at
         if text is None or (
@@ -126,12 +126,12 @@ class Operations:
             and text.body.done()
             and now - text.begun_at > self._writing_s / _WRITING_SHARE
         ):
-            cells, recent = dict(book.total.cells), history.window(_PERCENTILES_S, tenant).table
+            samples, recent = dict(book.total.samples), history.window(_PERCENTILES_S, tenant).table
             slos_s, model = self._plan.settings.slo.seconds, self._plan.served_name
 
             def write() -> bytes:
                 started = time.thread_time()
-                body = counts_text(Table(cells, slos_s, tenant), model)
+                body = counts_text(CountsView(samples, slos_s, tenant), model)
                 body += percentiles_text(recent, model)
                 self._writing_s = time.thread_time() - started
                 return body

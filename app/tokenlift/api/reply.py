@@ -17,7 +17,7 @@ from tokenlift.api.schemas import ChatBody
 from tokenlift.api.served import ServedModel
 from tokenlift.api.usage import Usage
 from tokenlift.telemetry.monitor import Monitor
-from tokenlift.telemetry.receipt import Receipt
+from tokenlift.telemetry.request_stats import RequestStats
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -34,7 +34,7 @@ class Reply(Response):
     def __init__(
         self,
         job: Job,
-        receipt: Receipt,
+        receipt: RequestStats,
         model: ServedModel,
         decoders: Decoders,
         closing: Closing,

@@ -3,7 +3,7 @@
 from tokenlift.api.choice import Delta
 from tokenlift.api.formats import Json
 from tokenlift.api.jobs import Job
-from tokenlift.telemetry.receipt import Receipt, Tokens
+from tokenlift.telemetry.request_stats import RequestStats, TokenCounts
 
 
 class Usage:
@@ -23,9 +23,9 @@ class Usage:
             prompt, cached = delta.index // self._n, delta.num_cached_tokens
             self._cached_by_prompt[prompt] = min(cached, self._cached_by_prompt.get(prompt, cached))
 
-    def enter_in(self, receipt: Receipt) -> None:
+    def enter_in(self, receipt: RequestStats) -> None:
         receipt.longest_prompt = max(self._prompt_lengths)
-        receipt.tokens = Tokens(
+        receipt.tokens = TokenCounts(
             sum(self._prompt_lengths[prompt] for prompt in self._cached_by_prompt),
             sum(self._cached_by_prompt.values()),
             self._num_output_tokens,

@@ -3,7 +3,7 @@
 import "./chat.js";
 import { showCohorts } from "./cohorts.js";
 import { byId } from "./dom.js";
-import { showDecoders } from "./lanes.js";
+import { showDecoders } from "./timeline.js";
 import { call, key, restartWith, takeComplaint } from "./server.js";
 import { showDiagnosis, showTiles } from "./summary.js";
 

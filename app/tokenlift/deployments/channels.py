@@ -11,7 +11,7 @@ _MAX_IDLE_S = 8.0  # an Ingress hangs up before this, unless Serve loses that ca
 
 
 class Channel:
-    def __init__(self, page: MetricsSnapshot) -> None:
+    def __init__(self, snapshot: MetricsSnapshot) -> None:
         # Set to true once a request's last progress has been sent, and to false to cancel it.
         self.runs: dict[str, asyncio.Future[bool]] = {}
         self._outbox: list[Progress] = []
@@ -19,15 +19,15 @@ class Channel:
         self._is_beat_due = False
         self._idle_s = 0.0
         self._is_open = True
-        self._sent_page: MetricsSnapshot | None = None
-        self.beat(page)  # the first tells the Ingress that the link is up
+        self._sent_snapshot: MetricsSnapshot | None = None
+        self.beat(snapshot)  # the first tells the Ingress that the link is up
 
     def post(self, progress: Progress) -> None:
         self._outbox.append(progress)
         self._has_mail.set()
 
-    def beat(self, page: MetricsSnapshot) -> None:
-        self._page = page
+    def beat(self, snapshot: MetricsSnapshot) -> None:
+        self._snapshot = snapshot
         self._idle_s = 0.0 if self.runs else self._idle_s + HEARTBEAT_S
         self._is_beat_due = True
         self._has_mail.set()
@@ -43,9 +43,11 @@ class Channel:
         while self._is_open and self._idle_s < _MAX_IDLE_S:
             await self._has_mail.wait()
             self._has_mail.clear()
-            page = None if self._page is self._sent_page else self._page
-            mail = StepOutput(self._outbox, list(self.runs) if self._is_beat_due else None, page)
-            self._outbox, self._is_beat_due, self._sent_page = [], False, self._page
+            snapshot = None if self._snapshot is self._sent_snapshot else self._snapshot
+            mail = StepOutput(
+                self._outbox, list(self.runs) if self._is_beat_due else None, snapshot
+            )
+            self._outbox, self._is_beat_due, self._sent_snapshot = [], False, self._snapshot
             yield mail
             for progress in mail.progress:
                 self._idle_s = 0.0

@@ -23,7 +23,7 @@ from tokenlift.engine.utilization import Share, Utilization
 from tokenlift.protocol.metrics import RequestTimeline
 from tokenlift.protocol.request import Request
 from tokenlift.protocol.scheduling import HEARTBEAT_S, Report, StepOutput
-from tokenlift.telemetry.counts import Scribe
+from tokenlift.telemetry.store import Snapshotter
 
 if TYPE_CHECKING:
     from tokenlift.engine.engine import Engine
@@ -61,8 +61,8 @@ class Decoder:
         self._channel_of: dict[str, Channel] = {}  # by request
         self._held: set[str] = set()
         self._watchers: set[_Watcher] = set()
-        self._hardware, self._lanes = Hardware(backend.gpu_uuid), engine.lanes
-        self._scribe = Scribe(engine.meter.counts, plan.served_name)
+        self._hardware, self._timelines = Hardware(backend.gpu_uuid), engine.lanes
+        self._snapshotter = Snapshotter(engine.meter.counts, plan.served_name)
         self._report = Report(
             self._id,
             engine.load(),
@@ -106,7 +106,7 @@ class Decoder:
     ) -> AsyncIterator[StepOutput]:
         """One message a step, for all requests of one Ingress. They end when it hangs up."""
         self._answer_to(decoder_id)
-        channel = self._channels[channel_id] = Channel(self._scribe.page(time.monotonic()))
+        channel = self._channels[channel_id] = Channel(self._snapshotter.snapshot(time.monotonic()))
         vigil = detach(death_of(ingress))
         vigil.add_done_callback(lambda _: channel.close())
         try:
@@ -160,8 +160,8 @@ class Decoder:
         finally:
             self._watchers.remove(watcher)
 
-    async def lanes(self) -> tuple[str, list[RequestTimeline]]:
-        return self._id, self._lanes()
+    async def timelines(self) -> tuple[str, list[RequestTimeline]]:
+        return self._id, self._timelines()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {WANTED: self._num_wanted} if self._uncalled_s < _FORGOTTEN_S else {}
@@ -192,9 +192,9 @@ class Decoder:
             )
             self._tell(report, [])
             # The counts go by way of the Ingresses, which still hear from a Decoder that drains.
-            page = self._scribe.page(now)
+            snapshot = self._snapshotter.snapshot(now)
             for channel in self._channels.values():
-                channel.beat(page)
+                channel.beat(snapshot)
 
     def _publish(self, update: "Update") -> None:
         assert self._heart is not None  # the engine is idle until `run` has started it

@@ -51,10 +51,10 @@ class Link:
         decoder: DeploymentHandle[Any],
         decoder_id: str,
         silence_s: float,
-        take_page: Callable[[MetricsSnapshot], None],
+        merge_snapshot: Callable[[MetricsSnapshot], None],
     ) -> None:
         self.is_open = True
-        self._take_page = take_page
+        self._merge_snapshot = merge_snapshot
         self._decoder = decoder
         self._decoder_id = decoder_id
         self._channel_id = secrets.token_hex(8)
@@ -107,8 +107,8 @@ class Link:
                     reader.end(Ending.FINISHED if progress.finish else Ending.DROPPED)
             except Exception as error:  # that request's, not the stream's
                 reader.ending.set_exception(error)
-        if mail.page:
-            self._take_page(mail.page)
+        if mail.snapshot:
+            self._merge_snapshot(mail.snapshot)
         if mail.open_requests is not None:
             self._is_up.set()
             self._reconcile(set(mail.open_requests))

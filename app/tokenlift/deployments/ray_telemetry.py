@@ -9,10 +9,10 @@ from ray.serve._private.constants import SERVE_LOGGER_NAME
 
 from tokenlift.config.settings import Settings
 from tokenlift.deployments.logs import log_to_terminal
-from tokenlift.protocol.scheduling import Census
+from tokenlift.protocol.scheduling import ClusterStatus
 from tokenlift.telemetry import series
-from tokenlift.telemetry.exposition import census_gauges
-from tokenlift.telemetry.receipt import Receipt, tenant_label
+from tokenlift.telemetry.exposition import status_gauges
+from tokenlift.telemetry.request_stats import RequestStats, tenant_label
 
 
 def log_as_replica() -> None:
@@ -40,33 +40,33 @@ class RayCounters:
     def __init__(self, settings: Settings) -> None:
         def counter(one: series.Series, *labels: str) -> metrics.Counter:
             name = f"tokenlift_{one.name.removesuffix('_total')}"
-            return metrics.Counter(name, one.meaning, ("tenant", *labels))  # type: ignore[arg-type]
+            return metrics.Counter(name, one.description, ("tenant", *labels))  # type: ignore[arg-type]
 
         self._requests = counter(series.REQUESTS, "outcome")
         self._prompt_tokens = counter(series.PROMPT_TOKENS)
         self._output_tokens = counter(series.OUTPUT_TOKENS)
         edges = [edge for edge in series.TTFT.edges(settings.slo.seconds) if edge < math.inf]
         name = f"tokenlift_{series.TTFT.name}"
-        self._ttft = metrics.Histogram(name, series.TTFT.meaning, edges, ("tenant",))
+        self._ttft = metrics.Histogram(name, series.TTFT.description, edges, ("tenant",))
 
-    def count(self, receipt: Receipt, now: float) -> None:
-        tags = {"tenant": tenant_label(receipt.tenant.name)}
-        self._requests.inc(1, {**tags, "outcome": receipt.outcome})
-        if receipt.first_token_at is not None:
-            self._ttft.observe(receipt.ttft_s(now), tags)
-        if receipt.tokens.prompt:  # Ray refuses a zero
-            self._prompt_tokens.inc(receipt.tokens.prompt, tags)
-        if receipt.tokens.output:
-            self._output_tokens.inc(receipt.tokens.output, tags)
+    def count(self, stats: RequestStats, now: float) -> None:
+        tags = {"tenant": tenant_label(stats.tenant.name)}
+        self._requests.inc(1, {**tags, "outcome": stats.outcome})
+        if stats.first_token_at is not None:
+            self._ttft.observe(stats.ttft_s(now), tags)
+        if stats.tokens.prompt:  # Ray refuses a zero
+            self._prompt_tokens.inc(stats.tokens.prompt, tags)
+        if stats.tokens.output:
+            self._output_tokens.inc(stats.tokens.output, tags)
 
 
 class RayGauges:
     def __init__(self) -> None:
         self._gauges = {
-            name: metrics.Gauge(f"tokenlift_{name}", meaning)
-            for name, meaning, _ in census_gauges(Census(0, ()))
+            name: metrics.Gauge(f"tokenlift_{name}", description)
+            for name, description, _ in status_gauges(ClusterStatus(0, ()))
         }
 
-    def set(self, census: Census) -> None:
-        for name, _, value in census_gauges(census):
+    def set(self, status: ClusterStatus) -> None:
+        for name, _, value in status_gauges(status):
             self._gauges[name].set(value)

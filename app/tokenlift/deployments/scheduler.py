@@ -15,9 +15,9 @@ from tokenlift.deployments.ray_telemetry import RayGauges, log_as_replica
 from tokenlift.deployments.status import announce, start_failure
 from tokenlift.protocol.errors import Refused, Unavailable
 from tokenlift.protocol.metrics import MetricsSnapshot
-from tokenlift.protocol.scheduling import Build, Census, Grant, Ticket
+from tokenlift.protocol.scheduling import Build, ClusterStatus, Grant, Ticket
 from tokenlift.scheduling.queue import Queue, Rejections
-from tokenlift.telemetry.book import Book
+from tokenlift.telemetry.store import MetricsStore
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Scheduler:
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._deaths: dict[str, asyncio.Task[None]] = {}
         self._tripped: set[str] = set()
-        self._book, self._ray_gauges = Book(plan.served_name), RayGauges()
+        self._store, self._ray_gauges = MetricsStore(plan.served_name), RayGauges()
         self._heard_at: dict[str, float] = {}  # by Ingress
         chores = (
             self._tick,
@@ -77,23 +77,23 @@ class Scheduler:
             return Unavailable("No Decoder is up yet.")
         return None
 
-    async def census(
-        self, ingress: str, pages: Sequence[MetricsSnapshot], versions: Mapping[str, int]
-    ) -> Census:
+    async def status(
+        self, ingress: str, snapshots: Sequence[MetricsSnapshot], versions: Mapping[str, int]
+    ) -> ClusterStatus:
         now = self._heard_at[ingress] = time.monotonic()
-        self._book.merge(pages, now)
-        return self._census(now)._replace(
-            pages=self._book.newer_than(versions), versions=self._book.versions()
+        self._store.merge(snapshots, now)
+        return self._status(now)._replace(
+            snapshots=self._store.newer_than(versions), versions=self._store.versions()
         )
 
     async def positions(self, request_ids: list[str]) -> dict[str, int]:
         return self._queue.positions(set(request_ids))
 
-    def _census(self, now: float) -> Census:
+    def _status(self, now: float) -> ClusterStatus:
         self._heard_at = {
             n: at for n, at in self._heard_at.items() if now - at < _INGRESS_SILENCE_S
         }
-        return self._queue.census(now)._replace(num_ingresses=len(self._heard_at))
+        return self._queue.status(now)._replace(num_ingresses=len(self._heard_at))
 
     def _death_of(self, ingress: str) -> asyncio.Task[None]:
         if ingress not in self._deaths:
@@ -121,13 +121,13 @@ class Scheduler:
         self._tripped = tripped
 
     async def _publish(self) -> None:
-        self._ray_gauges.set(self._census(now := time.monotonic()))
-        self._book.archive(now)
+        self._ray_gauges.set(self._status(now := time.monotonic()))
+        self._store.archive(now)
         await asyncio.sleep(_PUBLISH_S)
 
     async def _call_the_roll(self) -> None:
-        news = self._queue.demand.num_wanted, self._queue.roomy_decoders()
-        for name in await ask_each(self._decoder, "roll_call", *news, timeout_s=_ROLL_CALL_S):
+        args = self._queue.demand.num_wanted, self._queue.roomy_decoders()
+        for name in await ask_each(self._decoder, "roll_call", *args, timeout_s=_ROLL_CALL_S):
             if name not in self._watchers:
                 self._watchers[name] = detach(self._watch(name))
             elif capacity := self._queue.decoders.get(name):

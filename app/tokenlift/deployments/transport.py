@@ -18,7 +18,7 @@ from tokenlift.deployments.positions import Positions
 from tokenlift.protocol.errors import Unavailable
 from tokenlift.protocol.metrics import MetricsSnapshot, RequestTimeline
 from tokenlift.protocol.request import Progress, Request
-from tokenlift.protocol.scheduling import Census, Grant, Ticket
+from tokenlift.protocol.scheduling import ClusterStatus, Grant, Ticket
 from tokenlift.scheduling.prefixes import prefix_hashes
 from tokenlift.telemetry.monitor import Monitor
 
@@ -28,7 +28,7 @@ _DEATHS_BEFORE_ALONE = 2
 _MAX_MISSES = 30  # in a row
 _RETRY_PAUSE_S = 0.25
 _ASK_TIMEOUT_S = 2.0
-_LANES_TIMEOUT_S = 0.5
+_TIMELINES_TIMEOUT_S = 0.5
 
 
 class Transport:
@@ -110,12 +110,16 @@ class Transport:
         if error := await _ask(self._scheduler.check_ready, self._plan.build):
             raise error
 
-    async def census(self, pages: Sequence[MetricsSnapshot], versions: Mapping[str, int]) -> Census:
-        census: Census = await _ask(self._scheduler.census, self._name, pages, versions)
-        return census
+    async def status(
+        self, snapshots: Sequence[MetricsSnapshot], versions: Mapping[str, int]
+    ) -> ClusterStatus:
+        status: ClusterStatus = await _ask(self._scheduler.status, self._name, snapshots, versions)
+        return status
 
-    async def lanes(self) -> dict[str, list[RequestTimeline]]:
-        return dict(await detach(ask_each(self._decoder, "lanes", timeout_s=_LANES_TIMEOUT_S)))
+    async def timelines(self) -> dict[str, list[RequestTimeline]]:
+        return dict(
+            await detach(ask_each(self._decoder, "timelines", timeout_s=_TIMELINES_TIMEOUT_S))
+        )
 
     def _ticket(self, request: Request, is_resumed: bool, suspect: str | None) -> Ticket:
         sampling, tokens = request.sampling, [*request.prompt, *request.output]
@@ -166,7 +170,7 @@ class Transport:
         if link is None or not link.is_open:
             self._links = {name: other for name, other in self._links.items() if other.is_open}
             silence_s = self._plan.settings.failover.silence_timeout_s
-            link = Link(self._decoder, decoder_id, silence_s, self._monitor.take_page)
+            link = Link(self._decoder, decoder_id, silence_s, self._monitor.merge_snapshot)
             self._links[decoder_id] = link
         return link
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 TIMELINE_S = 30.0  # how far back the console looks
 
-Cell = tuple[str, tuple[str, ...], float]  # a series, its labels' values, and a bucket's edge
+SampleKey = tuple[str, tuple[str, ...], float]  # a series, its labels' values, and a bucket's edge
 
 
 class MetricsSnapshot(NamedTuple):
@@ -15,7 +15,7 @@ class MetricsSnapshot(NamedTuple):
     model: str
     begun_at: float
     version: int
-    cells: Mapping[Cell, float]
+    samples: Mapping[SampleKey, float]
     archived: tuple[str, ...] = ()  # the sources whose pages this one replaces
 
 
@@ -26,7 +26,7 @@ class RequestTimeline(NamedTuple):
     num_prompt_tokens: int
     num_output_tokens: int
     sent_s: float
-    place: int | None = None
+    row: int | None = None
     started_s: float | None = None
     first_token_s: float | None = None
     ended_s: float | None = None

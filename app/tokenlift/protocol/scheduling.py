@@ -16,7 +16,7 @@ class StepOutput(NamedTuple):
 
     progress: list[Progress]
     open_requests: list[str] | None = None  # with a heartbeat: all that it holds of that Ingress's
-    page: MetricsSnapshot | None = None  # with a heartbeat, if it has changed
+    snapshot: MetricsSnapshot | None = None  # with a heartbeat, if it has changed
 
 
 class Build(NamedTuple):
@@ -119,7 +119,7 @@ class Report:
     memory: Memory = field(default_factory=Memory)
 
 
-class Waiting(NamedTuple):
+class TenantQueueStatus(NamedTuple):
     """One tenant's part of the queue."""
 
     tenant: str
@@ -128,13 +128,13 @@ class Waiting(NamedTuple):
     waits_s: tuple[float, ...]  # of the first few
 
 
-class Census(NamedTuple):
+class ClusterStatus(NamedTuple):
     """What the Scheduler knows of the whole server."""
 
     num_waiting: int
     reports: tuple[Report, ...]
-    lines: tuple[Waiting, ...] = ()
+    tenant_queues: tuple[TenantQueueStatus, ...] = ()
     tripped: tuple[str, ...] = ()  # Decoders, by their breakers
     num_ingresses: int = 0
-    pages: Sequence[MetricsSnapshot] = ()  # that the one who asks lacks
+    snapshots: Sequence[MetricsSnapshot] = ()  # that the one who asks lacks
     versions: Mapping[str, int] = {}  # of the Scheduler's pages

@@ -7,7 +7,15 @@ from itertools import islice
 
 from tokenlift.config.settings import Settings
 from tokenlift.protocol.errors import Refused, Unavailable
-from tokenlift.protocol.scheduling import Build, Census, Grant, Report, Ticket, Totals, Waiting
+from tokenlift.protocol.scheduling import (
+    Build,
+    ClusterStatus,
+    Grant,
+    Report,
+    TenantQueueStatus,
+    Ticket,
+    Totals,
+)
 from tokenlift.scheduling.admission import num_ahead, predicted_wait_s, retry_after_s
 from tokenlift.scheduling.deadlines import Deadlines
 from tokenlift.scheduling.demand import Demand
@@ -82,13 +90,13 @@ class Queue:
             return set()
         return {n for n, c in self.decoders.items() if c.fullness < 1 and not c.is_exclusive}
 
-    def census(self, now: float) -> Census:
-        def waiting(line: Line) -> Waiting:
+    def status(self, now: float) -> ClusterStatus:
+        def waiting(line: Line) -> TenantQueueStatus:
             size, first = len(line.entries), islice(line.entries.values(), _NUM_SHOWN)
             waits_s = tuple(round(now - entry.arrived_at, 3) for entry in first)
-            return Waiting(line.tenant.name, size, size - line.depth, waits_s)
+            return TenantQueueStatus(line.tenant.name, size, size - line.depth, waits_s)
 
-        return Census(
+        return ClusterStatus(
             len(self),
             tuple(capacity.report for capacity in self.decoders.values()),
             tuple(map(waiting, self._lines.waiting())),

@@ -9,11 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from tokenlift.config.resolve import Plan
-from tokenlift.protocol.scheduling import Census
+from tokenlift.protocol.scheduling import ClusterStatus
 from tokenlift.telemetry import series
-from tokenlift.telemetry.counts import Table
-from tokenlift.telemetry.facts import server_facts
-from tokenlift.telemetry.history import Moment, Reading, tokens_per_s
+from tokenlift.telemetry.counts import CountsView
+from tokenlift.telemetry.history import Gauges, Interval, tokens_per_s
+from tokenlift.telemetry.server_info import server_facts
 
 # What Kubernetes' inference gateway reads.
 _ALIASES = {
@@ -29,35 +29,35 @@ _SPLITS[series.TTFT] += [("prompt_length",), ("tenant", "prompt_length")]
 _SPLITS[series.END_TO_END] += [("output_length",), ("tenant", "output_length")]
 
 
-def counts_text(table: Table, model: str) -> bytes:
+def counts_text(table: CountsView, model: str) -> bytes:
     return generate_latest(_Families([_family(one, table, model) for one in series.ALL]))
 
 
-def percentiles_text(recent: Table, model: str) -> bytes:
+def percentiles_text(recent: CountsView, model: str) -> bytes:
     """Prometheus could only interpolate these inside the wide `le` buckets."""
-    histograms = (one for one in series.ALL if one.ladder)
+    histograms = (one for one in series.ALL if one.buckets)
     return generate_latest(_Families([_percentiles(one, recent, model) for one in histograms]))
 
 
-def gauges_text(census: Census | None, recent: Sequence[Moment], plan: Plan) -> bytes:
-    return generate_latest(_Families(_gauges(census, recent, plan)))
+def gauges_text(status: ClusterStatus | None, recent: Sequence[Interval], plan: Plan) -> bytes:
+    return generate_latest(_Families(_gauges(status, recent, plan)))
 
 
-def census_gauges(census: Census) -> list[tuple[str, str, float]]:
+def status_gauges(status: ClusterStatus) -> list[tuple[str, str, float]]:
     """Each one's name, meaning and value."""
-    reports, reading = census.reports, Reading.of(census)
+    reports, gauges = status.reports, Gauges.of(status)
     return [
         ("decoders", "Decoders that take requests.", len(reports)),
-        ("ingresses", "Ingresses that the Scheduler hears from.", census.num_ingresses),
-        ("requests_waiting", "Choices in the Scheduler's queue.", census.num_waiting),
+        ("ingresses", "Ingresses that the Scheduler hears from.", status.num_ingresses),
+        ("requests_waiting", "Choices in the Scheduler's queue.", status.num_waiting),
         ("requests_running", "Choices in Decoders.", sum(r.load.num_requests for r in reports)),
-        ("batch_places", "Places that the Decoders offer now.", reading.num_rows),
-        ("kv_cache_usage_ratio", "Cache held or awaited.", reading.cache_share),
+        ("batch_places", "Places that the Decoders offer now.", gauges.num_rows),
+        ("kv_cache_usage_ratio", "Cache held or awaited.", gauges.cache_share),
         ("kv_cache_tokens", "The caches' size.", sum(r.load.num_cache_tokens for r in reports)),
-        ("device_utilization_ratio", "The Decoders' mean.", reading.utilization),
+        ("device_utilization_ratio", "The Decoders' mean.", gauges.utilization),
         ("device_memory_used_bytes", "The Decoders' sum.", sum(r.memory.used for r in reports)),
         ("device_memory_size_bytes", "The Decoders' sum.", sum(r.memory.size for r in reports)),
-        ("breakers_tripped", "Decoders whose breaker has tripped.", len(census.tripped)),
+        ("breakers_tripped", "Decoders whose breaker has tripped.", len(status.tripped)),
         ("kernel_fallbacks", "GPU kernels that failed.", sum(len(r.fallbacks) for r in reports)),
     ]
 
@@ -70,14 +70,14 @@ class _Families:
         return self.families
 
 
-def _family(one: series.Series, table: Table, model: str) -> Metric:
+def _family(one: series.Series, table: CountsView, model: str) -> Metric:
     name, labels = f"tokenlift_{one.name}", ["model", *one.labels]
-    if not one.ladder:
-        counter = CounterMetricFamily(name, one.meaning, labels=labels)
+    if not one.buckets:
+        counter = CounterMetricFamily(name, one.description, labels=labels)
         for values, total in table.totals(one, *one.labels).items():
             counter.add_metric([model, *values], total)
         return counter
-    family = HistogramMetricFamily(name, one.meaning, labels=labels)
+    family = HistogramMetricFamily(name, one.description, labels=labels)
     for values, histogram in table.histograms(one, *one.labels).items():
         edges, counts = (
             map(floatToGoString, histogram.edges),
@@ -87,46 +87,48 @@ def _family(one: series.Series, table: Table, model: str) -> Metric:
     return family
 
 
-def _percentiles(one: series.Series, table: Table, model: str) -> Metric:
-    meaning = f"{one.meaning} Percentiles of the last minute."
-    family = GaugeMetricFamily(f"tokenlift_recent_{one.name}", meaning)
+def _percentiles(one: series.Series, table: CountsView, model: str) -> Metric:
+    description = f"{one.description} Percentiles of the last minute."
+    family = GaugeMetricFamily(f"tokenlift_recent_{one.name}", description)
     for by in _SPLITS.get(one, [()]):
         for values, histogram in table.histograms(one, *by).items():
             labels = {"model": model, **dict(zip(by, values, strict=True))}
-            for share in series.SHARES if histogram.count else ():
+            for share in series.QUANTILES if histogram.count else ():
                 own = {**labels, "percentile": f"{100 * share:.0f}"}
                 family.add_sample(family.name, own, histogram.quantile(share))
     return family
 
 
-def _gauges(census: Census | None, recent: Sequence[Moment], plan: Plan) -> Iterator[Metric]:
+def _gauges(
+    status: ClusterStatus | None, recent: Sequence[Interval], plan: Plan
+) -> Iterator[Metric]:
     model, settings = plan.served_name, plan.settings
     scheduling, (ttft_s, tpot_s) = settings.scheduling, settings.slo.seconds
 
-    def gauge(name: str, meaning: str, rows: Iterable[tuple[dict[str, str], float]]) -> Metric:
-        family = GaugeMetricFamily(f"tokenlift_{name}", meaning)
+    def gauge(name: str, description: str, rows: Iterable[tuple[dict[str, str], float]]) -> Metric:
+        family = GaugeMetricFamily(f"tokenlift_{name}", description)
         for labels, value in rows:
             family.add_sample(family.name, {"model": model, **labels}, value)
         return family
 
-    for name, meaning, value in [
-        *(census_gauges(census) if census else ()),
-        ("scheduler_up", "Whether the Scheduler answers.", census is not None),
+    for name, description, value in [
+        *(status_gauges(status) if status else ()),
+        ("scheduler_up", "Whether the Scheduler answers.", status is not None),
         ("max_batch_size", "The most places in one Decoder.", settings.engine.num_rows),
         ("max_queue_delay_seconds", "As set.", scheduling.max_queue_delay_ms / 1000),
         ("slo_ttft_seconds", "As set.", ttft_s),
         ("slo_tpot_seconds", "As set.", tpot_s),
     ]:
-        yield gauge(name, meaning, [({}, value)])
+        yield gauge(name, description, [({}, value)])
         if name in _ALIASES:
-            alias = GaugeMetricFamily(_ALIASES[name], meaning, labels=["model_name"])
+            alias = GaugeMetricFamily(_ALIASES[name], description, labels=["model_name"])
             alias.add_metric([model], value)
             yield alias
     sizes = sorted(set(scheduling.preferred_batch_sizes))
     yield gauge("preferred_batch_size", "As set.", [({"size": str(n)}, n) for n in sizes])
     rates = [({"phase": phase}, tokens_per_s(recent, phase)) for phase in ("prefill", "decode")]
     yield gauge("throughput_tokens", "Tokens a second, over the last ten.", rates)
-    known = server_facts(plan, census)
+    known = server_facts(plan, status)
     facts = {
         "version": known["runtime_version"],
         "dtype": known["precision"],

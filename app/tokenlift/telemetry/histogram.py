@@ -21,9 +21,9 @@ def edge_of(value: float, edges: Sequence[float]) -> float:
 
 
 class Histogram:
-    def __init__(self, edges: Sequence[float], is_whole: bool = False) -> None:
+    def __init__(self, edges: Sequence[float], is_integer: bool = False) -> None:
         """`is_whole` says that every value is a whole number."""
-        self.edges, self._is_whole = edges, is_whole
+        self.edges, self._is_integer = edges, is_integer
         self.counts: defaultdict[float, float] = defaultdict(float)  # by upper edge
         self.sum = 0.0
 
@@ -65,6 +65,6 @@ class Histogram:
             lower = max(lower, self.edges[index - 1])
         if upper == math.inf:
             return lower
-        if self._is_whole:
+        if self._is_integer:
             lower, upper = math.floor(lower) + 1, math.floor(upper)
         return 2 * lower * upper / (lower + upper)

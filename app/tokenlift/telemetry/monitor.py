@@ -10,71 +10,73 @@ from tokenlift.config.settings import Settings
 from tokenlift.protocol.errors import Unavailable
 from tokenlift.protocol.metrics import MetricsSnapshot, RequestTimeline
 from tokenlift.protocol.request import Tenant
-from tokenlift.protocol.scheduling import Census
+from tokenlift.protocol.scheduling import ClusterStatus
 from tokenlift.telemetry import series
-from tokenlift.telemetry.book import Book
-from tokenlift.telemetry.counts import Counts, Scribe
+from tokenlift.telemetry.counts import Counts
 from tokenlift.telemetry.history import History
-from tokenlift.telemetry.receipt import Receipt, Register, tenant_label
+from tokenlift.telemetry.request_stats import RequestRecorder, RequestStats, tenant_label
+from tokenlift.telemetry.store import MetricsStore, Snapshotter
 
 log = logging.getLogger(__name__)
 
 _PERIOD_S = 1.0
 
-Sink = Callable[[Receipt, float], None]
+Sink = Callable[[RequestStats, float], None]
 
 
 class Cluster(Protocol):
-    async def census(self, pages: Sequence[MetricsSnapshot], versions: Mapping[str, int]) -> Census:
+    async def status(
+        self, snapshots: Sequence[MetricsSnapshot], versions: Mapping[str, int]
+    ) -> ClusterStatus:
         """Hands the Scheduler these pages, for those newer than `versions`. Raises Unavailable."""
 
-    async def lanes(self) -> Mapping[str, Sequence[RequestTimeline]]:
+    async def timelines(self) -> Mapping[str, Sequence[RequestTimeline]]:
         """By Decoder."""
 
 
 class Monitor:
     def __init__(self, settings: Settings, model: str, sinks: Sequence[Sink] = ()) -> None:
-        self.book = Book(model)
+        self.store = MetricsStore(model)
         self.history = History(settings.slo.seconds, time.monotonic())
         self.has_caught_up = False  # with what was counted before this process began
         self._counts = Counts()
-        self._scribe = Scribe(self._counts, model)
+        self._snapshotter = Snapshotter(self._counts, model)
         tenants = [Tenant(one.name, priority=one.priority) for one in settings.tenants]
-        self._register = Register(self._counts, settings.slo, tenants or [Tenant()])
-        self._sinks = [self._register.close, *sinks]
-        self._schedulers_versions: Mapping[str, int] = {}
+        self._recorder = RequestRecorder(self._counts, settings.slo, tenants or [Tenant()])
+        self._sinks = [self._recorder.close, *sinks]
+        self._scheduler_versions: Mapping[str, int] = {}
 
-    def open(self, tenant: Tenant) -> Receipt:
-        return self._register.open(tenant, time.monotonic())
+    def open(self, tenant: Tenant) -> RequestStats:
+        return self._recorder.open(tenant, time.monotonic())
 
-    def close(self, receipt: Receipt) -> None:
+    def close(self, stats: RequestStats) -> None:
         now = time.monotonic()
         for sink in self._sinks:
-            sink(receipt, now)
+            sink(stats, now)
 
     def note_failover(self, tenant: Tenant) -> None:
         self._counts.add(series.FAILOVERS, (tenant_label(tenant.name),))
 
-    def take_page(self, page: MetricsSnapshot) -> None:
-        self.book.merge([page], time.monotonic())
+    def merge_snapshot(self, snapshot: MetricsSnapshot) -> None:
+        self.store.merge([snapshot], time.monotonic())
 
-    async def refresh(self, cluster: Cluster) -> Census | None:
+    async def refresh(self, cluster: Cluster) -> ClusterStatus | None:
         """None while the Scheduler doesn't answer."""
-        self.take_page(self._scribe.page(time.monotonic()))
-        pages = self.book.newer_than(self._schedulers_versions)
+        self.merge_snapshot(self._snapshotter.snapshot(time.monotonic()))
+        snapshots = self.store.newer_than(self._scheduler_versions)
         try:
-            census = await cluster.census(pages, self.book.versions())
+            status = await cluster.status(snapshots, self.store.versions())
         except Unavailable:
             return None
-        self.book.merge(census.pages, time.monotonic())
-        self._schedulers_versions, self.has_caught_up = census.versions, True
-        return census
+        self.store.merge(status.snapshots, time.monotonic())
+        self._scheduler_versions, self.has_caught_up = status.versions, True
+        return status
 
     async def follow(self, cluster: Cluster) -> None:
         while True:
             try:
-                census = await self.refresh(cluster)
-                self.history.note(census, self.book.take_news(), time.monotonic())
+                status = await self.refresh(cluster)
+                self.history.note(status, self.store.take_delta(), time.monotonic())
             except Exception:
                 log.exception("The metrics go on after an error")
             await asyncio.sleep(_PERIOD_S)

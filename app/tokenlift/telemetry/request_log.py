@@ -13,7 +13,7 @@ import platformdirs
 
 from tokenlift.config.settings import RequestLogSettings, Settings
 from tokenlift.protocol.errors import SetupError
-from tokenlift.telemetry.receipt import Receipt, tenant_label
+from tokenlift.telemetry.request_stats import RequestStats, tenant_label
 
 log = logging.getLogger(__name__)
 
@@ -46,20 +46,20 @@ class RequestLog:
         self._stream: io.FileIO | None = None
         self._unwritten: deque[str] = deque(maxlen=_MAX_UNWRITTEN_LINES)
 
-    def write(self, receipt: Receipt, now: float) -> None:
+    def write(self, stats: RequestStats, now: float) -> None:
         fields = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "id": receipt.id,
+            "id": stats.id,
             "model": self._model,
-            "tenant": tenant_label(receipt.tenant.name),
-            "outcome": receipt.outcome,
-            "error": receipt.error_code,
-            "slo": receipt.verdict(self._slo, now),
-            "degraded": receipt.is_degraded,
-            "prompt_tokens": receipt.tokens.prompt,
-            "cached_tokens": receipt.tokens.cached,
-            "output_tokens": receipt.tokens.output,
-            **receipt.timings(now),
+            "tenant": tenant_label(stats.tenant.name),
+            "outcome": stats.outcome,
+            "error": stats.error_code,
+            "slo": stats.verdict(self._slo, now),
+            "degraded": stats.is_degraded,
+            "prompt_tokens": stats.tokens.prompt,
+            "cached_tokens": stats.tokens.cached,
+            "output_tokens": stats.tokens.output,
+            **stats.timings(now),
         }
         self._unwritten.append(line := json.dumps(fields))
         if error := self.flush():

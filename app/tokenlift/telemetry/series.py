@@ -10,9 +10,9 @@ class Series(NamedTuple):
     """Each label's values come from the settings or from a fixed list, never from a request."""
 
     name: str
-    meaning: str
+    description: str
     labels: tuple[str, ...] = ()
-    ladder: tuple[float, ...] = ()  # a histogram's `le` buckets
+    buckets: tuple[float, ...] = ()  # a histogram's `le` buckets
 
     @property
     def is_time(self) -> bool:
@@ -20,10 +20,10 @@ class Series(NamedTuple):
 
     def edges(self, slos_s: Sequence[float] = ()) -> tuple[float, ...]:
         extra = slos_s if self.is_time else ()
-        return tuple(sorted({*self.ladder, *extra, math.inf}))
+        return tuple(sorted({*self.buckets, *extra, math.inf}))
 
 
-def _ladder(least: float, most: float) -> tuple[float, ...]:
+def _log_buckets(least: float, most: float) -> tuple[float, ...]:
     steps = (round(n * 10.0**power, 6) for power in range(-3, 3) for n in (1, 1.5, 2, 3, 5, 7))
     return tuple(edge for edge in steps if least <= edge <= most)
 
@@ -49,18 +49,18 @@ PROMPT_BANDS = Bands(128, 512, 2048, 8192)
 OUTPUT_BANDS = Bands(64, 512)
 BATCH_BANDS = Bands(1, 2, 4, 8, 16, 32, 64, 128)
 
-SHARES = (0.5, 0.95, 0.99)  # the percentiles that are shown
+QUANTILES = (0.5, 0.95, 0.99)  # the percentiles that are shown
 
 _TENANT = ("tenant",)
 COHORT = ("tenant", "priority", "prompt_length", "output_length")
-_WAITS = _ladder(0.01, 300)
+_WAITS = _log_buckets(0.01, 300)
 
 QUEUE = Series("queue_seconds", "From a request's arrival to its prefill.", COHORT, _WAITS)
 PREFILL = Series("prefill_seconds", "From the start of prefill to the first token.", COHORT, _WAITS)
 TTFT = Series("time_to_first_token_seconds", "Queue and prefill together.", COHORT, _WAITS)
-GAPS = Series("inter_token_latency_seconds", "Between two tokens.", COHORT, _ladder(0.002, 10))
+ITL = Series("inter_token_latency_seconds", "Between two tokens.", COHORT, _log_buckets(0.002, 10))
 END_TO_END = Series("request_duration_seconds", "From arrival to completion.", COHORT, _WAITS)
-LATENCIES = (QUEUE, PREFILL, TTFT, GAPS, END_TO_END)
+LATENCIES = (QUEUE, PREFILL, TTFT, ITL, END_TO_END)
 
 REQUESTS = Series(
     "requests_total", "Requests that have ended.", ("tenant", "priority", "outcome", "slo")

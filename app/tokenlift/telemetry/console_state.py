@@ -5,25 +5,25 @@ from typing import Any
 
 from tokenlift.config.resolve import Plan
 from tokenlift.protocol.metrics import RequestTimeline
-from tokenlift.protocol.scheduling import Census, Report
+from tokenlift.protocol.scheduling import ClusterStatus, Report
 from tokenlift.telemetry import series
-from tokenlift.telemetry.counts import Table
+from tokenlift.telemetry.counts import CountsView
 from tokenlift.telemetry.diagnosis import Diagnosis
 from tokenlift.telemetry.histogram import Histogram
-from tokenlift.telemetry.history import Reading, Window, tokens_per_s
-from tokenlift.telemetry.receipt import tenant_label
+from tokenlift.telemetry.history import Gauges, Window, tokens_per_s
+from tokenlift.telemetry.request_stats import tenant_label
 
 Json = dict[str, Any]
 
 _BANDS = [*series.PROMPT_BANDS.names, *series.OUTPUT_BANDS.names]
 _ORDERS: dict[str, Callable[[str], Any]] = {"tenant": str, "priority": int}
-_SMOOTHED_MOMENTS = 3  # a Decoder's pages don't arrive in step with the moments
+_SMOOTHED_INTERVALS = 3  # a Decoder's pages don't arrive in step with the moments
 
 
-def overview(
+def console_state(
     plan: Plan,
-    census: Census | None,
-    lanes: Mapping[str, Sequence[RequestTimeline]],
+    status: ClusterStatus | None,
+    timelines: Mapping[str, Sequence[RequestTimeline]],
     window: Window,
     by: str,
     tenant: str | None,
@@ -34,14 +34,14 @@ def overview(
     def is_shown(name: str) -> bool:
         return tenant in (None, tenant_label(name))
 
-    table, census = window.table, census or Census(0, ())
+    table, status = window.table, status or ClusterStatus(0, ())
     return {
         "model": plan.served_name,
         "tenant": tenant,
         "slo": dict(zip(("ttft", "gap"), plan.settings.slo.seconds, strict=True)),
         "diagnosis": diagnosis.to_json() if diagnosis else None,
-        "now": Reading.of(census)._asdict(),
-        "num_ingresses": census.num_ingresses,
+        "now": Gauges.of(status)._asdict(),
+        "num_ingresses": status.num_ingresses,
         "trends": _trends(window),
         "outcomes": {key[0]: n for key, n in table.totals(series.REQUESTS, "outcome").items()},
         "verdicts": {key[0]: n for key, n in table.totals(series.REQUESTS, "slo").items()},
@@ -50,58 +50,62 @@ def overview(
         "degraded": table.total(series.DEGRADED),
         "cohorts": _cohorts(table, by),
         "queue": [
-            {"tenant": tenant_label(line.tenant), "size": line.size, "waits_s": line.waits_s}
-            for line in census.lines
-            if is_shown(line.tenant)
+            {"tenant": tenant_label(queue.tenant), "size": queue.size, "waits_s": queue.waits_s}
+            for queue in status.tenant_queues
+            if is_shown(queue.tenant)
         ],
-        "lane_fields": RequestTimeline._fields,
+        "timeline_fields": RequestTimeline._fields,
         "decoders": [
             {
                 **_decoder(report),
-                "is_tripped": report.decoder_id in census.tripped,
-                "lanes": [one for one in lanes.get(report.decoder_id, ()) if is_shown(one.tenant)],
+                "is_tripped": report.decoder_id in status.tripped,
+                "timelines": [
+                    one for one in timelines.get(report.decoder_id, ()) if is_shown(one.tenant)
+                ],
             }
-            for report in sorted(census.reports, key=lambda report: report.decoder_id)
+            for report in sorted(status.reports, key=lambda report: report.decoder_id)
         ],
     }
 
 
 def _decoder(report: Report) -> Json:
-    reading = Reading.of(Census(0, (report,)))
+    gauges = Gauges.of(ClusterStatus(0, (report,)))
     return {
         "id": report.decoder_id,
         "hardware": report.hardware,
         "memory_bytes": report.memory.used,
-        **reading._asdict(),
+        **gauges._asdict(),
     }
 
 
 def _trends(window: Window) -> dict[str, list[float]]:
-    moments, readings = window.moments, window.readings
-    runs = [moments[max(0, end - _SMOOTHED_MOMENTS) : end] for end in range(1, len(moments) + 1)]
+    intervals, gauges = window.intervals, window.gauges
+    runs = [
+        intervals[max(0, end - _SMOOTHED_INTERVALS) : end] for end in range(1, len(intervals) + 1)
+    ]
     return {
         "decode": [round(tokens_per_s(run, "decode")) for run in runs],
         "prefill": [round(tokens_per_s(run, "prefill")) for run in runs],
-        "running": [reading.num_running for reading in readings],
-        "waiting": [reading.num_waiting for reading in readings],
-        "cache": [round(reading.cache_share, 3) for reading in readings],
+        "running": [one.num_running for one in gauges],
+        "waiting": [one.num_waiting for one in gauges],
+        "cache": [round(one.cache_share, 3) for one in gauges],
     }
 
 
-def _cohorts(table: Table, by: str) -> list[Json]:
-    queue, prefill, ttft, gaps, total = (table.histograms(one, by) for one in series.LATENCIES)
+def _cohorts(table: CountsView, by: str) -> list[Json]:
+    queue, prefill, ttft, itl, total = (table.histograms(one, by) for one in series.LATENCIES)
     order = _ORDERS.get(by, _BANDS.index)
     return [
         {
             "name": key[0],
             "count": ttft[key].count,
             "ttft": _percentiles(ttft[key]),
-            "gap": _percentiles(gaps[key]),
+            "gap": _percentiles(itl[key]),
             "total": _percentiles(total[key]),
             "means": {
                 "queued": queue[key].mean,
                 "prefill": prefill[key].mean,
-                "decode": gaps[key].sum / ttft[key].count,
+                "decode": itl[key].sum / ttft[key].count,
             },
         }
         for key in sorted(ttft, key=lambda key: order(key[0]))
@@ -109,4 +113,4 @@ def _cohorts(table: Table, by: str) -> list[Json]:
 
 
 def _percentiles(histogram: Histogram) -> list[float] | None:
-    return [histogram.quantile(share) for share in series.SHARES] if histogram.count else None
+    return [histogram.quantile(share) for share in series.QUANTILES] if histogram.count else None

@@ -1,4 +1,4 @@
-// A timeline for each Decoder, with a row for each place, and one for the requests that wait.
+// A timeline for each Decoder, with a line for each batch row, and one more timeline for the queue.
 
 import { byId, count, duration, html, percent, pill, svg } from "./dom.js";
 
@@ -6,13 +6,13 @@ const SPAN_S = 30;
 const MAX_QUEUE_ROWS = 16;
 
 export function showDecoders(state) {
-  const named = (values) => Object.fromEntries(state.lane_fields.map((name, i) => [name, values[i]]));
-  const decoders = state.decoders.map((one) => ({ ...one, lanes: one.lanes.map(named) }));
+  const named = (values) => Object.fromEntries(state.timeline_fields.map((name, i) => [name, values[i]]));
+  const decoders = state.decoders.map((one) => ({ ...one, requests: one.timelines.map(named) }));
   const waiting = [
-    ...decoders.flatMap(({ lanes }) => lanes.filter(({ place }) => place === null)),
+    ...decoders.flatMap(({ requests }) => requests.filter(({ row }) => row === null)),
     ...state.queue.flatMap(({ tenant, waits_s }) => waits_s.map((sent_s) => ({ tenant, sent_s }))),
   ];
-  const numUnlisted = state.queue.reduce((sum, line) => sum + line.size - line.waits_s.length, 0);
+  const numUnlisted = state.queue.reduce((sum, one) => sum + one.size - one.waits_s.length, 0);
   byId("decoders").replaceChildren(
     ...decoders.map(decoder),
     queue(waiting, waiting.length + numUnlisted),
@@ -20,9 +20,9 @@ export function showDecoders(state) {
   );
 }
 
-function decoder({ id, lanes, ...now }) {
-  const placed = lanes.filter(({ place }) => place !== null);
-  const numRows = Math.max(Math.min(now.num_rows, 4), ...placed.map(({ place }) => place + 1));
+function decoder({ id, requests, ...now }) {
+  const inBatch = requests.filter(({ row }) => row !== null);
+  const numRows = Math.max(Math.min(now.num_rows, 4), ...inBatch.map(({ row }) => row + 1));
   const facts = [
     now.hardware,
     `${now.num_running} of ${now.num_rows} places`,
@@ -36,7 +36,7 @@ function decoder({ id, lanes, ...now }) {
       facts.map((fact) => html("span", {}, fact)),
       now.is_tripped ? pill("warn", "Breaker tripped") : pill("good", "Breaker at rest"),
     ),
-    timeline(`The places of Decoder ${id}`, numRows, 18, placed),
+    timeline(`The places of Decoder ${id}`, numRows, 18, inBatch),
   );
 }
 
@@ -46,28 +46,28 @@ function queue(waiting, size) {
   return html("div", { class: "queue" },
     html("div", { class: "facts" }, html("h3", {}, "Queue"), html("span", {}, fact)),
     timeline("The requests that wait", 4 * Math.ceil(longest.length / 4) || 4, 7,
-      longest.map((one, place) => ({ ...one, place }))),
+      longest.map((one, row) => ({ ...one, row }))),
   );
 }
 
-function timeline(label, numRows, tallest, lanes) {
+function timeline(label, numRows, tallest, requests) {
   const pitch = Math.max(4, Math.min(tallest, Math.floor(300 / numRows)));
-  const attributes = { class: "lanes", height: numRows * pitch + 6, role: "img", "aria-label": label };
+  const attributes = { class: "timeline", height: numRows * pitch + 6, role: "img", "aria-label": label };
   return svg("svg", attributes,
     [10, 20].map((ago) => svg("line", { x1: x(ago), x2: x(ago), y1: 0, y2: "100%" })),
-    lanes.map((one) => lane(one, 4 + one.place * pitch, pitch)),
+    requests.map((one) => request(one, 4 + one.row * pitch, pitch)),
   );
 }
 
 const x = (ago) => `${(100 * (1 - Math.min(ago, SPAN_S) / SPAN_S)).toFixed(2)}%`;
 
-function lane(one, top, pitch) {
+function request(one, top, pitch) {
   const end = one.ended_s ?? 0;
   const start = one.started_s ?? end;
   const first = one.first_token_s ?? end;
-  const hasPlace = one.started_s != null;
-  // While it waited, its place was another's: so that time is a thin line under the row.
-  const under = hasPlace ? Math.floor(pitch / 7) : 0;
+  const hasRow = one.started_s != null;
+  // Another request held the row while this one waited, so the wait is a thin line under the row.
+  const under = hasRow ? Math.floor(pitch / 7) : 0;
   const height = pitch - under - (under ? 3 : pitch > 5 ? 2 : 1);
   const bar = (phase, from, to, y, thickness) => {
     const width = `${((100 * (Math.min(from, SPAN_S) - to)) / SPAN_S).toFixed(2)}%`;
@@ -77,12 +77,12 @@ function lane(one, top, pitch) {
   const story = [
     one.tenant,
     `queued ${duration(Math.max(0, one.sent_s - start))}`,
-    hasPlace && `${count(one.num_prompt_tokens)} tokens in, ${duration(start - first)}`,
-    hasPlace && `${count(one.num_output_tokens)} tokens out, ${duration(first - end)}`,
+    hasRow && `${count(one.num_prompt_tokens)} tokens in, ${duration(start - first)}`,
+    hasRow && `${count(one.num_output_tokens)} tokens out, ${duration(first - end)}`,
   ];
-  return svg("g", { class: one.ended_s == null ? "lane" : "lane over" },
+  return svg("g", { class: one.ended_s == null ? "request" : "request over" },
     svg("title", {}, story.filter(Boolean).join(" · ")),
-    hasPlace ? bar("queued", one.sent_s, start, top + height + 1, under) : bar("queued", one.sent_s, 0, top, height),
+    hasRow ? bar("queued", one.sent_s, start, top + height + 1, under) : bar("queued", one.sent_s, 0, top, height),
     bar("prefill", start, first, top, height),
     bar("decode", first, end, top, height),
   );

@@ -4,15 +4,15 @@ from importlib import metadata
 from typing import Any
 
 from tokenlift.config.resolve import Plan
-from tokenlift.protocol.scheduling import Census
+from tokenlift.protocol.scheduling import ClusterStatus
 from tokenlift.telemetry.history import mean
 
 _VERSION = metadata.version("tokenlift")
 
 
-def server_facts(plan: Plan, census: Census | None) -> dict[str, Any]:
+def server_facts(plan: Plan, status: ClusterStatus | None) -> dict[str, Any]:
     """None for what no Decoder has told."""
-    reports = census.reports if census else ()
+    reports = status.reports if status else ()
     limits_w = [report.power_limit_w for report in reports if report.power_limit_w]
     return {
         "runtime_version": _VERSION,
@@ -27,13 +27,13 @@ def server_facts(plan: Plan, census: Census | None) -> dict[str, Any]:
     }
 
 
-def settled_settings(plan: Plan, census: Census | None) -> dict[str, Any]:
+def resolved_settings(plan: Plan, status: ClusterStatus | None) -> dict[str, Any]:
     """With each `auto` as it came out. Records get passed around: so no phrases or keys' names."""
     secret = {"safety": True, "tenants": {"__all__": {"api_key_env", "api_key_file"}}}
     settings = plan.settings.model_dump(mode="json", exclude=secret)  # type: ignore[arg-type]
     settings["model"]["max_context"] = plan.max_context
     settings["autoscaling"]["max_replicas"] = plan.max_replicas
     settings["engine"] |= {"threads": plan.threads, "max_step_tokens": plan.max_step_tokens}
-    if census and census.reports:
-        settings["engine"]["kv_cache_tokens"] = census.reports[0].load.num_cache_tokens
+    if status and status.reports:
+        settings["engine"]["kv_cache_tokens"] = status.reports[0].load.num_cache_tokens
     return settings | {"safety": {"num_banned_phrases": len(plan.ban.phrases) if plan.ban else 0}}

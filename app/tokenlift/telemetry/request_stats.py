@@ -26,7 +26,7 @@ def tenant_label(name: str) -> str:
 
 
 @dataclass
-class Tokens:
+class TokenCounts:
     prompt: int = 0  # of the prompts that were read to their end
     cached: int = 0
     output: int = 0
@@ -35,15 +35,15 @@ class Tokens:
 
 
 @dataclass
-class Receipt:
+class RequestStats:
     tenant: Tenant
     arrived_at: float
-    gaps: Histogram
+    itl: Histogram
     id: str | None = None
     outcome: Outcome = "cancelled"  # until it ends in another way
     error_code: str | None = None
     is_degraded: bool = False
-    tokens: Tokens = field(default_factory=Tokens)
+    tokens: TokenCounts = field(default_factory=TokenCounts)
     longest_prompt: int = 0
     prefill_s: float = 0.0
     first_token_at: float | None = None
@@ -56,9 +56,9 @@ class Receipt:
             self.first_token_at, self.prefill_s = now, min(prefill_s, now - self.arrived_at)
         previous_at, length = self._choices.get(choice, (now, 0))
         if length and count:
-            self.gaps.observe(now - previous_at)
+            self.itl.observe(now - previous_at)
         if count > 1:
-            self.gaps.observe(0.0, count - 1)
+            self.itl.observe(0.0, count - 1)
         self._choices[choice], self.last_token_at = (now, length + count), now
 
     def ttft_s(self, now: float) -> float:
@@ -74,7 +74,7 @@ class Receipt:
     def verdict(self, slo: SloSettings, now: float) -> Verdict:
         """A client that left counts as a miss if the server had been late by then."""
         ttft_s, tpot_s = slo.seconds
-        is_late = self.ttft_s(now) > ttft_s or self.gaps.mean > tpot_s
+        is_late = self.ttft_s(now) > ttft_s or self.itl.mean > tpot_s
         possible = _VERDICTS[self.outcome]
         return next((one for one in possible if (one == "missed") == is_late), possible[0])
 
@@ -82,47 +82,47 @@ class Receipt:
     def cohort(self) -> tuple[str, ...]:
         longest_output = max((length for _, length in self._choices.values()), default=0)
         return (
-            *_terms(self.tenant),
+            *_tenant_labels(self.tenant),
             series.PROMPT_BANDS.of(self.longest_prompt),
             series.OUTPUT_BANDS.of(longest_output),
         )
 
 
-class Register:
+class RequestRecorder:
     """Opens receipts, and enters the closed ones in the counts."""
 
     def __init__(self, counts: Counts, slo: SloSettings, tenants: Iterable[Tenant]) -> None:
         self._counts, self._slo = counts, slo
         self._edges = {one.name: one.edges(slo.seconds) for one in series.LATENCIES}
         for tenant in tenants:  # Prometheus sees no increase in a counter's first value
-            self._count_tokens(tenant, Tokens(), is_degraded=False)
+            self._count_tokens(tenant, TokenCounts(), is_degraded=False)
             counts.add(series.FAILOVERS, (tenant_label(tenant.name),), 0)
             for outcome, verdicts in _VERDICTS.items():
                 for verdict in verdicts:
-                    counts.add(series.REQUESTS, (*_terms(tenant), outcome, verdict), 0)
+                    counts.add(series.REQUESTS, (*_tenant_labels(tenant), outcome, verdict), 0)
 
-    def open(self, tenant: Tenant, now: float) -> Receipt:
-        return Receipt(tenant, now, Histogram(self._edges[series.GAPS.name]))
+    def open(self, tenant: Tenant, now: float) -> RequestStats:
+        return RequestStats(tenant, now, Histogram(self._edges[series.ITL.name]))
 
-    def close(self, receipt: Receipt, now: float) -> None:
-        ending = receipt.outcome, receipt.verdict(self._slo, now)
-        self._counts.add(series.REQUESTS, (*_terms(receipt.tenant), *ending))
-        self._count_tokens(receipt.tenant, receipt.tokens, receipt.is_degraded)
-        if receipt.first_token_at is None:
+    def close(self, stats: RequestStats, now: float) -> None:
+        ending = stats.outcome, stats.verdict(self._slo, now)
+        self._counts.add(series.REQUESTS, (*_tenant_labels(stats.tenant), *ending))
+        self._count_tokens(stats.tenant, stats.tokens, stats.is_degraded)
+        if stats.first_token_at is None:
             return
-        cohort, ttft_s = receipt.cohort, receipt.ttft_s(now)
+        cohort, ttft_s = stats.cohort, stats.ttft_s(now)
         times = [
-            (series.QUEUE, ttft_s - receipt.prefill_s),
-            (series.PREFILL, receipt.prefill_s),
+            (series.QUEUE, ttft_s - stats.prefill_s),
+            (series.PREFILL, stats.prefill_s),
             (series.TTFT, ttft_s),
         ]
-        if receipt.outcome == "completed":
-            times.append((series.END_TO_END, receipt.last_token_at - receipt.arrived_at))
+        if stats.outcome == "completed":
+            times.append((series.END_TO_END, stats.last_token_at - stats.arrived_at))
         for one, seconds in times:
             self._counts.observe(one, cohort, self._edges[one.name], seconds)
-        self._counts.add_histogram(series.GAPS, cohort, receipt.gaps)
+        self._counts.add_histogram(series.ITL, cohort, stats.itl)
 
-    def _count_tokens(self, tenant: Tenant, tokens: Tokens, is_degraded: bool) -> None:
+    def _count_tokens(self, tenant: Tenant, tokens: TokenCounts, is_degraded: bool) -> None:
         name, add = tenant_label(tenant.name), self._counts.add
         add(series.DEGRADED, (name,), is_degraded)
         add(series.PROMPT_TOKENS, (name,), tokens.prompt)
@@ -132,5 +132,5 @@ class Register:
         add(series.DRAFT_TOKENS, (name, "rejected"), tokens.rejected)
 
 
-def _terms(tenant: Tenant) -> tuple[str, str]:
+def _tenant_labels(tenant: Tenant) -> tuple[str, str]:
     return tenant_label(tenant.name), str(tenant.priority)
