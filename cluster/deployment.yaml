@@ -1,4 +1,4 @@
-# One pod with one GPU, and no operator. See docs/cluster.md.
+# One pod with one GPU, and no operator. See docs/deploying.md.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: tokenlift}

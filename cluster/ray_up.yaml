@@ -1,4 +1,4 @@
-# A Ray cluster on AWS, whose GPU workers come and go with the queue. See docs/cluster.md.
+# A Ray cluster on AWS, whose GPU workers come and go with the queue. See docs/deploying.md.
 cluster_name: tokenlift
 max_workers: 4
 idle_timeout_minutes: 1

@@ -1,4 +1,4 @@
-# A Ray cluster on Kubernetes, whose GPU workers come and go with the queue. See docs/cluster.md.
+# A Ray cluster on Kubernetes, whose GPU workers come and go with the queue. See docs/deploying.md.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: tokenlift-state}   # the request log

@@ -22,7 +22,7 @@ def check_address(http: HTTPOptions | HTTPOptionsSchema, settings: Settings) -> 
     if tls_keys := [f"http_options.{key}" for key, value in http if key[:4] == "ssl_" and value]:
         raise SetupError(
             f"Remove {', '.join(tls_keys)}: Ray's HAProxy has no TLS, so the port would speak "
-            "plain HTTP. End TLS at a proxy in front of the server, as docs/settings.md shows."
+            "plain HTTP. End TLS at a proxy in front of the server, as docs/deploying.md shows."
         )
     if not (is_loopback(http.host) or settings.tenants or settings.ingress.gateway_checks_keys):
         where = http.host
