@@ -9,7 +9,7 @@ CONFIG := $(if $(filter Linux,$(shell uname -s)),serve_config.yaml,build/serve_c
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test setup lint test-cuda test-gpu test-cluster test-dashboards test-clients test-sanitized test-emulated
+.PHONY: serve test setup lint benchmarks test-cuda test-gpu test-cluster test-dashboards test-clients test-sanitized test-emulated
 
 serve: $(INSTALLED) $(CONFIG)
 	$(BIN)/tokenlift serve --config $(CONFIG)
@@ -44,6 +44,14 @@ build/clients/.installed: tests/clients/requirements.txt
 	$(@D)/bin/pip install torch==2.13.0
 	$(@D)/bin/pip install -r $<
 	touch $@
+
+# The figures of docs/performance.md, one measurement at a time. It takes over an hour, on an
+# otherwise idle machine. Needs Linux, perf and chromium. A failure doesn't stop the rest.
+BENCHMARKS ?= speed accuracy speculation steering overload faults overhead simulated_gpu
+benchmarks: $(INSTALLED)
+	@failed=; for name in $(BENCHMARKS); do \
+		$(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; \
+	done; test -z "$$failed" || { echo "Measurements failed in:$$failed" >&2; exit 1; }
 
 setup: $(INSTALLED)
 

@@ -1,78 +1,145 @@
-"""Measures a saturated server: python benchmarks/overload.py URL PID_OF_SERVE_RUN
+"""How does the server hold up under too many requests, or under heavy clients?"""
 
-Each run takes the peak, then offers five times that.
-"""
-
-import argparse
 import asyncio
+import json
 import random
 import time
 from collections import Counter
 
-from processes import processes, pss_bytes
-from streams import Server, Stream, connect, leave
+import aiohttp
 
-_PROMPT, _OUTPUT, _TEMPERATURE = 50, 100, 0.8
-_NUM_USERS = 72  # a few more than a Decoder's places
-_WARM_UP_S = 20
+from harness import SMOL_135M
+from harness.command_line import run_measurements
+from harness.engines import Sampling, compare, make_engine
+from harness.servers import Connection, Stream, connect, disconnect, serve
+
+_PROMPT_TOKENS, _MEAN_OUTPUT_TOKENS = 50, 100
+_MAX_BATCH_SIZE = 64  # the default on a CPU
+_NUM_USERS = 72  # a few more than a batch holds, so that it stays full
 
 
-class Load:
-    def __init__(self, server: Server) -> None:
-        self._server, self.streams = server, list[Stream]()
+class _Traffic:
+    def __init__(self, connection: Connection, warm_up_s: float, seconds: float) -> None:
+        self._connection, self._warm_up_s, self._seconds = connection, warm_up_s, seconds
+        self.streams: list[Stream] = []
 
-    async def user(self) -> None:
+    async def tokens_per_s(self, requests_per_s: float | None = None) -> float:
+        """With Poisson arrivals at that rate, or else with a fixed number of users."""
+        if requests_per_s is None:
+            senders = [asyncio.create_task(self._user()) for _ in range(_NUM_USERS)]
+        else:
+            senders = [asyncio.create_task(self._arrivals(requests_per_s))]
+        await asyncio.sleep(self._warm_up_s)
+        before = self._num_tokens()
+        await asyncio.sleep(self._seconds)
+        rate = (self._num_tokens() - before) / self._seconds
+        for sender in senders:
+            sender.cancel()
+        await disconnect(self.streams)
+        return rate
+
+    async def _user(self) -> None:
         while True:
             await self._start().task
 
-    async def arrivals(self, per_second: float) -> None:
+    async def _arrivals(self, requests_per_s: float) -> None:
         due = time.perf_counter()
         while True:
-            due += random.expovariate(per_second)
+            due += random.expovariate(requests_per_s)
             await asyncio.sleep(due - time.perf_counter())
             self._start()
 
-    async def tokens_per_second(self, seconds: float, per_second: float | None = None) -> float:
-        """At that rate of arrivals, or else with a fixed number of users."""
-        work = (
-            [self.arrivals(per_second)] if per_second else [self.user() for _ in range(_NUM_USERS)]
-        )
-        senders = [asyncio.create_task(one) for one in work]
-        await asyncio.sleep(_WARM_UP_S)
-        before = self._num_tokens()
-        await asyncio.sleep(seconds)
-        rate = (self._num_tokens() - before) / seconds
-        for sender in senders:
-            sender.cancel()
-        await leave(self.streams)
-        return rate
-
     def _start(self) -> Stream:
-        length = random.randint(_OUTPUT // 2, _OUTPUT * 3 // 2)
-        self.streams.append(stream := self._server.start(_PROMPT, length))
+        length = random.randint(_MEAN_OUTPUT_TOKENS // 2, _MEAN_OUTPUT_TOKENS * 3 // 2)
+        self.streams.append(stream := self._connection.start(_PROMPT_TOKENS, length))
         return stream
 
     def _num_tokens(self) -> int:
         return sum(len(stream.token_times) for stream in self.streams)
 
 
-async def main(url: str, pid: int, runs: int, seconds: float) -> None:
-    async with connect(url, _TEMPERATURE) as server:
-        for _ in range(runs):
-            peak, load = await Load(server).tokens_per_second(seconds), Load(server)
-            rate = await load.tokens_per_second(seconds, 5 * peak / _OUTPUT)
-            size = sum(map(pss_bytes, processes(pid))) / 2**30
-            outcomes = dict(Counter(stream.outcome for stream in load.streams))
-            print(
-                f"peak {peak:.0f} tok/s, at 5x {rate / peak:.3f} of it, {size:.3f} GiB, {outcomes}",
-                flush=True,
-            )
+async def saturation(runs: int = 8, warm_up_s: float = 20.0, seconds: float = 30.0) -> None:
+    """Each run finds the peak throughput, and then offers five times that load."""
+    with serve(
+        scheduling={"max_queue_wait_s": 10},
+        engine={"kv_cache_tokens": 16_384},
+        speculation={"method": "none"},
+    ) as server:
+        async with connect(server, temperature=0.8) as connection:
+            for _ in range(runs):
+                peak = await _Traffic(connection, warm_up_s, seconds).tokens_per_s()
+                excess = _Traffic(connection, warm_up_s, seconds)
+                rate = await excess.tokens_per_s(5 * peak / _MEAN_OUTPUT_TOKENS)
+                outcomes = dict(Counter(stream.outcome for stream in excess.streams))
+                print(
+                    f"peak {peak:.0f} tok/s, at 5x {rate / peak:.3f} of it, "
+                    f"{server.memory_gib():.3f} GiB, {outcomes}"
+                )
+
+
+def breaker(model: str = SMOL_135M, output_tokens: int = 50, runs: int = 3) -> None:
+    """What the breaker buys: greedy decoding's speed over sampling's, in a full batch."""
+    sampled = make_engine(model), Sampling(output_tokens, temperature=0.8, top_p=0.95)
+    greedy = make_engine(model), Sampling(output_tokens)
+    print("greedy over sampled,", compare(sampled, greedy, _MAX_BATCH_SIZE, runs))
+
+
+async def isolation() -> None:
+    """What huge prompts, and a crowd of clients who leave, cost the others."""
+    with serve() as server:
+        async with connect(server) as connection:
+            slowest_s = await _slowest_health_check_s(connection.session, server.url)
+            print(f"slowest /health beside 4 MB prompts: {1000 * slowest_s:.0f} ms")
+            await connection.start(50, 40).finish()  # warms the engine up
+            idle_s = await _fill_batch_s(connection)
+            await asyncio.sleep(1)
+            await _fifty_come_and_leave(connection)
+            after_s = await _fill_batch_s(connection)
+            print(f"filling the batch: {idle_s:.2f} s when idle, {after_s:.2f} s after fifty leave")
+
+
+async def _slowest_health_check_s(session: aiohttp.ClientSession, url: str) -> float:
+    """Polls /health while 4 MB prompts are refused, one after another."""
+    text = "many small words " * 240_000
+    chat = {"messages": [{"role": "user", "content": text}]}
+    bodies = [
+        ("completions", json.dumps({"prompt": text}).encode()),
+        ("chat/completions", json.dumps(chat).encode()),
+    ]
+
+    async def send_huge_prompts() -> None:
+        for route, body in bodies * 5:
+            async with session.post(f"{url}/v1/{route}", data=aiohttp.BytesPayload(body)) as answer:
+                if (await answer.json())["error"]["code"] != "context_length_exceeded":
+                    raise RuntimeError("The prompt was not refused for its length.")
+
+    sending, slowest_s = asyncio.create_task(send_huge_prompts()), 0.0
+    while not sending.done():
+        started = time.perf_counter()
+        async with session.get(f"{url}/health") as answer:
+            answer.raise_for_status()
+        slowest_s = max(slowest_s, time.perf_counter() - started)
+    await sending
+    return slowest_s
+
+
+async def _fill_batch_s(connection: Connection) -> float:
+    """The time until a full batch of new streams have each had a token."""
+    streams = [connection.start(1, 4000) for _ in range(_MAX_BATCH_SIZE)]
+    for stream in streams:
+        await stream.reach(1)
+    await disconnect(streams)
+    return max(stream.token_times[0] for stream in streams) - streams[0].planned_at
+
+
+async def _fifty_come_and_leave(connection: Connection) -> None:
+    """When they leave, twenty are decoding, one is in prefill, and the rest are queued."""
+    streams = [connection.start(8, 4000) for _ in range(20)]
+    await asyncio.sleep(1.5)
+    streams += [connection.start(3000, 4000) for _ in range(30)]
+    await asyncio.sleep(1.5)
+    await disconnect(streams)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("url")
-    parser.add_argument("pid", type=int)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=30)
-    asyncio.run(main(**vars(parser.parse_args())))
+    run_measurements(__doc__, saturation, breaker, isolation)

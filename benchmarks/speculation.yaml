@@ -1,6 +1,5 @@
-# One user's chat messages, answered to their natural end:
-#   tokenlift bench benchmarks/speculation.yaml --trace PROMPTS --url BASELINE --url URL
-# PROMPTS has a line {"kind": ..., "prompt": ...} for each message.
+# The workload of `speculation.py gain`: one user's chat messages, answered to their natural end.
+trace: speculation_prompts.jsonl
 api: chat
 output_tokens: 128
 ignore_eos: false

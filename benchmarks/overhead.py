@@ -1,0 +1,246 @@
+"""What does the server cost outside the model's kernels, in time and in memory? Needs Linux."""
+
+import asyncio
+import collections
+import contextlib
+import os
+import re
+import signal
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from harness import SMOL_1_7B, SMOL_135M
+from harness.command_line import run_measurements
+from harness.engines import (
+    Request,
+    Sampling,
+    make_stub_engine,
+    model_loader,
+    random_tokens,
+    scheduler_cycle,
+)
+from harness.servers import (
+    PLAIN_DECODING,
+    Connection,
+    Server,
+    Stream,
+    connect,
+    disconnect,
+    kill,
+    process_tree,
+    serve,
+)
+from tokenlift.bench.driver import Driver
+from tokenlift.bench.prompts import Prompts, Ruler
+from tokenlift.bench.schedule import Schedule
+from tokenlift.bench.workload import load_workload
+
+_NUM_TIMED_CALLS = 200
+_TURN_S = 5  # two of the console's polls, and one scrape
+_SAMPLES_PER_S = 997
+_ROLES = {"Decoder": "Decoder", "Ingress": "HTTP", "haproxy": "HTTP", "Scheduler": "Scheduler"}
+# A sample of the Decoder goes to the first part whose pattern matches its function or library.
+_DECODER_PARTS = {
+    "matmul": r"multiply_|linear<|narrow",
+    "attention": r"attend|KeyBlock|rope_and_store",
+    "sampler": r"::sample|Logits",
+    "threads that wait": r"Member::share\(|Member::share |ThreadPool|vdso",
+    "other kernels": r"tokenlift_kernels",
+    "Decoder: Python and Ray": "",
+}
+
+
+async def start_up(model: str = SMOL_135M) -> None:
+    """The time from `serve run` to the first token, and the idle server's memory."""
+    started = time.perf_counter()
+    with serve(model={"id": model}) as server:
+        async with connect(server) as connection:
+            await connection.start(1, 1).finish()
+        print(f"first token after {time.perf_counter() - started:.0f} s")
+        print(f"idle memory (PSS), Ray included: {server.memory_gib():.2f} GiB")
+
+
+def loading(model: str = SMOL_1_7B) -> None:
+    """How far the process grows while a model loads, as a multiple of its weights."""
+
+    def status_bytes(field: str) -> int:
+        (kib,) = re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+        return 1024 * int(kib)
+
+    load, weight_bytes = model_loader(model)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak, VmHWM
+    before = status_bytes("VmRSS")
+    load()
+    print(f"peak: {(status_bytes('VmHWM') - before) / weight_bytes:.3f} times the weights")
+
+
+def growth(model: str = SMOL_135M) -> None:
+    """Whether host time grows with a reply's length, or with the queue's."""
+    engine, num_users, num_tokens = make_stub_engine(model), 8, 0
+    idle_load = engine.load()
+    for user in range(num_users):
+        engine.add(Request(str(user), random_tokens(50), Sampling(8000)))
+    for length in (400, 4000):
+        while num_tokens < num_users * (length - _NUM_TIMED_CALLS // 2):
+            num_tokens += sum(len(progress.tokens) for progress in engine.step())
+        num_tokens += num_users * _NUM_TIMED_CALLS
+        print(f"a token, after {length:,}: {_median_us(engine.step) / num_users:.1f} us")
+    for num_queued in (1000, 10_000):
+        request_us = _median_us(scheduler_cycle(idle_load, num_queued))
+        print(f"a request, with {num_queued:,} queued: {request_us:.0f} us")
+
+
+def _median_us(work: Callable[[], object]) -> float:
+    def once_s() -> float:
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+
+    return 1e6 * statistics.median(once_s() for _ in range(_NUM_TIMED_CALLS))
+
+
+async def ingress(short_requests: int = 5000, long_requests: int = 512) -> None:
+    """Each process's CPU time for a request and for a token, with an engine that does nothing."""
+    parts = ["tokenlift:Ingress", "tokenlift:Scheduler", "tokenlift:Decoder", "haproxy -"]
+    with serve(import_path="harness.engines:build_stub_server") as server:
+        short = await _cpu_s_per_request(server, parts, short_requests, 1)
+        long = await _cpu_s_per_request(server, parts, long_requests, 201)
+    for part, short_s, long_s in zip(parts, short, long, strict=True):
+        print(
+            f"{part:20}{1e3 * short_s:6.2f} ms a request ({1 / short_s:5.0f} a second on a core of "
+            f"its own), {1e6 * (long_s - short_s) / 200:4.0f} us a token"
+        )
+
+
+async def _cpu_s_per_request(
+    server: Server, parts: list[str], num_requests: int, num_tokens: int
+) -> list[float]:
+    def cpu_s() -> list[float]:
+        return [sum(sum(one.cpu_times()[:2]) for one in server.processes(part)) for part in parts]
+
+    async def user(connection: Connection) -> None:
+        for _ in unsent:
+            await connection.start(50, num_tokens).finish()
+
+    unsent, before, started = iter(range(num_requests)), cpu_s(), time.perf_counter()
+    async with connect(server) as connection:
+        await asyncio.gather(*(user(connection) for _ in range(64)))
+    rate = num_requests / (time.perf_counter() - started)
+    print(f"{num_tokens} token(s) a request: {rate:.0f} requests/s on this machine")
+    return [(end - start) / num_requests for start, end in zip(before, cpu_s(), strict=True)]
+
+
+def cpu_shares(workload: str = "solo", quantizations: tuple[str, ...] = ("none", "int8")) -> None:
+    """Each part's share of all cores during a workload. Needs `perf`, and the right to use it."""
+    for quantization in quantizations:
+        with serve(model={"quantization": quantization}, **PLAIN_DECODING) as server:
+            print(f"{workload}, quantization {quantization}: {_profile(server, workload)}")
+
+
+def _profile(server: Server, workload: str) -> str:
+    roles = {one.pid: "Ray's own processes" for one in server.processes()} | {os.getpid(): "client"}
+    for name, role in _ROLES.items():
+        roles |= {one.pid: role for one in server.processes(name)}
+    with tempfile.TemporaryDirectory() as folder:
+        record = f"perf record -q -N -a -e cpu-clock -F {_SAMPLES_PER_S} -k monotonic"
+        with subprocess.Popen(record.split(), cwd=folder) as perf:
+            try:
+                time.sleep(2)
+                started, ended, num_tokens = asyncio.run(_play(server, workload))
+            finally:
+                perf.send_signal(signal.SIGINT)
+        script = f"perf script -F pid,ip,sym,dso --time {started:.6f},{ended:.6f}"
+        samples = subprocess.check_output(script.split(), cwd=folder, text=True).splitlines()
+    counts = collections.Counter[str]()
+    for sample in samples:
+        role = roles.get(int(sample.split()[0]), "idle, and the rest")
+        if role == "Decoder":
+            role = next(part for part, regex in _DECODER_PARTS.items() if re.search(regex, sample))
+        counts[role] += 1
+    total = (ended - started) * _SAMPLES_PER_S * (os.cpu_count() or 1)
+    counts["idle, and the rest"] += round(total) - len(samples)
+    shares = "; ".join(f"{role} {count / total:.1%}" for role, count in counts.most_common())
+    return f"{num_tokens / (ended - started):.0f} tok/s; {shares}"
+
+
+async def _play(server: Server, name: str) -> tuple[float, float, int]:
+    """Warms the cache, then plays the workload. Returns its start, its end and its token count."""
+    schedule = Schedule(workload := load_workload(name, {}))
+    prompts, never_interrupted = Prompts(Ruler(), workload.prefix_tokens), asyncio.Event()
+    async with connect(server, workload.temperature) as connection:
+        for calls in (schedule.primers(), list(schedule)):
+            driver = Driver(connection.client, prompts, never_interrupted)
+            started = time.monotonic()
+            results = await driver.play(name, calls, schedule.num_users, len(calls))
+    return started, time.monotonic(), sum(result.num_output_tokens for result in results)
+
+
+async def monitoring(pairs: int = 24) -> None:
+    """The speed with an open console and a scraper, over the speed without. Needs `chromium`.
+
+    The browser shares this machine, so its work counts too. It is suspended in unwatched turns.
+    """
+    ratios = []
+    with serve() as server, _browser_at(server.url) as browser_pid:
+        await asyncio.sleep(10)  # the browser starts
+        _suspend(browser_pid, True)
+        async with connect(server, temperature=0.8) as connection:
+            for _ in range(max(2, pairs // 2)):
+                streams = [connection.start(20, 2000) for _ in range(16)]
+                await streams[-1].reach(10)
+                # In this order, the streams' growth and the machine's drift fall on both alike.
+                off_1, on_1, on_2, off_2 = [
+                    await _tokens_in_a_turn(connection, streams, browser_pid, is_watched)
+                    for is_watched in (False, True, True, False)
+                ]
+                ratios.append((on_1 * on_2 / (off_1 * off_2)) ** 0.5)
+                await disconnect(streams)
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(f"watched over unwatched: {statistics.geometric_mean(ratios):.3f} +- {error:.3f}")
+
+
+@contextlib.contextmanager
+def _browser_at(url: str) -> Iterator[int]:
+    flags = "--headless --disable-gpu --disable-background-networking --remote-debugging-port=0"
+    flags += " --window-size=1440,900"
+    if os.geteuid() == 0:  # Chromium refuses to start as root with its sandbox on
+        flags += " --no-sandbox"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
+        command = ["chromium", *flags.split(), f"--user-data-dir={profile}", url]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as browser:
+            try:
+                yield browser.pid
+            finally:
+                kill(process_tree(browser.pid))
+
+
+def _suspend(browser_pid: int, is_suspended: bool) -> None:
+    for process in process_tree(browser_pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            (process.suspend if is_suspended else process.resume)()
+
+
+async def _tokens_in_a_turn(
+    connection: Connection, streams: list[Stream], browser_pid: int, is_watched: bool
+) -> int:
+    started = time.perf_counter()
+    if is_watched:
+        _suspend(browser_pid, False)
+        async with connection.session.get(f"{connection.url}/metrics") as answer:
+            answer.raise_for_status()
+            await answer.read()
+    await asyncio.sleep(started + _TURN_S - time.perf_counter())
+    _suspend(browser_pid, True)
+    for stream in streams:
+        stream.check()
+    return sum(at > started for stream in streams for at in stream.token_times)
+
+
+if __name__ == "__main__":
+    run_measurements(__doc__, start_up, loading, growth, ingress, cpu_shares, monitoring)
