@@ -18,15 +18,15 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, TokenizersBackend
 
-from tokenlift.api.grammar_check import check
 from tokenlift.engine.constraints.grammar import Matchers
+from tokenlift.frontend.grammar_check import check
 from tokenlift.text.chat import TemplateRefusal, load_template
+from tokenlift.text.detokenizer import Detokenizer
 from tokenlift.text.reply.format import Call
 from tokenlift.text.reply.grammar import calls_grammar
 from tokenlift.text.reply.parser import Parsed, ReplyParser
 from tokenlift.text.reply.shape import ReplyShape
 from tokenlift.text.reply.tools import make_tool
-from tokenlift.text.stream import TextStream
 from tokenlift.text.template.turns import common_start
 from tokenlift.text.tokenizer import Tokenizer
 
@@ -233,7 +233,7 @@ class Case:
 
 
 def _parse(shape: ReplyShape, pieces: list[bytes]) -> tuple[str, str, list[Call]]:
-    parser, stream, whole = ReplyParser(shape), TextStream(), Parsed()
+    parser, stream, whole = ReplyParser(shape), Detokenizer(), Parsed()
     for index, piece in enumerate(pieces, 1):
         whole.extend(parser.push(stream.push(piece), is_last=index == len(pieces)))
     try:

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from tokenlift.api.grammar_check import check
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import ModelSettings, parse_settings
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.start import backend_for, start_engine
+from tokenlift.frontend.grammar_check import check
 from tokenlift.models.spec import describe_model
 from tokenlift.models.transformer import Transformer
 from tokenlift.models.weights import Weights

@@ -11,12 +11,12 @@ import uvicorn
 
 from tests.client import Client, eventually
 from tokenlift.api.app import create_app
-from tokenlift.api.door import Closing
-from tokenlift.api.served import ServedModel
+from tokenlift.api.closing import Closing
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.loop import EngineLoop
 from tokenlift.engine.start import start_engine
+from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.scheduling import ClusterStatus, Report
 from tokenlift.telemetry.monitor import Monitor
 from tokenlift.telemetry.store import Snapshotter

@@ -9,11 +9,12 @@ from transformers import AutoTokenizer
 from tests import tiny
 from tests.client import joined, text_of, whole
 from tests.rig import LARGE
-from tokenlift.api.choice import Delta
-from tokenlift.api.formats import ChatFormat
-from tokenlift.api.served import ServedModel
+from tokenlift.api.dialects.chat import ChatWriter
+from tokenlift.api.dialects.schemas import ChatBody
 from tokenlift.engine.cost import StepCost
 from tokenlift.engine.runner import Runner
+from tokenlift.frontend.events import Delta
+from tokenlift.frontend.served import ServedModel
 
 SEEDED = {"seed": 1, "temperature": 1.5, "ignore_eos": True}
 
@@ -262,7 +263,8 @@ def test_a_sentencepiece_model_gets_one_bos_and_its_spaces_right(make_server, tm
 
 @pytest.mark.parametrize("has_logprobs", [False, True])
 def test_choices_open_in_order_and_once_whichever_starts_first(server, has_logprobs):
-    chat = ChatFormat(ServedModel(server.plan), has_logprobs, is_streamed=True)
+    body = ChatBody(messages=[{"role": "user"}], logprobs=has_logprobs, stream=True)
+    chat = ChatWriter(body, ServedModel(server.plan))
     deltas = [Delta(2, text="c"), Delta(0, text="a"), Delta(3, text="d")]
     sent = [json.loads(text) for delta in deltas for text in chat.streamed_choices(delta)]
     assert [choice["index"] for choice in sent if "role" in choice["delta"]] == [0, 1, 2, 3]

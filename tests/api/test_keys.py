@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.client import eventually
-from tokenlift.api import keys
-from tokenlift.api.keys import Keyring
+from tokenlift.api import auth
+from tokenlift.api.auth import Keyring
 from tokenlift.config.settings import parse_settings
 from tokenlift.protocol.errors import SetupError
 from tokenlift.protocol.request import Tenant
@@ -133,7 +133,7 @@ def test_a_short_key_stops_a_start_and_is_never_taken(tenants, key_file):
 
 def test_the_end_of_a_file_that_is_being_written_is_no_key(tenants, key_file, monkeypatch):
     keyring = Keyring(parse_settings({"tenants": tenants}))
-    monkeypatch.setattr(keys, "REREAD_PERIOD_S", 600)
+    monkeypatch.setattr(auth, "REREAD_PERIOD_S", 600)
 
     def tenant_of(key):
         keyring._reread()

@@ -6,7 +6,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from tokenlift.api.app import create_app
-from tokenlift.api.served import ServedModel
+from tokenlift.frontend.served import ServedModel
 
 
 def post_as_a_form_would(server, **headers):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.client import eventually, joined, whole
-from tokenlift.api import refusals
+from tokenlift.frontend import refusals
 from tokenlift.protocol.errors import Refused, Unavailable
 
 

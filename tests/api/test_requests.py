@@ -6,7 +6,7 @@ import pytest
 
 from tests import tiny
 from tests.client import whole
-from tokenlift.api.schemas import ChatBody, CompletionBody
+from tokenlift.api.dialects.schemas import ChatBody, CompletionBody
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "hello"}]

@@ -6,9 +6,9 @@ import jsonschema
 from transformers import AutoTokenizer
 
 from tests import tiny
-from tokenlift.api.served import ServedModel
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import parse_settings
+from tokenlift.frontend.served import ServedModel
 from tokenlift_kernels.reference import ReferenceBackend
 
 

@@ -15,7 +15,7 @@ from tests.api.conftest import serving
 from tests.api.scripted import writing
 from tests.client import eventually, joined, whole
 from tests.schemas import SCHEMAS, Person
-from tokenlift.api import grammars
+from tokenlift.frontend import grammars
 
 FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
 OBJECT = {"type": "object"}
@@ -146,7 +146,7 @@ def test_a_grammar_that_compiles_for_ever_is_stopped(server, monkeypatch):
     program = f"runpy.run_path({grammars._PROGRAM[-1]!r}, run_name='__main__')"
     code = f"import itertools, llguidance, runpy; {spin}; {program}"
     monkeypatch.setattr(grammars, "_PROGRAM", [grammars._PROGRAM[0], "-c", code])
-    monkeypatch.setattr(grammars, "_PATIENCE_S", None)
+    monkeypatch.setattr(grammars, "_TIMEOUT_S", None)
     answer = server.chat(structured_outputs={"regex": "never"})
     assert answer.status == 400 and "too much time" in answer.text
 
@@ -238,7 +238,7 @@ def test_one_tenants_grammars_keep_no_other_waiting(make_server, monkeypatch):
         for connection in flood:
             connection.close()
         assert whole(server.read(send("B", "other")).json) == [("other", "stop")]
-        eventually(lambda: server.closing._num_inside == 0)
+        eventually(lambda: server.closing._num_in_progress == 0)
     finally:
         gate.set()
     assert server.read(send("A", "last")).status == 200 and len(started) == 3

@@ -2,7 +2,7 @@ import pytest
 
 from tests.client import Stream, eventually
 from tests.generate import generate, request
-from tokenlift.text.stream import TextStream
+from tokenlift.text.detokenizer import Detokenizer
 from tokenlift.text.tokenizer import Tokenizer
 
 PACED = "tests.cluster.paced:build"
@@ -39,6 +39,6 @@ def undisturbed(make_engine, tiny_model):
         one = request(0, prompt, length, seed=seed, temperature=1.0)
         (result,) = generate(engine, [one])
         data = b"".join(vocabulary.bytes_of[token] for token in result.tokens)
-        return [(TextStream().push(data, is_last=True), "length")]
+        return [(Detokenizer().push(data, is_last=True), "length")]
 
     return reply

@@ -12,10 +12,10 @@ from tests.banned import has_phrase
 from tests.client import eventually
 from tests.engine.test_speculation import near_copy, steady_costs  # noqa: F401
 from tests.generate import collect, generate, request
-from tokenlift.api.grammar_check import check
 from tokenlift.engine.constraints import grammar
 from tokenlift.engine.constraints.grammar import Grammar
 from tokenlift.engine.loop import EngineLoop
+from tokenlift.frontend.grammar_check import check
 from tokenlift.protocol.request import Ban
 from tokenlift.text.tokenizer import Tokenizer
 from tokenlift_kernels.reference import ReferenceBackend

@@ -11,8 +11,8 @@ from tests.generate import random_tokens
 from tests.models import variants
 from tests.models.test_fallback import change_config, plan_of
 from tests.models.test_parity import errors
-from tokenlift.api.served import ServedModel
 from tokenlift.engine.start import start_engine
+from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.errors import SetupError
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

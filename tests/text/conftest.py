@@ -5,8 +5,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests import templates
-from tokenlift.api.grammar_check import check
 from tokenlift.engine.constraints.grammar import Matchers
+from tokenlift.frontend.grammar_check import check
 from tokenlift.text.chat import load_template
 from tokenlift.text.reply.format import Call
 from tokenlift.text.reply.grammar import calls_grammar

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from tests import tiny
 from tokenlift.protocol.errors import SetupError
 from tokenlift.text.chat import load_template
-from tokenlift.text.stream import TextStream
+from tokenlift.text.detokenizer import Detokenizer
 from tokenlift.text.tokenizer import Tokenizer
 
 
@@ -78,7 +78,7 @@ def test_a_template_that_does_not_compile_is_reported_at_start(smol_model):
     cuts=st.sets(st.integers(0, 60)),
 )
 def test_streamed_text_is_the_whole_text_up_to_the_stop_however_it_is_cut(text, stop, cuts):
-    data, stream, sent = text.encode(), TextStream([stop]), ""
+    data, stream, sent = text.encode(), Detokenizer([stop]), ""
     bounds = [0, *sorted(cuts), 1000]
     for start, end in itertools.pairwise(bounds):
         sent += stream.push(data[start:end], is_last=end == 1000)

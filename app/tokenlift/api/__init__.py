@@ -1,1 +1,1 @@
-"""HTTP and text in, token ids out, and back."""
+"""The HTTP server: routes, keys, bodies and server-sent events, in front of the frontend."""

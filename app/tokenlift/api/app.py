@@ -16,24 +16,29 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from tokenlift.api.auth import AuthMiddleware
 from tokenlift.api.body import parse_body, read_body
-from tokenlift.api.door import Closing, Door
+from tokenlift.api.closing import Closing
+from tokenlift.api.dialects.base import Dialect
+from tokenlift.api.dialects.chat import CHAT, to_conversation
+from tokenlift.api.dialects.completions import COMPLETIONS
+from tokenlift.api.dialects.schemas import DetokenizeBody, TokenizeBody
 from tokenlift.api.errors import ApiError, as_api_error
-from tokenlift.api.generation import Decoders
-from tokenlift.api.jobs import Job, chat_job, completion_job
 from tokenlift.api.openapi import describe_routes
 from tokenlift.api.operations import Operations
 from tokenlift.api.origins import OriginMiddleware, cors_origins
 from tokenlift.api.reply import Reply
-from tokenlift.api.schemas import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody
-from tokenlift.api.served import ServedModel
+from tokenlift.frontend.errors import RequestError
+from tokenlift.frontend.generation import Decoders, generate
+from tokenlift.frontend.prompts import encode_conversation
+from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.errors import Refused, Unavailable
 from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry.monitor import Monitor
+from tokenlift.telemetry.request_stats import RequestStats
 
 _LARGE_BODY_BYTES = 64 << 10
 _Body = TypeVar("_Body", bound=BaseModel)
-_Generation = TypeVar("_Generation", bound=Generation)
 _Result = TypeVar("_Result")
 
 
@@ -56,9 +61,9 @@ def create_app(
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         options: dict[str, Any] = {"allow_origins": origins, **everything}
         middleware.append(Middleware(CORSMiddleware, **options))
-    middleware.append(Middleware(Door, model.plan.settings, closing))
+    middleware.append(Middleware(AuthMiddleware, model.plan.settings, closing))
     handlers = dict.fromkeys(
-        [ApiError, HTTPException, Refused, Unavailable, Exception], _error_response
+        [ApiError, RequestError, HTTPException, Refused, Unavailable, Exception], _error_response
     )
     return Starlette(
         routes=_Routes(model, decoders, closing, monitor).routes,
@@ -79,12 +84,12 @@ class _Routes:
         self._started_at = int(time.time())
         # Bodies are parsed and tokenized off the event loop. Large ones queue for a thread of
         # their own, so that they never delay the others.
-        self._small_lane = ThreadPoolExecutor(2, "small-bodies")
-        self._large_lane = ThreadPoolExecutor(1, "large-bodies")
+        self._small_executor = ThreadPoolExecutor(2, "small-bodies")
+        self._large_executor = ThreadPoolExecutor(1, "large-bodies")
         self._schemas: dict[str, type[BaseModel]] = {}
         self.routes = [
-            self._generating("/v1/chat/completions", ChatBody, self.chat),
-            self._generating("/v1/completions", CompletionBody, self.complete),
+            self._dialect_route(CHAT),
+            self._dialect_route(COMPLETIONS),
             self._post("/tokenize", TokenizeBody, self.tokenize),
             self._post("/detokenize", DetokenizeBody, self.detokenize),
             Route("/v1/models", self.list_models),
@@ -101,53 +106,53 @@ class _Routes:
     ) -> Route:
         async def endpoint(request: Request) -> Response:
             body, tenant = await self._read(request), request.scope["tenant"]
-            return await self._in_lane(body, lambda: handle(parse_body(body, schema), tenant))
+            return await self._in_executor(body, lambda: handle(parse_body(body, schema), tenant))
 
         endpoint.__doc__, self._schemas[path] = handle.__doc__, schema
         return Route(path, endpoint, methods=["POST"])
 
-    def _generating(
-        self, path: str, schema: type[_Generation], make_job: Callable[[_Generation], Job]
-    ) -> Route:
-        """Each request closes one receipt: here if it gets no reply, and otherwise in that."""
-        parts = self._model, self._decoders, self._closing, self._monitor
+    def _dialect_route(self, dialect: Dialect[_Body]) -> Route:
+        """Each request's stats are closed once: by its `Reply`, or here if it gets none."""
 
         async def endpoint(request: Request) -> Response:
-            receipt, reply = self._monitor.open(request.scope["tenant"]), None
+            stats, reply = self._monitor.open(request.scope["tenant"]), None
             try:
                 body = await self._read(request)
-                receipt.arrived_at = time.monotonic()  # a slow upload is no wait of ours
-                self._model.refusals.check(receipt.tenant.name, receipt.arrived_at)
-                reply = await self._in_lane(
-                    body, lambda: Reply(make_job(parse_body(body, schema)), receipt, *parts)
-                )
+                stats.arrived_at = time.monotonic()  # a slow upload doesn't count as queue time
+                self._model.refusals.check(stats.tenant.name, stats.arrived_at)
+                reply = await self._in_executor(body, lambda: self._reply(dialect, body, stats))
                 return reply
             except Exception as cause:
-                (error := as_api_error(cause)).enter_in(receipt)
-                return error.to_response()
+                (error := as_api_error(cause)).record_in(stats)
+                return error.to_response(dialect.error_body)
             finally:
                 if reply is None:
-                    self._monitor.close(receipt)
+                    self._monitor.close(stats)
 
-        endpoint.__doc__, self._schemas[path] = make_job.__doc__, schema
-        return Route(path, endpoint, methods=["POST"])
+        endpoint.__doc__, self._schemas[dialect.path] = dialect.summary, dialect.schema
+        return Route(dialect.path, endpoint, methods=["POST"])
+
+    def _reply(self, dialect: Dialect[_Body], data: bytes, stats: RequestStats) -> Reply:
+        """Runs in an executor. Nothing is queued until the reply is sent, on the event loop."""
+        body, model = parse_body(data, dialect.schema), self._model
+        return Reply(
+            generate(dialect.to_request(body, model), model, self._decoders, stats),
+            dialect.writer(body, model),
+            dialect.error_body,
+            stats,
+            model.plan.settings.ingress,
+            self._closing,
+            self._monitor,
+        )
 
     async def _read(self, request: Request) -> bytes:
         settings = self._model.plan.settings
         max_bytes, timeout_s = settings.limits.max_body_bytes, settings.ingress.client_timeout_s
         return await read_body(request, max_bytes, timeout_s)
 
-    def _in_lane(self, body: bytes, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
-        lane = self._large_lane if len(body) > _LARGE_BODY_BYTES else self._small_lane
-        return asyncio.get_running_loop().run_in_executor(lane, work)
-
-    def chat(self, body: ChatBody) -> Job:
-        """Reply to a conversation, as OpenAI's Chat Completions does."""
-        return chat_job(body, self._model)
-
-    def complete(self, body: CompletionBody) -> Job:
-        """Continue one or more prompts, as OpenAI's Completions does."""
-        return completion_job(body, self._model)
+    def _in_executor(self, body: bytes, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
+        executor = self._large_executor if len(body) > _LARGE_BODY_BYTES else self._small_executor
+        return asyncio.get_running_loop().run_in_executor(executor, work)
 
     def tokenize(self, body: TokenizeBody, tenant: Tenant) -> Response:
         """The token ids of a prompt, or of a conversation."""
@@ -161,7 +166,9 @@ class _Routes:
             if body.add_special_tokens:
                 message = "add_special_tokens is for a prompt: the chat template adds its own."
                 raise ApiError(message, "add_special_tokens", code="unsupported_parameter")
-            tokens = model.encode_chat(body.messages, body, body.tools, must_fit=False)
+            tokens = encode_conversation(
+                to_conversation(body.messages, body), model, must_fit=False
+            )
         else:
             raise ApiError("Give either prompt or messages.", "prompt")
         counts = {"count": len(tokens), "max_model_len": model.plan.max_context}

@@ -12,7 +12,8 @@ from starlette.requests import ClientDisconnect, Request
 from tokenlift.api.errors import ApiError
 
 MAX_NESTING = 64
-# The JSON parser holds the GIL, and arrays and objects are what it is slow to make.
+# The JSON parser holds the GIL, and is slowest at building arrays and objects. This bounds how
+# long one body can stall the event loop.
 MAX_BRACKETS = 200_000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -1,50 +1,58 @@
-"""Errors in OpenAI's shape."""
+"""Errors as HTTP sends them: a status, headers and a JSON body."""
 
 import json
-import logging
+from collections.abc import Callable
 
 from starlette.responses import Response
 
-from tokenlift.protocol.errors import Refused, Unavailable
+from tokenlift.frontend.errors import ErrorKind, as_request_error
 from tokenlift.telemetry.request_stats import Outcome, RequestStats
 
-log = logging.getLogger(__name__)
+_STATUS_OF_KIND: dict[ErrorKind, int] = {  # any other kind is a 400
+    "model_not_found": 404,
+    "server_overloaded": 429,
+    "generation_failed": 500,
+    "internal_error": 500,
+    "server_unavailable": 503,
+}
+_OUTCOME_OF_STATUS: dict[int, Outcome] = {401: "cancelled", 408: "cancelled", 429: "refused"}
+
+
+def openai_error(error: "ApiError") -> str:
+    """OpenAI's error body. The routes that belong to no dialect use it too."""
+    kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
+    kind = "server_error" if error.status >= 500 else kind
+    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return json.dumps({"error": fields})
 
 
 class ApiError(Exception):
     def __init__(
-        self, message: str, param: str | None = None, status: int = 400, code: str = "invalid_value"
+        self,
+        message: str,
+        param: str | None = None,
+        status: int = 400,
+        code: str = "invalid_value",
+        retry_after_s: int = 1,
     ) -> None:
         super().__init__(message)
-        self.param, self.status, self.code = param, status, code
-        self.retry_after_s = 1
+        self.param, self.status, self.code, self.retry_after_s = param, status, code, retry_after_s
 
-    def enter_in(self, receipt: RequestStats) -> None:
-        outcomes: dict[int, Outcome] = {401: "cancelled", 408: "cancelled", 429: "refused"}
-        receipt.outcome = outcomes.get(self.status, "failed" if self.status >= 500 else "invalid")
-        receipt.error_code = self.code
+    def record_in(self, stats: RequestStats) -> None:
+        otherwise: Outcome = "failed" if self.status >= 500 else "invalid"
+        stats.outcome = _OUTCOME_OF_STATUS.get(self.status, otherwise)
+        stats.error_code = self.code
 
-    def to_json(self) -> str:
-        kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
-        kind = "server_error" if self.status >= 500 else kind
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return json.dumps({"error": error})
-
-    def to_response(self) -> Response:
+    def to_response(self, write_body: Callable[["ApiError"], str] = openai_error) -> Response:
         headers = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
         if self.status in (429, 503):
             headers["Retry-After"] = str(self.retry_after_s)
-        return Response(self.to_json(), self.status, headers, "application/json")
+        return Response(write_body(self), self.status, headers, "application/json")
 
 
-def as_api_error(error: BaseException) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, Refused):
-        refusal = ApiError(str(error), status=429, code="server_overloaded")
-        refusal.retry_after_s = error.retry_after_s
-        return refusal
-    if isinstance(error, Unavailable):
-        return ApiError(str(error), status=503, code="server_unavailable")
-    log.error("A request failed", exc_info=error)
-    return ApiError("The server failed; its log has the cause.", status=500, code="internal_error")
+def as_api_error(cause: BaseException) -> ApiError:
+    if isinstance(cause, ApiError):
+        return cause
+    error = as_request_error(cause)
+    status = _STATUS_OF_KIND.get(error.kind, 400)
+    return ApiError(str(error), error.field, status, error.kind, error.retry_after_s)

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tokenlift.api.errors import ApiError
-from tokenlift.api.served import ServedModel
+from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.errors import Unavailable
 from tokenlift.protocol.metrics import RequestTimeline
 from tokenlift.protocol.scheduling import ClusterStatus
@@ -31,17 +31,17 @@ CONSOLE_FILES = {
     "/" if file.name == "index.html" else f"/console/{file.name}": file
     for file in (resources.files("tokenlift") / "console").iterdir()
 }
-_PAGE_HEADERS = {
+_CONSOLE_HEADERS = {
     "content-security-policy": "default-src 'self'; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
 _PRIVATE = {"cache-control": "no-store"}  # a cache would hand one key's answer to the next
-_WRITING_SHARE = 0.05  # of the time, at most, goes to writing out counts for eager scrapers
-_SHARED_LOOK_S = 0.4  # consoles that ask within this time get the same look at the Decoders
+_WRITING_SHARE = 0.05  # the most time that frequent scrapes may spend on formatting the counts
+_SHARED_VIEW_S = 0.4  # consoles that ask within this time share one view of the Decoders
 _RATES_S, _PERCENTILES_S = 10, 60
 
-_Look = tuple[ClusterStatus | None, Mapping[str, Sequence[RequestTimeline]]]
+_DecoderView = tuple[ClusterStatus | None, Mapping[str, Sequence[RequestTimeline]]]
 
 
 class _Text(NamedTuple):
@@ -56,8 +56,8 @@ class Operations:
         self._model = model
         self._texts: dict[str | None, _Text] = {}
         self._writing_s = 0.0
-        self._look: asyncio.Task[_Look] | None = None
-        self._looked_at = -math.inf
+        self._view: asyncio.Task[_DecoderView] | None = None
+        self._viewed_at = -math.inf
         self.routes = [
             Route("/metrics", self.metrics),
             Route("/diagnosis", self.diagnosis),
@@ -68,10 +68,10 @@ class Operations:
 
     async def metrics(self, request: Request) -> Response:
         """The whole server's metrics, in Prometheus's text format."""
-        census = await self._monitor.refresh(self._cluster)
+        status = await self._monitor.refresh(self._cluster)
         if not self._monitor.has_caught_up:  # lower counts would be read as a restart
             raise Unavailable("The Scheduler doesn't answer.")
-        gauges = gauges_text(census, self._monitor.history.last(_RATES_S), self._plan)
+        gauges = gauges_text(status, self._monitor.history.last(_RATES_S), self._plan)
         counts = await asyncio.shield(self._counts_text(_confined_to(request)))
         return Response(gauges + counts, headers=_PRIVATE, media_type=CONTENT_TYPE_LATEST)
 
@@ -84,14 +84,14 @@ class Operations:
 
     async def server_info(self, request: Request) -> Response:
         """The version, weights, hardware and reply format; and, for an operator, the settings."""
-        census = await self._monitor.refresh(self._cluster)
+        status = await self._monitor.refresh(self._cluster)
         info = {
-            **server_facts(self._plan, census),
+            **server_facts(self._plan, status),
             "reply_format": self._model.describe_format(request.scope["tenant"]),
             "settings": None,
         }
         if not _confined_to(request):
-            info["settings"] = resolved_settings(self._plan, census)
+            info["settings"] = resolved_settings(self._plan, status)
         elif self._plan.settings.model.served_name:
             info["model_revision"] = None  # a commit's hash is enough to find the model on the hub
         return JSONResponse(info, headers=_PRIVATE)
@@ -102,31 +102,37 @@ class Operations:
         tenant, window_s = _confined_to(request), _window_s(request)
         window = self._monitor.history.window(window_s, tenant)
         diagnosis = None if tenant else self._diagnose(window_s)
-        is_stale = time.monotonic() - self._looked_at > _SHARED_LOOK_S
-        if self._look is None or (self._look.done() and is_stale):
-            self._look, self._looked_at = asyncio.create_task(self._take_a_look()), time.monotonic()
-        census, lanes = await asyncio.shield(self._look)
-        state = console_state(self._plan, census, lanes, window, by, tenant, diagnosis)
+        is_stale = time.monotonic() - self._viewed_at > _SHARED_VIEW_S
+        if self._view is None or (self._view.done() and is_stale):
+            self._view, self._viewed_at = (
+                asyncio.create_task(self._view_decoders()),
+                time.monotonic(),
+            )
+        status, timelines = await asyncio.shield(self._view)
+        state = console_state(self._plan, status, timelines, window, by, tenant, diagnosis)
         return JSONResponse({**state, "viewer": request.scope["tenant"].name}, headers=_PRIVATE)
 
     def _diagnose(self, window_s: int) -> Diagnosis:
         return diagnose(self._monitor.history.busy_window(window_s), self._plan.settings)
 
-    async def _take_a_look(self) -> _Look:
-        census = await self._monitor.refresh(self._cluster)
+    async def _view_decoders(self) -> _DecoderView:
+        status = await self._monitor.refresh(self._cluster)
         # A call to a Decoder would wake one that has been scaled to zero.
-        return census, await self._cluster.timelines() if census and census.reports else {}
+        return status, await self._cluster.timelines() if status and status.reports else {}
 
     def _counts_text(self, tenant: str | None) -> asyncio.Future[bytes]:
-        book, history = self._monitor.store, self._monitor.history
+        store, history = self._monitor.store, self._monitor.history
         text, now = self._texts.get(tenant), time.monotonic()
-        version = book.num_changes, history.noted_at
+        version = store.num_changes, history.noted_at
         if text is None or (
             text.version != version
             and text.body.done()
             and now - text.begun_at > self._writing_s / _WRITING_SHARE
         ):
-            samples, recent = dict(book.total.samples), history.window(_PERCENTILES_S, tenant).table
+            samples, recent = (
+                dict(store.total.samples),
+                history.window(_PERCENTILES_S, tenant).table,
+            )
             slos_s, model = self._plan.settings.slo.seconds, self._plan.served_name
 
             def write() -> bytes:
@@ -142,7 +148,7 @@ class Operations:
 
 
 def _confined_to(request: Request) -> str | None:
-    """The tenant whose figures alone may be shown. An open /metrics has none."""
+    """The one tenant whose figures this request may see, or None if it may see them all."""
     tenant = request.scope.get("tenant")
     return None if tenant is None or tenant.is_operator else str(tenant.name)
 
@@ -156,5 +162,5 @@ def _window_s(request: Request) -> int:
 
 def _file_route(path: str) -> Route:
     file = CONSOLE_FILES[path]
-    answer = Response(file.read_bytes(), 200, _PAGE_HEADERS, mimetypes.guess_type(file.name)[0])
+    answer = Response(file.read_bytes(), 200, _CONSOLE_HEADERS, mimetypes.guess_type(file.name)[0])
     return Route(path, answer, methods=["GET"], include_in_schema=False)

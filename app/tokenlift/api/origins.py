@@ -23,8 +23,8 @@ class OriginMiddleware:
         self._app = app
         self._origins = set(cors_origins(settings))
         self._hosts = {_host_name(host) for host in settings.ingress.allowed_hosts}
-        # A page can point its own domain at 127.0.0.1, and is then of the server's origin. If no
-        # key stops it, only the name in its Host header gives it away.
+        # DNS rebinding: a page can point its own domain at 127.0.0.1, and then shares the server's
+        # origin. On a server without keys, only the Host header shows that.
         self._checks_host = is_on_loopback and not settings.tenants and "*" not in self._hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,7 +41,7 @@ class OriginMiddleware:
             return ApiError(message, status=403, code="host_not_allowed")
         if origin is None or self._origins & {"*", origin.lower()}:
             return None
-        # A proxy may have changed Host. The browser's own verdict, which no page can set, holds.
+        # A proxy may have changed Host, so trust Sec-Fetch-Site too. No page can set that header.
         if origin.lower().partition("://")[2] == host or (
             headers.get("sec-fetch-site") == "same-origin"
         ):

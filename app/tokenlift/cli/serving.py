@@ -18,7 +18,7 @@ from tokenlift.config.settings import parse_settings
 from tokenlift.protocol.errors import SetupError
 
 if TYPE_CHECKING:
-    from tokenlift.api.served import ServedModel
+    from tokenlift.frontend.served import ServedModel
 
 
 def serve(
@@ -111,9 +111,9 @@ def _in_words(found: Mapping[str, Any] | None) -> str:
 
 def _checked_model(args: Mapping[str, Any]) -> "ServedModel":
     settings = parse_settings(args)
-    from tokenlift.api.keys import Keyring
-    from tokenlift.api.served import ServedModel
+    from tokenlift.api.auth import Keyring
     from tokenlift.config.resolve import make_plan
+    from tokenlift.frontend.served import ServedModel
     from tokenlift.telemetry.request_log import check_folder
 
     Keyring(settings)

@@ -9,8 +9,7 @@ import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from tokenlift.api.keys import Keyring
-from tokenlift.api.served import ServedModel
+from tokenlift.api.auth import Keyring
 from tokenlift.config.machine import Machine, this_machine
 from tokenlift.config.resolve import Plan, make_plan, wants_gpus
 from tokenlift.config.settings import Settings, parse_settings
@@ -24,6 +23,7 @@ from tokenlift.deployments.routing import NamedReplicaRouter
 from tokenlift.deployments.scheduler import Scheduler
 from tokenlift.deployments.shards import needs_of_a_shard, placement
 from tokenlift.deployments.status import outcome_of_refusal
+from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.errors import SetupError
 from tokenlift.telemetry.request_log import check_folder
 

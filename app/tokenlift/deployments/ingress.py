@@ -10,8 +10,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
 from tokenlift.api.app import create_app
-from tokenlift.api.door import Closing
-from tokenlift.api.served import ServedModel
+from tokenlift.api.closing import Closing
 from tokenlift.config.resolve import Plan
 from tokenlift.deployments import controller
 from tokenlift.deployments.address import check_address, is_loopback
@@ -19,6 +18,7 @@ from tokenlift.deployments.calls import detach
 from tokenlift.deployments.haproxy import make_folders_private
 from tokenlift.deployments.ray_telemetry import RayCounters, log_as_replica
 from tokenlift.deployments.transport import Transport
+from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.errors import SetupError
 from tokenlift.telemetry.monitor import Monitor
 from tokenlift.telemetry.request_log import RequestLog, check_folder, log_folder

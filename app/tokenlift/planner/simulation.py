@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tokenlift.api.keys import terms_of
+from tokenlift.api.auth import terms_of
 from tokenlift.bench.result import Outcome, Result
 from tokenlift.bench.schedule import Call, Schedule
 from tokenlift.config.settings import Settings

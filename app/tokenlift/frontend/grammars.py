@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tokenlift.api.errors import ApiError
+from tokenlift.frontend.errors import RequestError
 from tokenlift.protocol.errors import Refused, Unavailable
 from tokenlift.protocol.request import Tenant
 from tokenlift.text.lark import Constraint
@@ -20,10 +20,10 @@ from tokenlift.text.lark import Constraint
 log = logging.getLogger(__name__)
 
 MAX_GRAMMAR_LENGTH = 256 << 10
-_NUM_KEPT, _LANES_A_TENANT = 256, 2
-_PATIENCE_S = 30  # the program limits its own CPU time; this is for one that gets none
-# How its limits end it: the kernel's signals for CPU time, a failed allocation, and a full stack.
-_AT_A_LIMIT = (signal.SIGXCPU, signal.SIGKILL, signal.SIGABRT, signal.SIGSEGV)
+_NUM_CACHED, _MAX_CHECKS_PER_TENANT = 256, 2
+_TIMEOUT_S = 30  # the checker limits its own CPU time; this ends one that gets no CPU at all
+# The signals that end the checker at a limit: CPU time, a failed allocation, or a full stack.
+_LIMIT_SIGNALS = (signal.SIGXCPU, signal.SIGKILL, signal.SIGABRT, signal.SIGSEGV)
 _PROGRAM = [sys.executable, "-P", str(Path(__file__).with_name("grammar_check.py"))]
 
 Kind = Literal["lark", "grammar", "regex", "choice"]  # as llguidance names them
@@ -33,77 +33,79 @@ class GrammarSource(NamedTuple):
     kind: Kind
     text: str
     constraints: tuple[Constraint, ...]
-    param: str  # the field that it came from
-    fallback: "GrammarSource | None" = None  # is used if this one is refused
+    field: str  # the request's field that it came from
+    fallback: "GrammarSource | None" = None  # used if this one is refused
     is_generated: bool = False  # from a schema, whose own length has been checked
 
 
 class Grammars:
-    """Used on the event loop. Each tenant has its own lanes, so none can keep another waiting."""
+    """Used on the event loop. Checks are limited by tenant, so none can keep another waiting."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(4 * _LANES_A_TENANT, "grammars")
-        self._lanes = defaultdict[str, asyncio.Semaphore](
-            lambda: asyncio.Semaphore(_LANES_A_TENANT)
+        self._executor = ThreadPoolExecutor(4 * _MAX_CHECKS_PER_TENANT, "grammars")
+        self._semaphores = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_MAX_CHECKS_PER_TENANT)
         )
         self._verdicts: OrderedDict[GrammarSource, asyncio.Future[dict[str, str]]] = OrderedDict()
 
     async def compile(self, source: GrammarSource, tenant: Tenant) -> str:
         try:
             return await self._compile(source, tenant)
-        except ApiError:
+        except RequestError:
             if source.fallback:
-                with contextlib.suppress(ApiError):
+                with contextlib.suppress(RequestError):
                     return await self._compile(source.fallback, tenant)
             raise
 
     async def _compile(self, source: GrammarSource, tenant: Tenant) -> str:
         if len(source.text) > MAX_GRAMMAR_LENGTH and not source.is_generated:
-            message = f"{source.param} is longer than {MAX_GRAMMAR_LENGTH} characters."
-            raise ApiError(message, source.param)
+            message = f"{source.field} is longer than {MAX_GRAMMAR_LENGTH} characters."
+            raise RequestError(message, source.field)
         if source not in self._verdicts:
             await self._start(source, tenant)
         self._verdicts.move_to_end(source)
         verdict = await asyncio.shield(self._verdicts[source])
         if "grammar" in verdict:
             return verdict["grammar"]
-        if "error" not in verdict:  # it may have been the machine's fault
+        if (
+            "error" not in verdict
+        ):  # the machine may have been at fault, so check it again next time
             self._verdicts.pop(source, None)
         if "fault" in verdict:
-            raise Unavailable(f"The server failed to check {source.param}; its log has the cause.")
+            raise Unavailable(f"The server failed to check {source.field}; its log has the cause.")
         reason = _without_listing(
             verdict.get("error", "it takes too much time or memory to compile")
         )
         origin = f"{verdict['origin'][:300]}, " if "origin" in verdict else ""
-        raise ApiError(f"{source.param} can't be enforced: {origin}{reason}.", source.param)
+        raise RequestError(f"{source.field} can't be enforced: {origin}{reason}.", source.field)
 
     async def _start(self, source: GrammarSource, tenant: Tenant) -> None:
-        lanes = self._lanes[tenant.name]
+        semaphore = self._semaphores[tenant.name]
         try:
             async with asyncio.timeout(tenant.max_wait_s):
-                await lanes.acquire()
+                await semaphore.acquire()
         except TimeoutError:
             raise Refused("Too many new grammars are waiting to be compiled.") from None
         if source not in self._verdicts:
             loop = asyncio.get_running_loop()
-            self._verdicts[source] = loop.run_in_executor(self._threads, _check, source)
-            if len(self._verdicts) > _NUM_KEPT:
+            self._verdicts[source] = loop.run_in_executor(self._executor, _check, source)
+            if len(self._verdicts) > _NUM_CACHED:
                 self._verdicts.popitem(last=False)
-        self._verdicts[source].add_done_callback(lambda _: lanes.release())
+        self._verdicts[source].add_done_callback(lambda _: semaphore.release())
 
 
 def _check(source: GrammarSource) -> dict[str, str]:
-    """A grammar, an error in it, or a fault of the server's. Empty if it ran into a limit."""
+    """Gives a `grammar`, the client's `error` or the server's `fault`; or nothing, at a limit."""
     try:
         given = json.dumps(source[:3]).encode()
-        done = subprocess.run(_PROGRAM, input=given, capture_output=True, timeout=_PATIENCE_S)
+        done = subprocess.run(_PROGRAM, input=given, capture_output=True, timeout=_TIMEOUT_S)
     except (OSError, subprocess.TimeoutExpired) as error:
         fault = str(error)
     else:
         has_started, _, verdict = done.stdout.partition(b"\n")
         if has_started == b"started" and done.returncode == 0:
             return dict(json.loads(verdict))
-        if has_started == b"started" and -done.returncode in _AT_A_LIMIT:
+        if has_started == b"started" and -done.returncode in _LIMIT_SIGNALS:
             return {}
         fault = f"status {done.returncode}: {done.stderr.decode(errors='replace')[-2000:]}"
     log.error("The grammar checker failed: %s", fault)
@@ -111,7 +113,7 @@ def _check(source: GrammarSource) -> dict[str, str]:
 
 
 def _without_listing(reason: str) -> str:
-    """llguidance quotes the lines around a fault, which for a schema are not the client's own."""
+    """Drops the grammar lines that llguidance quotes. For a schema, the client never wrote them."""
     reason = reason.split("failed to compile JSON schema: ", 1)[-1]
     lines = [line.strip() for line in reason.splitlines() if not line.lstrip()[:1].isdigit()]
     return " ".join(line for line in lines if line.strip("^| "))[:500].rstrip(".")

@@ -15,8 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from tokenlift.api import unsupported as lacking
+from tokenlift.api.dialects import unsupported as unsupported_fields
 from tokenlift.api.errors import ApiError
+from tokenlift.frontend.request import MAX_TOP_LOGPROBS, Prompt
 
 MAX_MESSAGES = 8192
 MAX_PROMPTS = 256
@@ -26,13 +27,10 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 128
 MAX_BIASES = 1024
-MAX_TOP_LOGPROBS = 20
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 256
 MAX_TOOLS = 128
 MAX_SALT_LENGTH = 1024
-
-Prompt = str | list[int]
 
 
 def _whole(value: object) -> object:
@@ -45,7 +43,7 @@ def _stops(value: object) -> object:
 
 
 def _seed(value: int | None) -> int | None:
-    """llama.cpp and vLLM take -1 for none."""
+    """llama.cpp and vLLM read -1 as no seed."""
     return None if value == -1 else value
 
 
@@ -110,8 +108,9 @@ _Stops = Annotated[
 
 class _Object(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
-    unsupported: ClassVar[lacking.Table] = {}
-    # The name of an object that steers the reply with every key, so that none may be ignored.
+    unsupported: ClassVar[unsupported_fields.Table] = {}
+    # Set on an object whose every key changes the reply. An unknown key in it is refused, not
+    # ignored, and the error calls the object by this name.
     closed_as: ClassVar[str] = ""
 
     @model_validator(mode="before")
@@ -121,9 +120,9 @@ class _Object(BaseModel):
             return data
         given = {key: _whole(value) for key, value in data.items() if value is not None}
         for key, value in given.items():
-            if lacked := cls.unsupported.get(key):
-                if _without_nulls(value) not in lacked.neutral_values:
-                    raise cls._refusal(key, lacked.advice)
+            if entry := cls.unsupported.get(key):
+                if _without_nulls(value) not in entry.neutral_values:
+                    raise cls._refusal(key, entry.advice)
             elif cls.closed_as:
                 known = [field.alias or name for name, field in cls.model_fields.items()]
                 if key not in known:
@@ -166,7 +165,7 @@ class ResponseFormat(_Object):
 
 
 class StructuredOutputs(_Object):
-    unsupported = lacking.STRUCTURED_OUTPUTS
+    unsupported = unsupported_fields.STRUCTURED_OUTPUTS
     closed_as = "structured_outputs"
 
     json_: Annotated[Any, Field(alias="json")] = None
@@ -176,7 +175,7 @@ class StructuredOutputs(_Object):
     grammar: str | None = None
 
 
-class Generation(Addressed):
+class GenerationBody(Addressed):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
@@ -186,7 +185,7 @@ class Generation(Addressed):
     stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS)] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
-    no_stop_trim: bool = False  # SGLang's name for the same
+    no_stop_trim: bool = False  # SGLang's name for include_stop_str_in_output
     skip_special_tokens: bool | None = None
     cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
     seed: Annotated[int | None, AfterValidator(_seed)] = None
@@ -208,7 +207,7 @@ class Generation(Addressed):
     bad_words_whole: bool = False
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    # The same, as llama.cpp and SGLang take them.
+    # llama.cpp's and SGLang's fields for structured output.
     json_schema: dict[str, Any] | str = ""
     grammar: str = ""
     ebnf: str = ""
@@ -218,7 +217,7 @@ class Generation(Addressed):
 
 
 class FunctionSpec(_Object):
-    unsupported = lacking.TOOL
+    unsupported = unsupported_fields.TOOL
 
     name: Annotated[str, Field(pattern="^[a-zA-Z0-9_.:-]{1,128}$")]
     description: str | None = None
@@ -227,7 +226,7 @@ class FunctionSpec(_Object):
 
 
 class ToolSpec(_Object):
-    unsupported = lacking.TOOL
+    unsupported = unsupported_fields.TOOL
 
     type: Literal["function"] = "function"
     function: FunctionSpec
@@ -265,7 +264,7 @@ class ToolCall(_Object):
 
 
 class Message(_Object):
-    unsupported = lacking.MESSAGE
+    unsupported = unsupported_fields.MESSAGE
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: _Content | None = None
@@ -293,8 +292,8 @@ class Rendering(_Object):
     )
 
 
-class ChatBody(Generation, Rendering):
-    unsupported = lacking.CHAT
+class ChatBody(GenerationBody, Rendering):
+    unsupported = unsupported_fields.CHAT
 
     messages: Messages
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -314,8 +313,8 @@ class ChatBody(Generation, Rendering):
         return data
 
 
-class CompletionBody(Generation):
-    unsupported = lacking.COMPLETION
+class CompletionBody(GenerationBody):
+    unsupported = unsupported_fields.COMPLETION
 
     prompt: _Prompts
     max_tokens: Annotated[int, Field(ge=0)] | None = None
@@ -326,10 +325,10 @@ class CompletionBody(Generation):
 
 
 class TokenizeBody(Addressed, Rendering):
-    unsupported = lacking.TOKENIZE
+    unsupported = unsupported_fields.TOKENIZE
 
     prompt: str | None = None
-    add_special_tokens: bool | None = None  # by default, to a prompt
+    add_special_tokens: bool | None = None  # by default true for a prompt, false for messages
     messages: Messages | None = None
 
 

@@ -2,7 +2,8 @@
 
 from tokenlift.protocol.errors import Refused
 
-# `Retry-After` is half the backlog or more. So little of it passes that no place stands empty.
+# A refusal's retry time is at least half the backlog. It is repeated for only this share of that
+# time, so the backlog can't drain meanwhile and leave batch rows idle.
 _SHARE_OF_RETRY, _LONGEST_S = 0.1, 1.0
 
 
@@ -11,12 +12,12 @@ class Refusals:
         self._latest: dict[str, tuple[float, str, int]] = {}
 
     def note(self, tenant: str, refusal: Refused, now: float) -> None:
-        if refusal.is_for_backlog and refusal.retry_after_s > 1:  # 1 is also for a short one
+        if refusal.is_for_backlog and refusal.retry_after_s > 1:  # 1 s is the floor, not a measure
             until = now + min(_SHARE_OF_RETRY * refusal.retry_after_s, _LONGEST_S)
             self._latest[tenant] = until, str(refusal), refusal.retry_after_s
 
     def forget(self) -> None:
-        """A client has left, and the backlog may have gone with it."""
+        """Called when a request is cancelled, since the backlog may have gone with it."""
         self._latest.clear()
 
     def check(self, tenant: str, now: float) -> None:

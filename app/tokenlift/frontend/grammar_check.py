@@ -14,7 +14,7 @@ CPU_S, MEMORY_BYTES = 2, 1 << 30
 _BYTES = LLTokenizer("byte")
 
 
-# As in `tokenlift.text.lark`, which would be slow to import: a name, an origin and some bodies.
+# A name, an origin and bodies. This copies `tokenlift.text.lark`, which would be slow to import.
 Constraint = tuple[str, str, Sequence[str]]
 
 
@@ -24,7 +24,8 @@ class ConstraintError(ValueError):
 
 def check(kind: GrammarFormat, text: str, constraints: Sequence[Constraint] = ()) -> str:
     """Gives each of the grammar's constraints the first of its bodies that compiles."""
-    # A terminal that nothing matches is no error to llguidance, until a reply has come to it.
+    # llguidance notices a terminal that matches nothing only once a reply reaches it, so each
+    # terminal is tried by itself first.
     terminals = [_first_rule(*one) for one in constraints if one[0].isupper()]
     rules = [one for one in constraints if not one[0].isupper()]
     try:
@@ -59,7 +60,7 @@ def _compiled(kind: GrammarFormat, text: str) -> str:
         raise ValueError(
             "a grammar is of text, and can't name tokens" if is_of_tokens else complaints[0]
         )
-    # Some faults show only in use. Drafts need the rolling back.
+    # Some faults show only in use, so take one step. Roll it back too, as a rejected draft does.
     matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=limits)
     if (byte := matcher.compute_logit_bias()[:256].find(200)) >= 0:
         matcher.consume_token(byte)
@@ -76,7 +77,7 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_S, CPU_S))
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    print("started", flush=True)  # from here on, it is the grammar that can end this process
+    print("started", flush=True)  # if the process dies after this, the grammar is at fault
     try:
         print(json.dumps({"grammar": check(*json.load(sys.stdin))}))
     except ConstraintError as error:

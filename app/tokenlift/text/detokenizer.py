@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
+class Detokenizer:
     """Holds back half a character, and whatever could still turn out to be a stop string."""
 
     def __init__(self, stops: Sequence[str] = (), keeps_stop: bool = False) -> None:

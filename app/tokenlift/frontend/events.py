@@ -1,0 +1,81 @@
+"""What `generate` yields: `Admitted`, `Started`, the `Delta`s of all choices, then `Finished`.
+
+A request that asks for them also gets `Notice`s, at any time before its first `Delta`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenlift.protocol.request import Logprobs
+from tokenlift.text.reply.parser import CallPiece, add_piece
+
+
+class Usage(NamedTuple):
+    num_prompt_tokens: int
+    num_cached_tokens: int  # of the prompt tokens
+    num_output_tokens: int
+    num_accepted_drafts: int
+    num_rejected_drafts: int
+
+
+class Notice(NamedTuple):
+    """How far the request has come, in the queue or in its prefill."""
+
+    text: str
+
+
+class Admitted(NamedTuple):
+    """The Scheduler has granted the request, so it will no longer be refused for overload."""
+
+    degradation: str | None  # the breaker's action, if that changed the request's sampling
+
+
+class Started(NamedTuple):
+    """A Decoder has produced the reply's first token."""
+
+    fingerprint: str
+
+
+class ScoredToken(NamedTuple):
+    token: int
+    logprobs: Logprobs | None  # a prompt's first token has none
+    text_offset: int
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one token adds to one choice. A whole reply is the same deltas, joined by `extend`."""
+
+    index: int  # of the choice: prompt by prompt, n for each
+    is_first: bool = False
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[CallPiece] = ()
+    scored: list[ScoredToken] = field(default_factory=list)
+    finish: str | None = None  # stop, length, tool_calls or content_filter
+    num_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_accepted_drafts: int = 0
+    num_rejected_drafts: int = 0
+    usage: Usage | None = None  # of the whole reply so far, if the request wants running usage
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.scored += later.scored
+        self.finish = later.finish
+        if later.calls:
+            self.calls = calls = list(self.calls)
+            for piece in later.calls:
+                add_piece(calls, piece)
+
+
+class Finished(NamedTuple):
+    """Every choice has ended. This comes in the same batch as the last `Delta`."""
+
+    usage: Usage
+    timings: dict[str, float]  # queue_ms, prefill_ms and decode_ms
+
+
+Event = Notice | Admitted | Started | Delta | Finished

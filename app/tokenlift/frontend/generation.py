@@ -1,0 +1,260 @@
+"""Runs a request's choices side by side, and yields what happens to them as events."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Protocol, Self
+
+from tokenlift.frontend.errors import RequestError, as_request_error
+from tokenlift.frontend.events import Admitted, Delta, Event, Finished, Notice, Started, Usage
+from tokenlift.frontend.output import Choice, make_choices
+from tokenlift.frontend.prepare import PreparedRequest, prepare
+from tokenlift.frontend.request import GenerationRequest
+from tokenlift.frontend.served import ServedModel
+from tokenlift.protocol.errors import Refused
+from tokenlift.protocol.request import Progress, Request
+from tokenlift.telemetry.monitor import Cluster
+from tokenlift.telemetry.request_stats import RequestStats, TokenCounts
+from tokenlift.text.reply.grammar import with_thinking
+
+
+class Decoders(Cluster, Protocol):
+    async def run(
+        self,
+        request: Request,
+        admitted: Callable[[bool], Request],
+        take: Callable[[Progress], bool],
+    ) -> None:
+        """Queue a request, then pass its progress to `take` until that returns true.
+
+        `admitted` is told whether the grant is a degraded one, and gives the request to run.
+        Cancelling the call cancels the request, wherever it is.
+        """
+
+    async def check_ready(self) -> None:
+        """Raises Unavailable unless a request would be served."""
+
+
+def generate(
+    request: GenerationRequest, model: ServedModel, decoders: Decoders, stats: RequestStats
+) -> "Generation":
+    """Checks and tokenizes a request, and returns the stream of its events.
+
+    Tokenizing blocks, so call this in a worker thread. Then read the events on the event loop:
+
+        with await asyncio.to_thread(generate, request, model, decoders, stats) as generation:
+            async for events in generation:
+                ...
+
+    Both steps raise RequestError. The reply's tokens, timings and completion are recorded in
+    `stats`. The caller records an error there, and closes it.
+    """
+    return Generation(request, prepare(request, model), model, decoders, stats)
+
+
+class Generation:
+    """Entering it queues the request, and leaving it cancels whatever still runs.
+
+    Each step of the iteration gives all the events since the last step. This is a class and not an
+    async generator, so that a reader can time a step out and then go on reading.
+
+    The first choice queues by itself. Its grant admits the others and decides whether they are
+    degraded, so a reply is never refused or degraded in part.
+    """
+
+    def __init__(
+        self,
+        request: GenerationRequest,
+        prepared: PreparedRequest,
+        model: ServedModel,
+        decoders: Decoders,
+        stats: RequestStats,
+    ) -> None:
+        self.is_finished = False  # the reader has been given `Finished`
+        self._model, self._decoders, self._stats = model, decoders, stats
+        self._constraints, self._grammar = prepared.constraints, ""
+        self._usage = _UsageCounter(prepared.engine_requests, request.n)
+        self._wants_running_usage = request.wants_running_usage
+        first = prepared.engine_requests[0]
+        self._breaker = model.plan.settings.breaker
+        self._may_degrade = (
+            first.sampling.temperature > self._breaker.degraded_temperature
+            and request.sampling.seed is None
+            and request.n == 1
+            and not stats.tenant.is_breaker_exempt
+        )
+        # A group is the choices that one engine request yields: one, or all n of a beam search.
+        choices, size = make_choices(prepared, model), request.n if first.search else 1
+        groups = [choices[start : start + size] for start in range(0, len(choices), size)]
+        self._first_group, self._unstarted = groups[0], iter(groups)
+        self._num_unfinished = len(groups)
+        # More groups at once than one batch holds would only crowd other clients out of the queue.
+        num_rows = model.plan.settings.engine.num_rows
+        rows_per_group = first.search.width if first.search else 1
+        self._num_workers = min(len(groups), num_rows // rows_per_group)
+        self._workers: list[asyncio.Task[None]] = []
+        self._is_admitted = self._is_degraded = self._has_started = False
+        # What the reader has not been given yet. Of several notices, it gets only the latest.
+        self._events: list[Event] = []
+        self._deltas: list[Delta] = []
+        self._notice = self._given_notice = ""
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        self._workers = [asyncio.create_task(self._work())]
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cancel_workers()
+        self._usage.record_in(self._stats)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Event]:
+        """A failure is raised only after the events that came before it have been read."""
+        if self.is_finished:
+            raise StopAsyncIteration
+        while not (self._deltas or self._events or self._notice != self._given_notice):
+            if self._error:
+                raise self._error
+            self._changed.clear()
+            await self._changed.wait()
+        events, deltas, self._events, self._deltas = self._events, self._deltas, [], []
+        if self._notice != self._given_notice:
+            self._given_notice = self._notice
+            events.insert(0, Notice(self._notice))
+        for delta in deltas:
+            self._usage.count(delta)
+            if self._wants_running_usage:
+                delta.usage = self._usage.total()
+        events += deltas
+        if self._num_unfinished == 0:
+            self.is_finished, self._stats.outcome = True, "completed"
+            events.append(Finished(self._usage.total(), self._stats.timings(time.monotonic())))
+        return events
+
+    def abort(self, error: Exception) -> None:
+        """Cancels the request, and has the reader raise `error`."""
+        self._error = self._error or error
+        self._changed.set()
+        self._cancel_workers()  # otherwise new deltas could keep the reader from seeing the error
+
+    def _cancel_workers(self) -> None:
+        # A cancelled task keeps its frames, which refer to this object. Dropping the task avoids
+        # a reference cycle.
+        while self._workers:
+            self._workers.pop().cancel()
+
+    async def _work(self) -> None:
+        """Runs one group after another, for as long as any has not been started."""
+        try:
+            if (source := self._constraints.grammar) and not self._grammar:
+                self._grammar = await self._model.grammars.compile(source, self._stats.tenant)
+                if not (shape := self._constraints.shape).tools:
+                    self._grammar = with_thinking(self._grammar, shape, self._model.added_token_of)
+            for group in self._unstarted:
+                await self._run(group)
+        except Exception as error:
+            self.abort(as_request_error(error))
+
+    async def _run(self, group: list[Choice]) -> None:
+        admitted, take = partial(self._admit, group[0]), partial(self._take, group)
+        try:
+            await self._decoders.run(self._request_of(group[0]), admitted, take)
+        except asyncio.CancelledError:
+            self._model.refusals.forget()
+            raise
+        except Refused as refusal:
+            self._model.refusals.note(self._stats.tenant.name, refusal, time.monotonic())
+            raise
+
+    def _request_of(self, choice: Choice) -> Request:
+        sampling = choice.request.sampling
+        if self._is_degraded:
+            sampling = replace(sampling, temperature=self._breaker.degraded_temperature)
+        return replace(
+            choice.request,
+            sampling=sampling,
+            grammar=self._grammar,
+            tenant=self._stats.tenant,
+            may_degrade=self._may_degrade and not self._is_admitted,
+            num_followers=0 if self._is_admitted else self._num_workers - 1,
+            is_admitted=self._is_admitted,
+        )
+
+    def _admit(self, choice: Choice, is_degraded: bool) -> Request:
+        if not self._is_admitted:
+            self._is_admitted = True
+            self._is_degraded = self._stats.is_degraded = is_degraded
+            self._events.append(Admitted(self._breaker.action if is_degraded else None))
+            self._workers += [
+                asyncio.create_task(self._work()) for _ in range(self._num_workers - 1)
+            ]
+            self._changed.set()
+        return self._request_of(choice)
+
+    def _take(self, group: list[Choice], progress: Progress) -> bool:
+        """Turns a step's progress into deltas, and says whether the group has finished."""
+        self._changed.set()
+        if progress.notice:
+            if self._stats.first_token_at is None and group is self._first_group:
+                self._notice = progress.notice
+            return False
+        if progress.finish == "error":
+            raise RequestError(f"The request failed: {progress.error}.", kind="generation_failed")
+        if not self._has_started:
+            self._has_started = True
+            self._events.append(Started(self._model.fingerprint(progress.numerics)))
+        now = time.monotonic()
+        for choice, own in zip(group, progress.beams or [progress], strict=False):
+            self._deltas += (deltas := choice.advance(own))
+            count = len(deltas) if deltas[0].num_tokens else 0
+            self._stats.note_tokens(deltas[0].index, count, progress.prefill_s, now)
+        has_finished = self._deltas[-1].finish is not None
+        self._num_unfinished -= has_finished
+        return has_finished
+
+
+class _UsageCounter:
+    """Counts the tokens of the deltas that the reader has been given."""
+
+    def __init__(self, engine_requests: list[Request], n: int) -> None:
+        self._n = n
+        self._prompt_lengths = [len(request.prompt) for request in engine_requests[::n]]
+        self._num_prompt_tokens = sum(self._prompt_lengths)
+        self._num_output_tokens = self._num_accepted = self._num_rejected = 0
+        self._cached_by_prompt: dict[int, int] = {}
+
+    def count(self, delta: Delta) -> None:
+        self._num_output_tokens += delta.num_tokens
+        self._num_accepted += delta.num_accepted_drafts
+        self._num_rejected += delta.num_rejected_drafts
+        if delta.is_first:
+            # A prompt is charged once. Its later choices hit the pages that its first one filled,
+            # which saves the client nothing, so the smallest hit is the one that counts.
+            prompt, cached = delta.index // self._n, delta.num_cached_tokens
+            self._cached_by_prompt[prompt] = min(cached, self._cached_by_prompt.get(prompt, cached))
+
+    def total(self) -> Usage:
+        return Usage(
+            self._num_prompt_tokens,
+            sum(self._cached_by_prompt.values()),
+            self._num_output_tokens,
+            self._num_accepted,
+            self._num_rejected,
+        )
+
+    def record_in(self, stats: RequestStats) -> None:
+        """The metrics count only the prompts whose prefill has finished."""
+        stats.longest_prompt = max(self._prompt_lengths)
+        stats.tokens = TokenCounts(
+            sum(self._prompt_lengths[prompt] for prompt in self._cached_by_prompt),
+            sum(self._cached_by_prompt.values()),
+            self._num_output_tokens,
+            self._num_accepted,
+            self._num_rejected,
+        )
