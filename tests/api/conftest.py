@@ -70,9 +70,9 @@ class LocalServer(Client):
     def __init__(self, port, plan):
         super().__init__(port)
         self.plan, self.decoders = plan, LocalDecoders(plan)
-        self.closing, self.receipts = Closing(), []
+        self.closing, self.request_stats = Closing(), []
         self.monitor = Monitor(
-            plan.settings, plan.served_name, [lambda r, _: self.receipts.append(r)]
+            plan.settings, plan.served_name, [lambda r, _: self.request_stats.append(r)]
         )
 
     @property
@@ -102,7 +102,7 @@ def serving(folder, model=None, **settings):
         try:
             eventually(lambda: server.started)
             yield local
-            local.wait_until_idle()  # whatever a test did, every page and place is free again
+            local.wait_until_idle()  # whatever a test did, every page and batch row is free again
         finally:
             server.should_exit = True
             thread.join()

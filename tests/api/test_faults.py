@@ -65,7 +65,7 @@ def test_a_failure_to_start_a_request_is_logged(server, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(("error", "status"), [(Refused("full"), 429), (Unavailable("gone"), 503)])
-def test_a_stream_that_gets_no_place_gets_a_status_not_a_200(make_server, error, status):
+def test_a_stream_that_is_not_admitted_gets_a_status_not_a_200(make_server, error, status):
     async def refuse():
         raise error
 

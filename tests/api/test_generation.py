@@ -198,7 +198,7 @@ def test_a_batch_of_prompts_gives_what_each_gives_alone(server, tokenizer):
     assert reply["usage"]["prompt_tokens"] == sum(one["usage"]["prompt_tokens"] for one in alone)
 
 
-def test_more_choices_than_places_all_finish(make_server):
+def test_more_choices_than_batch_rows_all_finish(make_server):
     reply = make_server(engine={"max_batch_size": 3}).complete(n=20, **SEEDED).json
     assert reply["usage"]["completion_tokens"] == 20 * 16
 

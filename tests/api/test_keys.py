@@ -158,7 +158,7 @@ def test_revoking_a_key_ends_its_requests_and_no_others(make_server, tenants, ke
     ]
     eventually(lambda: len(waiting) == 3)
     key_file.write_text("b-key-two\n")
-    eventually(lambda: len(server.receipts) == 2)
+    eventually(lambda: len(server.request_stats) == 2)
     stream, reply = server.read(stream), server.read(reply)
     assert stream.chunks == [reply.json] and reply.status == 401
     assert "revoked" in reply.json["error"]["message"]

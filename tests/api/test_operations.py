@@ -72,10 +72,10 @@ def test_a_client_that_leaves_is_billed_for_what_it_got(make_server):
     stream = Stream(server, body)
     eventually(lambda: stream.chunks)
     stream.leave()
-    eventually(lambda: server.receipts)
-    (receipt,) = server.receipts
-    assert receipt.outcome == "cancelled" and len(stream.chunks) <= receipt.tokens.output
-    assert 3 <= receipt.tokens.prompt < 3 * 64
+    eventually(lambda: server.request_stats)
+    (stats,) = server.request_stats
+    assert stats.outcome == "cancelled" and len(stream.chunks) <= stats.tokens.output
+    assert 3 <= stats.tokens.prompt < 3 * 64
 
 
 def test_no_label_comes_from_a_request(make_server):

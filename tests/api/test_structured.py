@@ -85,7 +85,7 @@ def test_a_schema_that_can_not_be_enforced_is_refused_by_name(server, schema, na
 
 
 @pytest.mark.parametrize(
-    ("wish", "pattern"),
+    ("constraint", "pattern"),
     [
         ({"regex": r" [a-c]{3}/\d\d é"}, r" [a-c]{3}/\d\d é"),
         ({"choice": ["yes", "yes, 🙂", 'n"o\n']}, 'yes|yes, 🙂|n"o\n'),
@@ -97,9 +97,9 @@ def test_a_schema_that_can_not_be_enforced_is_refused_by_name(server, schema, na
     ids=str,
 )
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
-def test_regexes_choices_and_grammars(server, pieces_server, wish, pattern, kind):
+def test_regexes_choices_and_grammars(server, pieces_server, constraint, pattern, kind):
     server = server if kind == "byte-level" else pieces_server
-    options = {"structured_outputs": wish, "n": 6, "seed": 1, "max_tokens": 40}
+    options = {"structured_outputs": constraint, "n": 6, "seed": 1, "max_tokens": 40}
     for ask in (server.chat, server.complete):
         choices = whole(ask(**options).json)
         assert all(re.fullmatch(pattern, text) and finish == "stop" for text, finish in choices)

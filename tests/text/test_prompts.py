@@ -58,8 +58,8 @@ def test_no_template_loses_a_part_of_the_loop(model_of, kind):
         "Found 0",
         "Found 1",
     ]
-    places = [prompt.index(word) for word in words]
-    assert places == sorted(places) and prompt.index("Rome") < places[-1]
+    positions = [prompt.index(word) for word in words]
+    assert positions == sorted(positions) and prompt.index("Rome") < positions[-1]
     assert not re.search("n[0-9a-f]{16}n", prompt)
 
 

@@ -1,4 +1,4 @@
-"""Messages to token ids, through the model's chat template."""
+"""Turns messages into token ids, through the model's chat template."""
 
 import inspect
 import json
@@ -57,7 +57,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._markers = Markers(tokenizer, "\n".join(sources.values()))
         parameters = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
-        # Variables of these names would steer the rendering, not the template.
+        # A variable with one of these names would be taken as an argument of the renderer.
         self.reserved_names = {*parameters, "self", "messages", "conversations"}
 
         token_of, pretrained = tokenizer.vocabulary.added_token_of, tokenizer.pretrained
@@ -69,7 +69,7 @@ class ChatTemplate:
         for name, source in sources.items():
             sampler = Sampler(partial(self._render_sample, source))
             traits = find_traits(sampler, source)
-            if reply_format == GENERIC.name:  # the template's own way with tools is left unused
+            if reply_format == GENERIC.name:  # the template's own tool support goes unused
                 traits = replace(
                     traits, tools_variable=None, shows_calls=False, shows_results=False
                 )
@@ -96,8 +96,9 @@ class ChatTemplate:
         tools: Sequence[ToolSpec] = (),
         ending: Ending = "new_turn",
     ) -> list[int]:
-        """What the caller wrote stays text: only the template can place a marker."""
-        # Before the slow part. An assistant's text isn't counted, since its thinking may be cut.
+        """A marker in the caller's text stays text. Only the template's markers become tokens."""
+        # Refuse a huge conversation before the slow rendering. An assistant's text isn't counted,
+        # since the template may cut its thinking.
         num_characters = sum(len(m["content"]) for m in messages if m["role"] in ("user", "tool"))
         self._tokenizer.check_length(num_characters, max_tokens)
         variant = self.variant(bool(tools), "documents" in variables)
@@ -119,7 +120,7 @@ class ChatTemplate:
         takes_effort = re.search(r"\breasoning_effort\b", variant.source)
         if takes_effort and (wants_thinking or re.search("['\"]none['\"]", variant.source)):
             variables["reasoning_effort"] = effort
-            # Where the effort is the switch too, it has few values.
+            # A template that also switches thinking with the effort knows only a few values.
             if "reasoning_effort" in traits.thinking_on and f"'{effort}'" not in variant.source:
                 variables["reasoning_effort"] = "low" if effort == "minimal" else "high"
         if variables or effort == "medium":  # OpenAI's default, so it asks for no change
@@ -128,7 +129,7 @@ class ChatTemplate:
         return None if wants_thinking or may_think else {}
 
     def sample_prompt(self) -> list[int]:
-        """That of the simplest chat, or none if the template wants other messages."""
+        """The prompt of a one-message chat. Empty if the template refuses that chat."""
         try:
             return self.encode(_HELLO, {})
         except TemplateRefusal:
@@ -217,7 +218,7 @@ def load_template(
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(f"model.chat_template, line {error.lineno}: {error.message}") from None
     except Exception:
-        pass  # it compiles, and wants other messages
+        pass  # the template compiles, and only refuses this sample
     used = {name: sources[name] for name in ("default", "tool_use", "rag") if sources.get(name)}
     return ChatTemplate(tokenizer, used, eos_tokens, reply_format)
 

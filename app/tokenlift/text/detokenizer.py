@@ -22,7 +22,7 @@ class Detokenizer:
             return new
         text = self._held + new
         if may_stop:
-            # Only matches that end in the new text: earlier ones were let pass.
+            # A match must end in the new text. An earlier one came before stops were allowed.
             found = ((text.find(s, max(0, len(self._held) - len(s) + 1)), s) for s in self._stops)
             if cuts := [at + self._keeps_stop * len(stop) for at, stop in found if at >= 0]:
                 self.has_stopped = True

@@ -15,7 +15,7 @@ class Constraint(NamedTuple):
     """A rule made from a client's keywords, which llguidance may turn out not to support."""
 
     name: str
-    origin: str  # the place in the request, for an error message
+    origin: str  # where in the request it came from, for an error message
     bodies: tuple[str, ...]  # the first that compiles is used; each stands by itself
 
 
@@ -48,7 +48,7 @@ class Rules:
         return self.rule(body, is_terminal=True)
 
     def lazy(self, terminal: str) -> str:
-        """It ends as soon as it matches, and other terminals that match there are passed over."""
+        """A rule that ends at the terminal's first match, and wins over other terminals there."""
         if (terminal, "lazy") not in self._names:
             name = self._names[terminal, "lazy"] = self.new_name()
             self.define(f"{name}[lazy]", terminal)
@@ -64,7 +64,7 @@ class Rules:
         return len(self._lines), len(self._names), len(self._constraints)
 
     def go_back(self, checkpoint: tuple[int, int, int]) -> None:
-        """Forgets the rules since then, which may refer to some that were never defined."""
+        """Drops the rules added since the checkpoint, which may refer to undefined ones."""
         num_lines, num_names, num_constraints = checkpoint
         del self._lines[num_lines:], self._constraints[num_constraints:]
         self._names = dict(list(self._names.items())[:num_names])

@@ -25,7 +25,7 @@ _HTML = re.compile(
 
 
 class Markers:
-    """Many tokenizers don't flag all of theirs as special, so their spelling counts too."""
+    """A tokenizer's markers. Many don't flag them all as special, so spelling counts too."""
 
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         self._tokenizer = tokenizer
@@ -37,7 +37,7 @@ class Markers:
         self._spelling_of = {token: spelling for spelling, token in self._token_of.items()}
         self._marker = re.compile(_any_of(self._token_of))
 
-        # Digits pass unchanged through a template's filters.
+        # A disguise is made of digits, since those pass unchanged through a template's filters.
         nonce, firsts = _digits(), sorted({spelling[0] for spelling in self._token_of})
         self._disguises = {first: f"{nonce}{index:03}" for index, first in enumerate(firsts)}
         # A tag that is plain text stays as it is, since the template may look for it.
@@ -80,7 +80,8 @@ class Markers:
             """A regex for what follows `first` in those of the texts that begin with it."""
             return _any_of(text[1:] for text in texts if text[0] == first)
 
-        # Templates compare letters and other signs, so those are disguised only in a whole marker.
+        # `<` and `[` are always disguised. A template may compare other characters, so those are
+        # disguised only where a whole marker follows.
         starts = [
             f"{re.escape(first)}(?!{rests(first, kept)})"
             + ("" if first in "<[" else f"(?={rests(first, self._token_of)})")
@@ -118,11 +119,11 @@ def _is_thinking_tag(spelling: str, template: str) -> bool:
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """A regex that takes the longest."""
+    """A regex that matches any of the texts, and prefers the longest."""
     longest_first = sorted(texts, key=len, reverse=True)
     return "|".join(map(re.escape, longest_first)) if longest_first else "(?!)"
 
 
 def _digits() -> str:
-    """The first digit comes once, so that a user's digits before a disguise can't shift it."""
+    """A nonce whose first digit occurs once, so a user's digits before it can't shift a match."""
     return "9" + "".join(secrets.choice("012345678") for _ in range(15))

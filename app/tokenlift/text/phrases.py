@@ -1,4 +1,4 @@
-"""Banned phrases: their automata, and the end of a reply that may still turn into one."""
+"""Compiles banned phrases, and holds back the end of a reply that may still become one."""
 
 import bisect
 import re
@@ -12,7 +12,7 @@ from tokenlift.protocol.request import Ban
 from tokenlift.text.vocabulary import Vocabulary
 from tokenlift_kernels._native import Alphabet, Cursor, Phrases
 
-WordBan = tuple[Phrases, Cursor]  # a ban of whole words, and where a prompt has left it
+WordBan = tuple[Phrases, Cursor]  # a ban's automaton, and its state after the prompt
 
 _WORD_OR_SIGN = re.compile(r"[^\W_]+|\S")
 _NUM_LISTED = 0x20000  # later characters have no case, and their letters are ideographs
@@ -30,7 +30,7 @@ _UNSPACED = [
 def _alphabet() -> Alphabet:
     characters = [chr(code) for code in range(_NUM_LISTED)]
     folds = np.array([" " if c.isspace() else c.casefold() for c in characters], "U3")
-    folds[[0x130, 0x131]] = "i"  # Turkish pairs the two i's the other way round
+    folds[[0x130, 0x131]] = "i"  # Turkish cases dotted and dotless i differently, so fold both
     are_in_words = np.array([unicodedata.category(c)[0] in "LMN" for c in characters])
     for start, end in _UNSPACED:
         are_in_words[start:end] = False
@@ -51,7 +51,7 @@ def cursor_after(phrases: Phrases, prompt: Sequence[int], vocabulary: Vocabulary
 
 
 class Holdback:
-    """For whole words, which no mask can stop: only what follows shows that the word has ended."""
+    """Enforces a ban of whole words. A mask can't, since only later text shows a word's end."""
 
     def __init__(self, phrases: Phrases, cursor: Cursor) -> None:
         self.has_dropped = False
@@ -75,7 +75,8 @@ class Holdback:
     def _before_the_match(self) -> str:
         held, fresh = self._held.decode(), Cursor(self._phrases, b"")
         starts = [match.start() for match in _WORD_OR_SIGN.finditer(held)]
-        # From each start up to the match's own, the rest of the text has the match.
+        # The text from a start on contains the match exactly if that start is not past the
+        # match's own. So a binary search finds where the match begins.
         count = bisect.bisect(
             starts, False, key=lambda at: bool(fresh.after(f"{held[at:]} ".encode()))
         )

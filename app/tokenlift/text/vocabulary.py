@@ -43,7 +43,7 @@ class Vocabulary:
                 self.bytes_of[token] = self.control_tokens[token].encode()
 
     def printed(self, token: int, skips_special: bool | None) -> bytes:
-        """As `bytes_of`, unless a request has all control tokens printed, or none."""
+        """The token's bytes. A request may ask to print all control tokens, or to skip them all."""
         if skips_special is None or token not in self.control_tokens:
             return self.bytes_of[token]
         return b"" if skips_special else str(self.control_tokens[token]).encode()

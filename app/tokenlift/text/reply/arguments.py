@@ -1,4 +1,4 @@
-"""A call's arguments in each syntax: the grammar that holds a model to it, and its reader.
+"""The grammar and the reader of a call's arguments, for each syntax that models use.
 
 The reader emits JSON, and counts on the grammar for the text being well formed.
 """
@@ -90,7 +90,11 @@ class _TagGrammar:
         )
 
     def _value(self, branch: Node, types: frozenset[str], plain: set[str]) -> str | None:
-        """With its closing tag. Scalars are one terminal with it, to keep pace with a string's."""
+        """The grammar of a value and its closing tag.
+
+        A scalar shares one terminal with the tag, as a string does. Otherwise the lexer would
+        always prefer the string's longer match.
+        """
         kind, closing, values = branch["type"], self._tags.closing, self._values
         if kind == "string":
             return self._string(branch, types, plain)
@@ -102,7 +106,7 @@ class _TagGrammar:
         return value and f"{value} {literal(closing)}"
 
     def _string(self, branch: Node, types: frozenset[str], plain: set[str]) -> str:
-        """It can't look like a value of another type that would break the schema."""
+        """Excludes any string that the parser would read as another type, against the schema."""
         others = [f"/{_BRACKETS[kind]}/ {ANY}" for kind in sorted(types & _BRACKETS.keys())]
         closing, wrapper = self._tags.closing, self._tags.wrapper
         for kind in sorted(types & _SCALARS.keys() - plain):
@@ -127,7 +131,7 @@ class _TagGrammar:
 def read_arguments(
     scanner: Scanner, form: CallFormat, tool: Tool | None, emit: Emit
 ) -> Reading[bool]:
-    """False if the text ends inside them. A tool that is named after its arguments is None."""
+    """False if the text ends inside the arguments. `tool` is None if its name follows them."""
     if isinstance(form.arguments, Tags):
         assert tool
         return (yield from _read_tags(scanner, form, form.arguments, tool, emit))
@@ -161,7 +165,8 @@ def _read_tags(
             is_whole = yield from _read_unescaped(scanner, tags.closing, emit)
         if not is_whole:
             return False
-    # The arguments are whole only once what follows them has come: more might have been meant.
+    # Close the JSON only once the end of the call has arrived. Until then, the reply could have
+    # been cut short before another argument.
     ends = [form.layouts[0].tail + end for end in (form.separator, form.closing) if end is not None]
     if not (yield from scanner.peek(compiled(gap + one_of(ends, {})))):
         return False
@@ -171,7 +176,7 @@ def _read_tags(
 
 
 def _read_value(scanner: Scanner, quote: str, emit: Emit) -> Reading[bool]:
-    """In any notation. JSON passes through as it is."""
+    """Reads one value in any notation, and emits it as JSON. JSON passes through unchanged."""
     depth, opening = 0, compiled(regex.escape(quote))
     while True:
         if quote and (yield from scanner.take(opening)):

@@ -98,7 +98,7 @@ class CallFormat:
 class ReplyFormat:
     """A reply is a thought, an answer and calls, in that order. Any of them may be missing."""
 
-    name: str = "none"  # of the way that it writes calls
+    name: str = "none"  # names the syntax of its calls
     thought: Thought | None = None
     answer_openings: tuple[str, ...] = ()
     answer_closing: str = ""
@@ -111,7 +111,7 @@ class ReplyFormat:
         return bool(self.answer_openings) and "" not in self.answer_openings
 
     def text_markers(self) -> Iterator[str]:
-        """Its strings around thinking and the answer."""
+        """The strings that stand around the thinking and around the answer."""
         yield from self.thought or ()
         yield from (*self.answer_openings, self.answer_closing)
 
@@ -125,7 +125,7 @@ class ReplyFormat:
                 yield from (*calls.arguments.openings.values(), calls.arguments.closing)
 
     def position_after(self, prompt_end: str) -> Position:
-        """A template may open the thinking itself, or close it at once to switch it off."""
+        """Where a new reply starts. A template may open the thinking, or close it to skip it."""
         end = prompt_end.rstrip()
         if end.endswith(tuple(filter(None, map(str.rstrip, self.answer_openings)))):
             return "in_answer"
@@ -139,7 +139,7 @@ class ReplyFormat:
         return "in_thought" if end.endswith(thought.opening) else "start"
 
     def position_within(self, begun: str) -> Position:
-        """For a prompt that ends inside a reply, of which it has this much."""
+        """Where a continued reply starts. `begun` is the part of it that the prompt has."""
         if self.thought and begun.rfind(self.thought.opening) > begun.rfind(self.thought.closing):
             return "in_thought"
         return "in_answer"
@@ -150,7 +150,7 @@ def fill(text: str, holes: Mapping[str, str]) -> str:
 
 
 def marker_of(opening: str) -> str:
-    """The start of an opening that tells it from text. A call that begins bare has none."""
+    """The start of a call's opening that tells it from plain text. Empty for bare JSON."""
     if tag := TAG.match(opening):
         return tag[0]
     start = HOLE.split(opening)[0].strip()

@@ -1,4 +1,4 @@
-"""The grammar of a whole reply. Thinking is free, but can't end the reply."""
+"""The grammar of a whole reply. Thinking may be any text, but the reply can't end inside it."""
 
 import json
 import re
@@ -161,7 +161,7 @@ class _CallsGrammar:
         return any_of(found)
 
     def _signs(self) -> list[str]:
-        """What the parser takes for something else than text, at the start of an answer."""
+        """The starts that a free answer must avoid, since the parser reads them as structure."""
         shape = self._shape
         signs = [
             _spelled(s.sign, name, is_loose=True)
@@ -188,8 +188,10 @@ class _CallsGrammar:
         return f"{self._terminal(opening.removeprefix(marker_of(opening)))} {self._call}"
 
     def _calls_after(self, lead: str) -> Iterator[str]:
-        """`lead` is part of the head's terminal. Layouts with the same tail share an alternative,
-        since llguidance weighs only 2,000 at a time."""
+        """The grammar of each call, with `lead` inside the terminal of its head.
+
+        Layouts with the same tail share an alternative, since llguidance allows only 2,000.
+        """
         heads = defaultdict[str, list[str]](list)
         for head, tail in self._form.layouts:
             heads[tail].append(head)
@@ -200,8 +202,11 @@ class _CallsGrammar:
                 yield f"{head} {arguments} {self._terminal(tail, name)}"
 
     def _calls_in_json(self, starts: list[BareStart]) -> Iterator[str]:
-        """Beside text, a start is one terminal, which keeps pace with the text's. Beside a JSON
-        answer it is in the terminals of JSON, so that the lexer need not choose between the two."""
+        """The grammar of calls that begin as bare JSON.
+
+        Beside free text, a call's start is one terminal, so the lexer follows it as far as the
+        text. Beside a JSON answer it uses JSON's own terminals, so the lexer need not choose.
+        """
         signs = {",": COMMA, ":": COLON}
         for (name, arguments), (_, opening, layout) in product(self._arguments.items(), starts):
             text = opening + layout.head
@@ -217,7 +222,7 @@ class _CallsGrammar:
 
 
 def _spelled(text: str, name: str, is_loose: bool = False) -> str:
-    """If it is loose, a space after a comma or a colon is optional, as it is to the parser."""
+    """A format's string in Lark. If loose, a space after a comma or colon is optional."""
     regexes = {hole: f"/{pattern}/" for hole, pattern in FREE_HOLES.items()}
     parts = HOLE.split(fill(text, {"$name": name}))
     if is_loose:

@@ -16,12 +16,12 @@ _WORD = compiled(r"[\p{L}*#]*\s*")
 
 class CallPiece(NamedTuple):
     number: int  # of the call in its reply
-    name: str | None  # in a call's first piece
+    name: str | None  # set only in a call's first piece
     arguments: str
 
 
 def add_piece(calls: list[CallPiece], piece: CallPiece) -> None:
-    if piece.name is None and calls:  # it goes on with the last call
+    if piece.name is None and calls:  # the piece continues the last call
         last = calls.pop()
         piece = last._replace(arguments=last.arguments + piece.arguments)
     calls.append(piece)
@@ -76,7 +76,7 @@ class ReplyParser:
             yield from self._calls(shape.calls.after_text)
 
     def _thought(self, thought: Thought) -> Reading[bool]:
-        """A model that has nothing to think may write the closing tag alone."""
+        """Reads the thinking, and says whether there was any. A model may write only its end."""
         shape, scanner = self._shape, self._scanner
         is_open = shape.position == "in_thought"
         if not is_open and not (yield from scanner.peek(self._pattern(_LEAD, thought[:2]))):
@@ -87,7 +87,7 @@ class ReplyParser:
             yield from scanner.take(compiled(_NEWLINES))
             yield from scanner.take_until(closing, self._add_reasoning)
             self.is_thinking = is_open = False
-            if not shape.has_channels:  # there, one thought may follow another
+            if not shape.has_channels:  # with channels, one thought may follow another
                 break
             yield from scanner.take(closing)
         yield from self._take(_LEAD, [thought.closing] * (not shape.has_channels))
@@ -116,7 +116,7 @@ class ReplyParser:
             if (yield from scanner.peek(call)):
                 return True
             if not (closing and (yield from self._take(_NEWLINES, [closing]))):
-                return True  # they are cut short
+                return True  # the calls were cut short
         return False
 
     def _calls(self, openings: Iterable[str]) -> Reading[None]:

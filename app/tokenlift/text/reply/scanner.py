@@ -19,7 +19,7 @@ Match: TypeAlias = "regex.Match[str]"
 
 class Scanner:
     def __init__(self) -> None:
-        self.text = ""  # that has come and has not been read
+        self.text = ""  # what has arrived and has not been consumed yet
         self.has_ended = False
 
     def peek(self, pattern: Pattern) -> Reading["Match | None"]:
@@ -40,7 +40,7 @@ class Scanner:
     def take_until(
         self, stop: Pattern, emit: Callable[[str], None], keeps_rest: bool = True
     ) -> Reading[bool]:
-        """Emits all that comes before `stop`, which is left unread. False if it never comes.
+        """Emits all that comes before `stop`, which is not consumed. False if it never comes.
 
         The text may end in the start of `stop`. That rest is emitted too, if `keeps_rest`.
         """

@@ -1,4 +1,4 @@
-"""What one request's reply may consist of. Its grammar and its parser both follow this."""
+"""What one request's reply may consist of. Its grammar and its parser are both built from this."""
 
 import re
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ class ReplyShape:
     tools: tuple[Tool, ...] = ()
     is_call_required: bool = False
     is_parallel: bool = True
-    is_answer_free: bool = True  # otherwise a grammar holds it, and all of its text counts
+    is_answer_free: bool = True  # if not, a grammar constrains it and none of it is trimmed
     # A model that has its tools' results goes on with prose, and a JSON schema rules that out. Left
     # with `{` or another call, it calls again for ever. So it may write a word, which is dropped.
     drops_first_word: bool = False
@@ -45,7 +45,7 @@ class ReplyShape:
 
     @property
     def thought(self) -> Thought | None:
-        """Unless the prompt has left it behind."""
+        """The thinking tags, or None if the prompt already ends past the thinking."""
         return self.format.thought if self.position in ("start", "in_thought") else None
 
     @property
@@ -65,7 +65,7 @@ class ReplyShape:
 
     @property
     def call_openings(self) -> tuple[str, ...]:
-        """Of calls that come first in what is generated, or first after the thought."""
+        """The openings of calls that begin the output, or that directly follow the thinking."""
         if not self.calls:
             return ()
         is_after_text = self.position == "in_answer" and self.calls.after_text
@@ -73,7 +73,10 @@ class ReplyShape:
 
     @property
     def bare_starts(self) -> list[BareStart]:
-        """In channels, or beside a JSON answer, a sign is all that comes before the arguments."""
+        """A sign usually ends just after the tool's name.
+
+        With channels, or beside a JSON answer, it is all the text before the arguments.
+        """
         found = []
         for opening in self.call_openings:
             if self.calls and (self.has_channels or not marker_of(opening)):
@@ -110,7 +113,7 @@ def beside_json(shape: ReplyShape, answer: Schema, has_results: bool) -> ReplySh
         for start, layout in starts
         if is_like_json(start) and any(_may_begin(branch, start) for branch in found)
     ]
-    # A JSON word, such as true, couldn't be told from the word that is dropped.
+    # A first word is dropped only before a bracket, since a bare `true` could be the answer.
     is_bracketed = {branch["type"] for branch in found} <= {"object", "array"}
     return replace(
         shape,

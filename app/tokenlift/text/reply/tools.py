@@ -14,14 +14,14 @@ _ANY_TYPE = frozenset(TYPES) - {"integer"}
 class Tool(NamedTuple):
     name: str
     schema: Schema
-    # The types that each argument may have. None stands for those that aren't listed.
+    # The types that each argument may have. The key None stands for any unlisted argument.
     types: Mapping[str | None, frozenset[str]]
 
     def types_of(self, key: str | None) -> frozenset[str]:
         return self.types.get(key, self.types[None])
 
     def loosened(self) -> "Tool":
-        """With no more than its arguments' names and types, unless it is strict."""
+        """A copy that enforces only its arguments' names and types. A strict tool is unchanged."""
         if self.schema.is_strict:
             return self
         typed = {key: {"type": sorted(types)} for key, types in self.types.items()}

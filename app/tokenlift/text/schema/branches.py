@@ -7,7 +7,7 @@ from tokenlift.text.schema.keywords import NOTHING, PATH, TYPES, Node, Unenforce
 from tokenlift.text.schema.merging import KEYWORDS_OF, is_of_type, merged
 
 # Unions of unions can take time that is exponential in a schema's size. So the merges are counted.
-_FREE_MERGES, _MERGES_A_NODE = 4000, 40
+_FREE_MERGES, _MERGES_PER_NODE = 4000, 40
 
 
 class Schema:
@@ -17,8 +17,9 @@ class Schema:
         self, root: Node, definitions: dict[str, Node], is_strict: bool, num_nodes: int = 0
     ) -> None:
         self.root, self.definitions, self.is_strict = root, definitions, is_strict
-        self._num_merges_left = _FREE_MERGES + _MERGES_A_NODE * num_nodes
-        # By a node's identity, with the node to keep that alive. None while it is being split.
+        self._num_merges_left = _FREE_MERGES + _MERGES_PER_NODE * num_nodes
+        # Each node's branches by its id(), or None while it is being split. The node is stored
+        # too, so that its id can't be reused.
         self._known: dict[int, tuple[Node, list[Node] | None]] = {}
 
     def types_of(self, node: Node) -> frozenset[str]:

@@ -16,7 +16,7 @@ _IN_URI = rf"([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})*"
 
 
 def _groups(least: int, most: int) -> str:
-    """Of an IPv6 address."""
+    """A regex for that many colon-separated groups of an IPv6 address."""
     some = f"{_HEX}{{1,4}}(:{_HEX}{{1,4}}){{{max(least - 1, 0)},{most - 1}}}" if most else ""
     return some if least or not most else f"({some})?"
 

@@ -18,20 +18,22 @@ from tokenlift.text.schema.formats import FORMATS, OF_MEANING_ALONE, OF_PATTERNS
 Node = dict[str, Any]
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
-PATH = "title"  # a reduced node says here where it stood in the client's schema
+PATH = "title"  # the key under which a reduced node keeps its path in the client's schema
 NOTHING: Node = {"enum": []}
 
 _MAX_EXACT = 2**53  # llguidance keeps numbers as doubles
 _MAX_COUNT = 10**7  # of characters or items: no reply is so long
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-# Only \u can spell these, and replies may not use it. llguidance leaves them out of a literal.
+# JSON can spell these characters only with \u, which a constrained string may not use.
+# llguidance would drop them from a literal without an error.
 _CONTROL = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 _ESCAPED_CONTROL = re.compile(r"\\(?:[av]|(?:x|u00|[xu]\{0*)(?:[01][0-9a-f]|7f|[1-9a-f]\}))", re.I)
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]", re.S)
 _RANGE = re.compile(r"\\\\|\\A|\[[^\[\]]*[-^][^\[\]]*\]")  # and two escapes that only look alike
 
-# No grammar enforces these. Each has a test for whether it rules nothing out in its node.
+# No grammar enforces these keywords. Each has a test that is true where it rules nothing out,
+# and there it can be ignored.
 _UNSUPPORTED: dict[str, Callable[[Any, Node], bool]] = {
     "not": lambda value, _: value is False,
     "if": lambda _, node: "then" not in node and "else" not in node,
@@ -83,7 +85,7 @@ class _Reducer:
             with contextlib.suppress(ValueError):  # it is no URL, so nothing can refer to it
                 resolver = resolver.in_subresource(DRAFT202012.create_resource(given))
         node: Node = {PATH: path}
-        given = _in_todays_words(given)
+        given = _in_current_draft(given)
         for keyword, value in given.items():
             try:
                 node.update(self._keyword(keyword, value, given, path, resolver))
@@ -189,8 +191,8 @@ def _of_plain_value(keyword: str, value: Any, given: Node) -> Iterator[tuple[str
         yield keyword, value
 
 
-def _in_todays_words(given: Node) -> Node:
-    """Older drafts' spellings of `required`, of exclusive bounds and of tuples."""
+def _in_current_draft(given: Node) -> Node:
+    """Converts older drafts' spellings of `required`, of exclusive bounds and of tuples."""
     node = dict(given)
     if isinstance(node.get("required"), bool):
         del node["required"]

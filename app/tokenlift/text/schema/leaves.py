@@ -36,7 +36,7 @@ def relaxations(branch: Node, is_strict: bool) -> Iterator[Node]:
 
 
 def any_string() -> str:
-    """Unlike other strings, it may have \\u escapes, which some models are trained to write."""
+    """An unconstrained string. It alone may have \\u escapes, which some models like to write."""
     options = {
         **_JSON_OPTIONS,
         "json_allowed_escapes": 'bfnrtu"\\',
@@ -62,7 +62,7 @@ def _for_llguidance(node: Node) -> dict[str, Any]:
             written[keyword] = [_for_llguidance(one) for one in value]
         elif keyword != PATH:
             written[keyword] = _for_llguidance(value) if keyword in _OF_ONE_SCHEMA else value
-    # Its own dates give every February a 29th day, and every minute a leap second.
+    # Use our own regex, since llguidance's dates allow any February 29th and any leap second.
     if "format" in written and written["format"] not in OF_LLGUIDANCE:
         pattern = {"pattern": f"^({FORMATS[written.pop('format')]})$"}
         written["allOf"] = [*written.get("allOf", ()), pattern]

@@ -14,7 +14,7 @@ KEYWORDS_OF = {
     "number": _OF_NUMBERS,
     "integer": _OF_NUMBERS,
 }
-_OF_NEIGHBOURS = {"prefixItems", "patternProperties"}  # they change what the keywords beside mean
+_OF_NEIGHBOURS = {"prefixItems", "patternProperties"}  # these change their siblings' meaning
 _TYPE_OF = {dict: "object", list: "array", str: "string", float: "number", int: "integer"}
 _TYPE_OF |= {bool: "boolean", type(None): "null"}
 
@@ -78,7 +78,7 @@ def _conjuncts(node: Node) -> list[Node]:
 
 
 def _distinct(nodes: Iterable[Node]) -> list[Node]:
-    """A schema that is merged with itself, again and again, must not double each time."""
+    """Drops repeats, so that a schema that is merged with itself doesn't double each time."""
     found: list[Node] = []
     for node in nodes:
         found += [] if node in found else [node]

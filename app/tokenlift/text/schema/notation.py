@@ -9,7 +9,7 @@ BARE_KEY = r"[\p{L}0-9_$@][\p{L}0-9_$@.-]*"
 
 
 class Notation(NamedTuple):
-    """By default, JSON."""
+    """How a model spells values. The default is JSON."""
 
     is_python: bool = False  # it may also have single quotes, True, False and None
     quote: str = ""  # Gemma's: this marker stands around a string, and keys have no quotes

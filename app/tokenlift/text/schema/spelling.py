@@ -13,7 +13,7 @@ _KEYWORDS |= {"minLength", "maxLength", "pattern", "format", "minProperties", "m
 _KEYWORDS |= {"minItems", "maxItems", "uniqueItems", "contains", "propertyNames"}
 _KEYWORDS |= {"dependentRequired", "unevaluatedProperties"}
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$id", "$comment"}
-_OF_DATA = ("default", "example", "x-")  # how the keys begin whose values may be anything
+_OF_DATA = ("default", "example", "x-")  # prefixes of the keys whose values may be anything
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 # The words of older drafts and of validation libraries.
 _FOREIGN = {"divisibleby": "multipleOf", "extends": "allOf", "disallow": "type", "regex": "pattern"}

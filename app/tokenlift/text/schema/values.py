@@ -31,7 +31,7 @@ class Members(NamedTuple):
     """An object's properties, as the grammars of a key and its value."""
 
     listed: list[tuple[str, bool]]  # each with whether it is required
-    other: str | None  # any that the schema doesn't list
+    other: str | None  # the grammar of any property that the schema doesn't list
 
 
 class Values:
@@ -78,7 +78,8 @@ class Values:
             return f"{frame(f'({unquoted(one)} & {without(closing)})')} {literal(closing)}"
 
         terminal = self._constraint(branch, body, is_terminal=True)
-        # To see that nothing may follow the marker, llguidance would try every length that is left.
+        # A bounded string must be lazy. Otherwise llguidance tries every remaining length, to see
+        # whether the terminal could go on after the marker.
         is_bounded = any("maxLength" in one for one in [branch, *branch.get("allOf", ())])
         return self.rules.lazy(terminal) if is_bounded else terminal
 
@@ -146,7 +147,7 @@ class Values:
         return first
 
     def _container(self, branch: Node) -> str | None:
-        """A rule of its own, named before its parts are, since they may refer to it."""
+        """The rule for an object or array. It is named before its parts, which may refer to it."""
         key = json.dumps(branch if constraints_of(branch) else branch["type"])
         if key in self._containers:
             self._recurring.add(key)
@@ -214,7 +215,7 @@ class Values:
         return self.rules.constraint(origin, bodies, is_terminal)
 
     def _check_names(self, branch: Node, listed: list[str]) -> None:
-        """Listed keys are literals in the grammar, which only a list of names can vouch for."""
+        """Listed keys bypass `propertyNames` in the grammar, so it must be an enum of them."""
         names = self.schema.branches(branch["propertyNames"])
         allowed = [name for one in names if constraints_of(one) == ["enum"] for name in one["enum"]]
         if self.schema.is_strict and any(name not in allowed for name in listed):

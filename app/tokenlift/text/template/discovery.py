@@ -42,7 +42,7 @@ _TYPED = Call(NAMES[0], {f"qz{kind}": v for kind, v in OF_EACH_TYPE.items() if v
 class Declared(NamedTuple):
     """What the tokenizer and the model's config say."""
 
-    tokens: Collection[str]  # the added ones
+    tokens: Collection[str]  # the tokenizer's added tokens
     eos: Collection[str]
     response_template: Any  # transformers' description of a reply, if the tokenizer has one
     parse_response: Callable[[str], Any]  # and its parser for that
@@ -56,7 +56,7 @@ class Finding(NamedTuple):
 def find_format(
     sampler: Sampler, traits: Traits, source: str, declared: Declared, name: str = "auto"
 ) -> Finding:
-    """A format that the operator has named needs no proof."""
+    """Finds the format and proves it. One that the operator has named is taken without proof."""
     named = KNOWN.get(name)
     turns = Turns(sampler, traits, declared.tokens, declared.eos)
     text_format = read_text_format(turns, traits, source, declared.response_template)
@@ -73,11 +73,11 @@ def find_format(
         return Finding(with_calls_of(named or GENERIC))
     if not traits.shows_calls:
         prompt = sampler.text(ASKING, traits, is_prompt=True)
-        if known := next(_formats_that_are_told(prompt, declared), None):
+        if known := next(_hinted_formats(prompt, declared), None):
             return Finding(with_calls_of(known))
         return Finding(text_format, "it shows tools, and nothing shows how to call one")
 
-    # These two models write more spellings than a rendering shows.
+    # These two formats have more spellings than a rendering shows, so try them before reading one.
     for known in map(with_calls_of, [KNOWN["harmony"], KNOWN["llama3"]]):
         if _flaw(known, turns, traits) is None:
             return Finding(known)
@@ -89,8 +89,8 @@ def find_format(
     return Finding(text_format, flaw) if flaw else Finding(read)
 
 
-def _formats_that_are_told(prompt: str, declared: Declared) -> Iterator[ReplyFormat]:
-    """For a template that renders no calls: by the tokenizer, the prompt or the vocabulary."""
+def _hinted_formats(prompt: str, declared: Declared) -> Iterator[ReplyFormat]:
+    """Formats that the tokenizer, the prompt or the vocabulary hints at, the surest first."""
     candidates = [KNOWN[name] for name in ("granite", "lfm", "hermes", "mistral")]
     if isinstance(declared.response_template, dict):
         field = declared.response_template.get("fields", {}).get("tool_calls", {})
@@ -99,9 +99,9 @@ def _formats_that_are_told(prompt: str, declared: Declared) -> Iterator[ReplyFor
             calls = json_between(field["open"].strip(), field["close"].strip())
             own.append(ReplyFormat("json", calls=calls))
         yield from (one for one in [*candidates, *own] if _transformers_reads(one, declared))
-    for place in (prompt, declared.tokens):
+    for source in (prompt, declared.tokens):
         yield from (
-            one for one in candidates if one.calls and marker_of(one.calls.openings[0]) in place
+            one for one in candidates if one.calls and marker_of(one.calls.openings[0]) in source
         )
 
 
@@ -132,7 +132,7 @@ def _flaw(form: ReplyFormat, turns: Turns, traits: Traits) -> str | None:
         position = form.position_after(turns.header)
         if thought := form.thought:
             if reasoning and written.lstrip().startswith(reasoning):
-                position = "in_thought"  # only a prompt has the opening
+                position = "in_thought"  # the template opens the thinking only in a prompt
             if thought.opening in written and thought.closing not in written:
                 continue  # the template takes a last message for the start of a thought
         shape = ReplyShape(form, position, _TOOLS)

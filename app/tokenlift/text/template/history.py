@@ -1,4 +1,4 @@
-"""Puts a conversation into the words that a chat template has.
+"""Rewrites a conversation into a form that its chat template can render.
 
 A template that takes the messages as they are gets them unchanged. What one would refuse or lose is
 written as the model itself writes it, or else in plain words.
@@ -30,7 +30,7 @@ class History:
     ) -> None:
         self._traits, self._form = traits, form
         self._nonce = f"n{secrets.token_hex(8)}n"
-        self._texts: list[str] = []  # that stand before calls, and that the template would lose
+        self._texts: list[str] = []  # texts before calls, which the template would lose
         messages = list(_with_ids_and_names(messages, traits))
         if traits.shows_calls and not traits.shows_parallel_calls:
             messages = list(_one_call_a_turn(messages))
@@ -60,7 +60,7 @@ class History:
         return re.sub(f"{self._nonce}[0-9]+n", "", compiled(marked).sub(with_text, prompt))
 
     def _reply(self, message: Message, is_current: bool) -> Message:
-        """As a template would, this keeps thinking only since the user's last message."""
+        """Adapts an assistant's message. Lost thinking is restored only after the last question."""
         traits, thought = self._traits, self._form.thought
         text, reasoning = message["content"] or "", message.get("reasoning_content")
         has_calls = bool(message.get("tool_calls"))
@@ -127,7 +127,7 @@ def _with_ids_and_names(messages: list[Message], traits: Traits) -> Iterator[Mes
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Each of parallel calls becomes a turn, just before its result."""
+    """Gives each of several parallel calls its own turn, just before its result."""
     waiting: list[Message] = []
     for message in messages:
         is_result = message["role"] == "tool"
@@ -146,7 +146,7 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
 
 
 def _results_in_plain_words(messages: list[Message]) -> Iterator[Message]:
-    """Small models don't answer from a result in tags, nor unless they are asked to."""
+    """Turns results into a user's message. Small models use one only if plainly asked to."""
     results = []
     for message, following in zip(messages, [*messages[1:], None], strict=True):
         if message["role"] != "tool":
@@ -176,7 +176,7 @@ def _offering(
     first, *others = messages
     if first["role"] in SYSTEM_ROLES:
         return [{**first, "content": f"{first['content']}\n\n{offer}"}, *others]
-    # Offered by the user, a tool gets called whatever the question.
+    # The offer is a system message. In a user's message, it makes models call on any question.
     return [{"role": "system", "content": offer}, *messages]
 
 

@@ -54,7 +54,7 @@ class _Prober:
 
     def _probe_tools(self) -> None:
         names = ["tools", *sorted(set(re.findall(r"\b(?:\w+_tools|functions)\b", self._source)))]
-        names.sort(key=lambda name: "python" in name or "builtin" in name)  # another way to call
+        names.sort(key=lambda name: "python" in name or "builtin" in name)  # try these last
         options = [
             {"tools_variable": name, "takes_tools_as_text": as_text}
             for name, as_text in product(names, (False, True))
@@ -68,7 +68,7 @@ class _Prober:
         self._note(shows_documents=shows("text"), shows_whole_documents=shows("content"))
 
     def _probe_roles(self) -> None:
-        """A template that refuses even a question is left to say why, so it gets no changes."""
+        """A template that refuses even one question is not adapted, so its own error shows."""
         if not self._shows(ASKING, QUESTION):
             return
         system = {"role": "system", "content": RESULT}
@@ -134,13 +134,13 @@ class _Prober:
         self._note(takes_text_beside_reasoning=shows(reply(ANSWER, CALLS[:1], REASONING)))
 
     def _probe_results(self) -> None:
-        """A model that knows nothing of tools doesn't know their role either."""
+        """If the template knows no tools, its model won't know the `tool` role, even if shown."""
         messages = [*ASKING, reply(calls=CALLS[:1]), result(IDS[0])]
         knows_tools = self.traits.tools_variable or self.traits.shows_calls
         options = [{"needs_result_names": one} for one in (False, True)]
         if not (knows_tools and self._adopt(options, messages, RESULT)):
             self._note(shows_results=False)
-        # Mistral Nemo's shows the system message only if the user's is the last.
+        # Mistral Nemo's template shows the system message only if the last message is the user's.
         instructed = [{"role": "system", "content": ANSWER}, *messages]
         if self._shows(messages) and not self._shows(instructed, ANSWER):
             self._note(takes_system=False)
@@ -153,7 +153,7 @@ class _Prober:
     def _adopt(
         self, options: Iterable[dict[str, Any]], messages: list[Message], *words: str
     ) -> bool:
-        """Takes on the first of the changes with which the template shows the words."""
+        """Applies the first option with which the template shows the words, if there is one."""
         for changes in options:
             if self._shows(messages, *words, **changes):
                 self._note(**changes)

@@ -59,7 +59,7 @@ def read_text_format(turns: Turns, traits: Traits, source: str, declared: Any) -
         openings[0]
     )
     closing = after.strip() if TAG.match(after.strip()) else ""
-    if "<response></response>" in source:  # Granite 3's, when it thinks
+    if "<response></response>" in source:  # Granite 3 wraps its answer in these when it thinks
         return ReplyFormat("none", thought, ("<response>", ""), "</response>", ends=turns.ends)
     answer_openings = tuple(dict.fromkeys(filter(None, openings))) if is_channel else ()
     return ReplyFormat("none", thought, answer_openings, closing, ends=turns.ends)
@@ -85,7 +85,7 @@ def _rendered_thought(turns: Turns, to_answer: str, to_call: str) -> Thought | N
 
 
 def _named_thought(source: str, declared: Any) -> Thought | None:
-    """For a template that renders no thinking: it may only strip it, or ask for it."""
+    """Finds the tags of a template that renders no thinking, but strips it or asks for it."""
     fields = declared.get("fields", {}) if isinstance(declared, dict) else {}
     for name in ("reasoning_content", "thinking"):
         tags = [fields.get(name, {}).get(key) for key in ("open", "close")]

@@ -11,19 +11,21 @@ SYSTEM_ROLES = ("system", "developer")
 def arranged(
     messages: list[Message], traits: Traits, render: Callable[[list[Message]], str]
 ) -> list[Message]:
-    """`render` gives no text if the template refuses.
+    """The messages in an arrangement that the template shows whole. `render` is empty on refusal.
 
     What a template does with a second or a later system message depends on where that stands. So
     each is marked, and the first arrangement is taken whose rendering has all the marks.
     """
     if not traits.knows_developer:
         messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
-    places = [index for index, message in enumerate(messages) if message["role"] in SYSTEM_ROLES]
+    positions = [index for index, message in enumerate(messages) if message["role"] in SYSTEM_ROLES]
     options = list(_arrangements(messages, traits))
-    if not places or (places == [0] and messages[0]["role"] == "system" and traits.takes_system):
+    if not positions or (
+        positions == [0] and messages[0]["role"] == "system" and traits.takes_system
+    ):
         return options[0]
     nonce = secrets.randbelow(10**15)
-    marks = {index: f" {nonce}{index:05}" for index in places if messages[index]["content"]}
+    marks = {index: f" {nonce}{index:05}" for index in positions if messages[index]["content"]}
     marked = [
         {**message, "content": message["content"] + marks[index]} if index in marks else message
         for index, message in enumerate(messages)
@@ -38,8 +40,11 @@ def arranged(
 
 
 def _arrangements(messages: list[Message], traits: Traits) -> Iterator[list[Message]]:
-    """As they are. Then with the first instructions as one message, and later ones as the user's.
-    Then with all of them as the user's."""
+    """Yields three arrangements, from the least changed to the most.
+
+    The first keeps every role. The second joins the leading system messages, and gives later ones
+    to the user. The third gives them all to the user.
+    """
     yield _joined(messages, [False] * len(messages), traits)
     num_first = next(
         (i for i, m in enumerate(messages) if m["role"] not in SYSTEM_ROLES), len(messages)
@@ -55,7 +60,7 @@ def _arrangements(messages: list[Message], traits: Traits) -> Iterator[list[Mess
 
 
 def _joined(messages: list[Message], must_join: list[bool], traits: Traits) -> list[Message]:
-    """Makes one message of neighbours of one role, where they must be or roles must alternate."""
+    """Joins neighbouring messages of one role, where `must_join` or alternation requires it."""
     found: list[Message] = []
     for message, is_forced in zip(messages, must_join, strict=True):
         last = found[-1] if found else {}

@@ -1,4 +1,4 @@
-"""Renders sample conversations, whose words no template has of its own."""
+"""Renders sample conversations. Their words are made up, so they are easy to find in the text."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -79,7 +79,7 @@ class Sampler:
         variables: Variables | None = None,
         is_prompt: bool = False,
     ) -> str:
-        """With the sample tools and with thinking on. Empty if the template refuses."""
+        """Renders with the sample tools, and with thinking on. Empty if the template refuses."""
         given = {**tool_variables(traits, TOOLS), **traits.thinking_on, **(variables or {})}
         try:
             return self._render(History(messages, traits, ReplyFormat()).messages, given, is_prompt)
@@ -87,5 +87,5 @@ class Sampler:
             return ""
 
     def turn(self, message: Message, traits: Traits) -> str:
-        """All that follows the question."""
+        """Renders the message as a reply, and gives all the text after the sample question."""
         return self.text([*ASKING, message], traits).rpartition(QUESTION)[2]

@@ -13,7 +13,7 @@ class Traits:
     tools_variable: str | None = "tools"  # None if it shows no tools
     takes_tools_as_text: bool = False
     shows_documents: bool = True
-    shows_whole_documents: bool = True  # otherwise it reads their `text`, and no key like it
+    shows_whole_documents: bool = True  # if not, it shows only a document's `text`
 
     knows_developer: bool = True
     takes_system: bool = True  # it shows a first system message, whatever follows
@@ -23,7 +23,7 @@ class Traits:
     thinking_off: Variables = field(default_factory=dict)
     reasoning_field: str | None = "reasoning_content"
     needs_reasoning: bool = False  # in each of the assistant's messages
-    closes_thoughts: bool = False  # it writes an empty thought into each of them
+    closes_thoughts: bool = False  # it writes an empty thought into each assistant's message
 
     shows_calls: bool = True
     content_of_calls: Literal["as_sent", "empty", "null"] = "as_sent"  # when there is no text

@@ -47,14 +47,14 @@ class Turns:
             self._eos.add(last)
 
     def written(self, message: Message) -> str:
-        """Empty if the template refuses the message."""
+        """The text that a model would generate for the message. Empty if the template refuses."""
         turn = self._sampler.turn(message, self._traits)
         turn = turn[len(self.header) :] if turn.startswith(self.header) else ""
         return turn[: min((at for one in self._eos if (at := turn.find(one)) >= 0), default=None)]
 
 
 def common_start(*texts: str) -> str:
-    """It ends between two tags or words of at least one of the texts."""
+    """The texts' longest common prefix that ends with a whole tag or word of one of them."""
     length = len(list(takewhile(lambda one: len(set(one)) == 1, zip(*texts, strict=False))))
     ends = (unit.end() for text in texts for unit in _UNIT.finditer(text))
     return texts[0][: max((end for end in ends if end <= length), default=0)] if texts else ""
