@@ -28,13 +28,13 @@ class Call:
     ended_at: float | None = None
     error: Exception | None = None
     num_tokens: int = 0
-    num_evictions: int = 0
+    num_requeues: int = 0
 
 
 class Simulation:
-    def __init__(self, num_decoders=1, places=8, num_pages=4096, cost=COST, **args):
+    def __init__(self, num_decoders=1, num_rows=8, num_pages=4096, cost=COST, **args):
         self._num_pages = num_pages
-        self.settings = parse_settings({"engine": {"max_batch_size": places}, **args})
+        self.settings = parse_settings({"engine": {"max_batch_size": num_rows}, **args})
         self.queue, self.cost, self.now = Queue(self.settings), StepCost(cost), 0.0
         self.calls, self.served = {}, Counter()
         self.batchers, self._free_at, self._arrived = {}, {}, {}
@@ -76,7 +76,7 @@ class Simulation:
         for progress in self._commit(name, batch) if batch else ():
             call = self.calls[progress.request_id]
             if progress.finish == "evicted":
-                call.num_evictions += 1
+                call.num_requeues += 1
                 self._enqueue(call, is_resumed=True, is_admitted=True)
                 continue
             if call.num_tokens == 0:

@@ -16,16 +16,16 @@ HIGH = Tenant("high", priority=5, **PATIENT)
 
 
 @pytest.mark.parametrize("has_a_past", [False, True])
-def test_beside_a_flood_a_newcomer_takes_one_of_the_next_three_places(has_a_past):
-    sim, dice = Simulation(), random.Random(0)
+def test_beside_a_flood_a_newcomer_takes_one_of_the_next_three_rows(has_a_past):
+    sim, rng = Simulation(), random.Random(0)
     if has_a_past:
         sim.send(B, output=1000, count=8)
         sim.run(40)
-    flood = [sim.send(A, output=dice.randint(20, 200))[0] for _ in range(400)]
+    flood = [sim.send(A, output=rng.randint(20, 200))[0] for _ in range(400)]
     for _ in range(5):
         sim.run(3)
         (own,) = sim.send(B)
-        # The places that came free before it was sent are not among the next three.
+        # The rows that came free before it was sent are not among the next three.
         num_free = 8 - sum(call.started_at is not None and not call.ended_at for call in flood)
         sim.run(4)
         assert len(sim.queue) > 200
@@ -55,29 +55,29 @@ def test_time_away_earns_no_credit():
     assert sim.served["a"] / sim.served["b"] == pytest.approx(1, rel=0.15)
 
 
-def test_a_higher_priority_starts_at_once_and_the_evicted_finish_later():
+def test_a_higher_priority_starts_at_once_and_the_preempted_finish_later():
     sim = Simulation()
     low = sim.send(A, output=300, count=20)
     sim.run(1)
     high = sim.send(HIGH, count=5)
     sim.run(30)
     assert all(call.started_at - call.sent_at < 0.3 for call in high)
-    assert sum(call.num_evictions for call in low) == 5
+    assert sum(call.num_requeues for call in low) == 5
     assert [call.num_tokens for call in low] == [300] * 20
 
 
-def test_priority_is_strict_but_for_one_place_each_ageing_period():
+def test_priority_is_strict_but_for_one_row_each_ageing_period():
     sim = Simulation(scheduling={"ageing_s": 5})
     sim.send(HIGH, count=900)
     low = sim.send(A, count=50)
     sim.run(28)
     starts = [call.started_at for call in low if call.started_at]
     assert starts == pytest.approx([5, 11, 16, 22, 27], abs=2.5)
-    assert not any(call.num_evictions for call in low)
+    assert not any(call.num_requeues for call in low)
 
 
 def test_a_spare_grant_of_a_low_priority_does_not_starve_in_its_decoder():
-    sim = Simulation(places=1, scheduling={"ageing_s": 5})
+    sim = Simulation(num_rows=1, scheduling={"ageing_s": 5})
     sim.send(HIGH, output=100)
     (low,) = sim.send(A)
     sim.send(HIGH, output=100, count=100)
@@ -85,14 +85,14 @@ def test_a_spare_grant_of_a_low_priority_does_not_starve_in_its_decoder():
     assert low.ended_at and len(sim.queue) > 50
 
 
-def test_long_replies_in_every_place_get_no_other_tenant_refused():
+def test_long_replies_in_every_row_get_no_other_tenant_refused():
     sim = Simulation()
     hogs = sim.send(A, output=7000, count=20)
     sim.run(2)
     own = sim.send(Tenant("b", max_wait_s=30), count=2)
     sim.run(30)
     assert [(call.error, call.num_tokens) for call in own] == [(None, 30)] * 2
-    assert 0 < sum(call.num_evictions for call in hogs) < 8
+    assert 0 < sum(call.num_requeues for call in hogs) < 8
 
 
 def test_a_cap_on_concurrency_holds_and_calls_for_no_more_decoders():
@@ -139,7 +139,7 @@ def test_under_overload_refusals_come_at_once_and_throughput_holds(size):
     refused = [call for call in calls if call.error]
     assert all(isinstance(c.error, Refused) and 2 <= c.error.retry_after_s <= 4 for c in refused)
     assert sum(call.ended_at == call.sent_at for call in refused) > 0.95 * len(refused) > 1000
-    # The limit, and then a Decoder's own backlog and the reading of this prompt.
+    # The limit, and then a Decoder's own backlog and the prefill of this prompt.
     assert 4 < max(call.started_at - call.sent_at for call in calls if call.started_at) < 7
 
 
@@ -155,7 +155,7 @@ def test_one_tenants_flood_gets_no_other_refused(flooder):
 
 
 def test_a_flood_of_long_prompts_waits_in_the_queue_and_calls_for_decoders():
-    sim = Simulation(places=64)
+    sim = Simulation(num_rows=64)
     sim.send(A, prompt=2000, output=1, count=22)
     sim.run(8)
     (batcher,) = sim.batchers.values()
@@ -165,7 +165,7 @@ def test_a_flood_of_long_prompts_waits_in_the_queue_and_calls_for_decoders():
 
 @pytest.mark.parametrize(("num_others", "num_drawn"), [(0, 1), (20, 10)])
 def test_a_prefix_draws_requests_until_its_decoder_is_much_the_busier(num_others, num_drawn):
-    sim, prefix = Simulation(num_decoders=2, places=64), random_tokens(1000, seed=-1)
+    sim, prefix = Simulation(num_decoders=2, num_rows=64), random_tokens(1000, seed=-1)
     sim.send(A, output=1000, count=num_others)
     (first,) = sim.send(A, prefix=prefix, output=500)
     sim.run(4)
@@ -202,7 +202,7 @@ def test_the_breaker_trips_under_load_holds_through_a_dip_and_resets():
 
 @pytest.mark.parametrize("count", [3, 12])
 def test_a_burst_of_long_prompts_trips_no_breaker(count):
-    sim, states = Simulation(places=64, cost=COST._replace(token=0.006)), []
+    sim, states = Simulation(num_rows=64, cost=COST._replace(token=0.006)), []
     (capacity,) = sim.queue.decoders.values()
     calls = sim.send(A, prompt=500, count=count)
     sim.run(5)
@@ -228,7 +228,7 @@ def test_the_breaker_spares_a_tenant_with_nothing_waiting_and_less_than_its_shar
     flood = sim.send(A, output=100, count=200)
     sim.run(16)
     calls = []
-    for _ in range(5):  # each starts before the next comes, and four are B's half of the places
+    for _ in range(5):  # each starts before the next comes, and four are B's half of the rows
         calls += sim.send(B, output=5000)
         while not calls[-1].started_at:
             sim.run(0.1)
@@ -237,11 +237,11 @@ def test_the_breaker_spares_a_tenant_with_nothing_waiting_and_less_than_its_shar
 
 
 @pytest.mark.parametrize(
-    ("breaker", "places", "trips"),
+    ("breaker", "num_rows", "trips"),
     [({}, 8, False), ({}, 1, False), ({"signal": "raw"}, 8, True)],
 )
-def test_a_lone_user_trips_only_the_raw_signal_and_is_never_degraded(breaker, places, trips):
-    sim = Simulation(places=places, breaker=breaker)
+def test_a_lone_user_trips_only_the_raw_signal_and_is_never_degraded(breaker, num_rows, trips):
+    sim = Simulation(num_rows=num_rows, breaker=breaker)
     calls = sim.send(A, output=200)
     sim.run(30, lambda: calls.extend(sim.send(A, output=200) if calls[-1].ended_at else ()))
     (capacity,) = sim.queue.decoders.values()

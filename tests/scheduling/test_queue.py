@@ -33,7 +33,7 @@ def granted(queue, now=0.0):
     return [int(grant.request_id) for grant in queue.grant(now)]
 
 
-def test_a_decoder_holds_two_grants_beyond_its_places_and_a_freed_one_is_refilled():
+def test_a_decoder_holds_two_grants_beyond_its_rows_and_a_freed_one_is_refilled():
     queue = make_queue([10] * 9)
     assert granted(queue) == [0, 1, 2, 3, 4, 5]
     queue.update(Report("a", load(6), arrived=tuple("012345")))
@@ -42,7 +42,7 @@ def test_a_decoder_holds_two_grants_beyond_its_places_and_a_freed_one_is_refille
     assert granted(queue) == [6]
 
 
-def test_a_beam_search_takes_a_place_for_each_beam_and_is_not_passed():
+def test_a_beam_search_takes_a_row_for_each_beam_and_is_not_passed():
     queue = make_queue([10] * 3)
     queue.add(Ticket("3", 10, beam_width=4), 0)
     queue.add(Ticket("4", 10), 0)
@@ -79,12 +79,12 @@ def test_only_a_refusal_for_too_long_a_wait_may_be_repeated():
     assert pickle.loads(pickle.dumps(refusal)).is_for_backlog
 
 
-def test_a_decoder_is_roomy_only_if_no_queued_request_would_take_its_room():
+def test_a_decoder_has_room_only_if_no_queued_request_would_take_it():
     queue = make_queue([], decoders="ab")
     queue.update(Report("a", load(6)))
-    assert queue.roomy_decoders() == {"b"}
+    assert queue.decoders_with_room() == {"b"}
     queue.add(Ticket("0", 10), 0)
-    assert queue.roomy_decoders() == set()
+    assert queue.decoders_with_room() == set()
 
 
 def test_a_grant_that_never_arrives_runs_out():
@@ -138,20 +138,20 @@ def test_slow_steps_allow_two_steps_of_backlog():
     assert granted(make_queue([150] * 6, step_s=0.35)) == [0, 1, 2, 3, 4]
 
 
-def test_short_prompts_pass_a_long_one_only_while_another_is_read():
+def test_short_prompts_pass_a_long_one_only_while_another_is_in_prefill():
     assert granted(make_queue([2000, 2000, 250, 250, 250])) == [0, 2, 3]
-    nearly_read = make_queue([2000, 50], num_requests=2, pending_prefill_s=(0.3, 0.2))
-    assert granted(nearly_read) == []
+    nearly_prefilled = make_queue([2000, 50], num_requests=2, pending_prefill_s=(0.3, 0.2))
+    assert granted(nearly_prefilled) == []
 
 
-def test_nothing_overtakes_a_request_that_waits_for_pages():
+def test_nothing_passes_a_request_that_waits_for_pages():
     queue = make_queue([900, 10], num_requests=1, num_free_tokens=500, pending_prefill_s=(2.0,))
     assert granted(queue) == []
 
 
 def test_requests_spread_over_the_decoders_that_are_left():
     queue = make_queue([10] * 4, decoders="abc")
-    queue.forget("b")
+    queue.remove_decoder("b")
     assert [grant.decoder_id for grant in queue.grant(0)] == ["a", "c", "a", "c"]
 
 
@@ -195,7 +195,7 @@ def test_a_request_runs_only_on_its_own_weights():
     queue.add(Ticket("0", 10, build=new), 0)
     queue.add(Ticket("1", 10, build=old), 0)
     assert granted(queue) == [1] and queue.tick(1) == {}
-    queue.forget("a")
+    queue.remove_decoder("a")
     queue.update(Report("b", load(), build=new))
     queue.add(Ticket("2", 10, build=old, is_admitted=True, is_resumed=True), 1)
     assert granted(queue) == [0]
@@ -209,10 +209,10 @@ def test_a_wait_has_the_tenants_limit_unless_the_reply_has_begun():
     assert [list(queue.tick(now)) for now in (59, 61, 101, 999)] == [[], ["0"], ["nightly"], []]
 
 
-def test_time_without_a_decoder_is_no_part_of_the_wait_for_a_place():
+def test_time_without_a_decoder_is_no_part_of_the_wait_for_a_row():
     queue = make_queue([10], num_requests=6)
     assert queue.tick(1) == queue.tick(40) == {}
-    queue.forget("a")
+    queue.remove_decoder("a")
     assert queue.tick(41) == queue.tick(140) == {}
     queue.update(Report("b", load(6)))
     assert [list(queue.tick(now)) for now in (141, 159, 161)] == [[], [], ["0"]]

@@ -68,7 +68,7 @@ def test_nothing_is_lost_or_counted_twice_through_deaths_and_archiving(acts):
     assert {total(store) for store in (scheduler, *(one.store for one in processes))} == {expected}
 
 
-def test_the_pages_of_dead_processes_do_not_pile_up():
+def test_the_snapshots_of_dead_processes_do_not_pile_up():
     scheduler = MetricsStore("model")
     for hour in range(50):
         process = Process()

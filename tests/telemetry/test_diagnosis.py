@@ -101,7 +101,7 @@ class Watched(Simulation):
 
 
 def with_bursts(seed):
-    watched = Watched(places=16)
+    watched = Watched(num_rows=16)
     for turn in range(3):
         watched.send(ANYONE, count=30)
         watched.offer(6, seconds=20, seed=10 * seed + turn)
@@ -135,8 +135,8 @@ CASES = {
         "idle_device",
         "scheduling.batching",
     ),
-    "too few places": (
-        lambda seed: Watched(places=2, cost=WEIGHT_BOUND).offer(6, seed=seed),
+    "too few rows": (
+        lambda seed: Watched(num_rows=2, cost=WEIGHT_BOUND).offer(6, seed=seed),
         "idle_device",
         "engine.max_batch_size",
     ),
@@ -146,7 +146,7 @@ CASES = {
         "slo.ttft_ms",
     ),
     "a crowded batch": (
-        lambda seed: Watched(places=128, slo={"tpot_ms": 20, "ttft_ms": 2000}).offer(
+        lambda seed: Watched(num_rows=128, slo={"tpot_ms": 20, "ttft_ms": 2000}).offer(
             5.5, prompts=[4], outputs=[120], seed=seed
         ),
         "crowded_batch",
@@ -154,12 +154,12 @@ CASES = {
     ),
     "bursts": (with_bursts, "bad_tail", "autoscaling.min_replicas"),
     "a small cache": (
-        lambda seed: Watched(places=32, num_pages=40).offer(2, outputs=[200], seed=seed),
+        lambda seed: Watched(num_rows=32, num_pages=40).offer(2, outputs=[200], seed=seed),
         "cache_pressure",
         "engine.kv_cache_tokens",
     ),
     "too much": (
-        lambda seed: Watched(places=16).offer(40, seed=seed),
+        lambda seed: Watched(num_rows=16).offer(40, seed=seed),
         "saturation",
         "autoscaling.max_replicas",
     ),
@@ -185,15 +185,15 @@ def test_each_trouble_gets_its_own_diagnosis_and_no_other(case, seed):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("per_s", "num_decoders"), [(0.001, 1), (0.5, 1), (8, 1), (16, 2)])
 def test_a_healthy_server_is_called_well_even_when_it_is_busy(per_s, num_decoders, seed):
-    watched = Watched(num_decoders=num_decoders, places=16)
+    watched = Watched(num_decoders=num_decoders, num_rows=16)
     diagnosis = watched.offer(per_s, prompts=[10, 40], outputs=[10, 50], seed=seed).diagnosis()
     assert diagnosis.findings == [] and diagnosis.summary.startswith("All is well.")
 
 
 def test_taking_the_advice_ends_the_trouble_and_time_ends_its_diagnosis():
-    assert not Watched(places=32, cost=WEIGHT_BOUND).offer(6).diagnosis().findings
-    assert not Watched(places=32).offer(2, outputs=[200]).diagnosis().findings
-    overloaded = Watched(places=16).offer(40, seconds=20)
+    assert not Watched(num_rows=32, cost=WEIGHT_BOUND).offer(6).diagnosis().findings
+    assert not Watched(num_rows=32).offer(2, outputs=[200]).diagnosis().findings
+    overloaded = Watched(num_rows=16).offer(40, seconds=20)
     assert overloaded.diagnosis().findings
     assert not overloaded.offer(1, seconds=100).diagnosis().findings
 
@@ -212,7 +212,7 @@ PATIENT = ANYONE._replace(max_wait_s=600)
 
 def overloaded(idle_before_s=0):
     """Short prompts pile up behind a long one, which itself finds the server empty."""
-    watched = Watched(places=16, slo={"tpot_ms": 500}).idle(idle_before_s)
+    watched = Watched(num_rows=16, slo={"tpot_ms": 500}).idle(idle_before_s)
     watched.send(PATIENT, prompt=3000, output=1500)
     watched.idle(1).send(PATIENT, prompt=100, output=20, count=120)
     return watched
@@ -245,7 +245,7 @@ def test_idle_time_before_an_overload_changes_neither_its_cause_nor_its_throughp
 
 
 def test_the_utilization_of_the_idle_time_before_a_short_overload_is_left_out():
-    watched = Watched(places=16).idle(5)
+    watched = Watched(num_rows=16).idle(5)
     watched.send(PATIENT, count=66)
     assert watched.drain().causes() == ["saturation"]
 

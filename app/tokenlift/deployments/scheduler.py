@@ -126,7 +126,7 @@ class Scheduler:
         await asyncio.sleep(_PUBLISH_S)
 
     async def _call_the_roll(self) -> None:
-        args = self._queue.demand.num_wanted, self._queue.roomy_decoders()
+        args = self._queue.demand.num_wanted, self._queue.decoders_with_room()
         for name in await ask_each(self._decoder, "roll_call", *args, timeout_s=_ROLL_CALL_S):
             if name not in self._watchers:
                 self._watchers[name] = detach(self._watch(name))
@@ -163,7 +163,7 @@ class Scheduler:
             reason = type(error).__name__
         finally:
             log.info("Decoder %s takes no more requests (%s)", decoder_id, reason)
-            self._queue.forget(decoder_id)
+            self._queue.remove_decoder(decoder_id)
             del self._watchers[decoder_id]
 
 

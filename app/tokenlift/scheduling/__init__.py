@@ -1,1 +1,1 @@
-"""Who runs, when and where: policy alone, with time as an input."""
+"""The Scheduler's policy: which request runs, when and where. Time is an input, not a clock."""

@@ -3,18 +3,22 @@
 import math
 
 from tokenlift.protocol.scheduling import Load
-from tokenlift.scheduling.line import Line
+from tokenlift.scheduling.fairness import TenantQueue
 
 
 def predicted_wait_s(
-    line: Line, lines: list[Line], loads: list[Load], num_free_rows: int, ageing_s: float
+    line: TenantQueue,
+    lines: list[TenantQueue],
+    loads: list[Load],
+    num_free_rows: int,
+    ageing_s: float,
 ) -> float:
     """For a request at the end of `line`. Others' backlogs count only as far as they go first."""
     for_room_s = _wait_for_room_s(line, lines, loads, num_free_rows, ageing_s)
     return max(for_room_s, _wait_for_caps_s(line, loads))
 
 
-def num_ahead(index: int, line: Line, lines: list[Line]) -> int:
+def num_ahead(index: int, line: TenantQueue, lines: list[TenantQueue]) -> int:
     """About how many requests start before the one at `index` of `line`."""
     own, count = line.tenant, index
     for other in lines:
@@ -31,7 +35,11 @@ def retry_after_s(wait_s: float, max_wait_s: float) -> int:
 
 
 def _wait_for_room_s(
-    line: Line, lines: list[Line], loads: list[Load], num_free_rows: int, ageing_s: float
+    line: TenantQueue,
+    lines: list[TenantQueue],
+    loads: list[Load],
+    num_free_rows: int,
+    ageing_s: float,
 ) -> float:
     if not (loads and line.entries):
         return 0.0
@@ -44,7 +52,7 @@ def _wait_for_room_s(
         num_free_tokens / sum(one.num_tokens for one in lines),
     )
 
-    def work_s(one: Line) -> float:
+    def work_s(one: TenantQueue) -> float:
         num_awaited = max(0.0, 1 - seated) * one.num_new_tokens
         return one.num_uncached_tokens / prompt_rate + num_awaited / output_rate
 
@@ -56,7 +64,7 @@ def _wait_for_room_s(
     return work_s(line) + beside_s + min(sum(map(work_s, above)), aged_s)
 
 
-def _wait_for_caps_s(line: Line, loads: list[Load]) -> float:
+def _wait_for_caps_s(line: TenantQueue, loads: list[Load]) -> float:
     tenant, wait_s = line.tenant, line.seconds_to_afford(line.num_tokens)
     if tenant.max_concurrent and loads:
         step_s = min(load.one_row_s for load in loads)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenlift.config.settings import Settings
 from tokenlift.protocol.scheduling import Report, TenantLoad, Ticket
-from tokenlift.scheduling.breaker import Breaker
+from tokenlift.scheduling.load_signals import Breaker
 from tokenlift.scheduling.prefixes import Prefixes
 
 # A freed place is refilled from these at once, without a round trip to the Scheduler.
