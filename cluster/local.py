@@ -22,8 +22,7 @@ import yaml
 from tokenlift.cli.config_file import read_config
 from tokenlift.cli.ports import free_port, private_serve
 from tokenlift.config.settings import parse_settings
-from tokenlift.deployments.address import check_address
-from tokenlift.deployments.schema import parse_config
+from tokenlift.deployments.config_checks import check_address, parse_config
 from tokenlift.protocol.errors import SetupError
 
 BIN = Path(sys.executable).parent

@@ -21,7 +21,7 @@ from tests.servers import ROOT
 from tokenlift.cli.config_file import default_text, serve_mode
 from tokenlift.cli.main import _parser
 from tokenlift.config.settings import parse_settings
-from tokenlift.deployments.schema import tokenlift_args
+from tokenlift.deployments.config_checks import tokenlift_args
 
 SCHEMA = ROOT.parent / "shared/data/rayservice-v1-schema.json"
 

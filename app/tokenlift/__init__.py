@@ -15,6 +15,6 @@ def build(args: Mapping[str, Any]) -> Any:
 
 def prepare_worker() -> None:
     """Ray calls this first in each of Serve's processes, because serve_config.yaml names it."""
-    from tokenlift.deployments.haproxy import make_folders_private
+    from tokenlift.deployments.ray_internals import make_haproxy_folders_private
 
-    make_folders_private()
+    make_haproxy_folders_private()

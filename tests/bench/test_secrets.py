@@ -141,7 +141,7 @@ def test_a_sweep_keeps_no_secret_of_its_config_even_if_a_server_prints_them(
     )
     server.chmod(0o700)
     monkeypatch.setattr(sys, "executable", str(server))
-    monkeypatch.setattr("tokenlift.deployments.schema.tokenlift_args", lambda _: [{}])
+    monkeypatch.setattr("tokenlift.deployments.config_checks.tokenlift_args", lambda _: [{}])
     line = f"bench sweep --config {file} --set engine.max_batch_size=3 --out {tmp_path}/out"
     assert main(line.split()) == 1
 

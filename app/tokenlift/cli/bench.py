@@ -70,7 +70,7 @@ def sweep(
     headroom: float,
     **options: Any,
 ) -> None:
-    from tokenlift.deployments.schema import tokenlift_args
+    from tokenlift.deployments.config_checks import tokenlift_args
 
     schedule = Schedule(load_workload(workload, workload_flags(options)))
     file = read_config(config) if config else parse_yaml(default_text(), "the defaults")

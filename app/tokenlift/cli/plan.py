@@ -156,7 +156,7 @@ def _as_settings(replica: Replica, args: dict[str, Any]) -> str:
 def _settings(config: Path | None, recorded: Settings | None, load: Workload) -> Settings:
     if config is None:
         return recorded or Settings(slo=load.slo)
-    from tokenlift.deployments.schema import tokenlift_args
+    from tokenlift.deployments.config_checks import tokenlift_args
 
     return parse_settings(tokenlift_args(read_config(config))[0])
 

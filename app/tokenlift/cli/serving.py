@@ -36,9 +36,8 @@ def serve(
         os.environ.update(private)
         # Serve reads its variables when it is imported, and its handles here must match it.
         os.environ.update({k: v for k, v in serve_mode(file).items() if k.startswith("RAY_SERVE_")})
-        from tokenlift.deployments.address import check_address
+        from tokenlift.deployments.config_checks import check_address, parse_config, variables_of
         from tokenlift.deployments.local import serve_until_interrupted
-        from tokenlift.deployments.schema import parse_config, variables_of
 
         parsed = parse_config(file)
         if len(parsed.applications) > 1:
@@ -71,8 +70,12 @@ def init(file: Path) -> None:
 
 def check(file: Path) -> None:
     config = read_config(file)
-    from tokenlift.deployments.address import check_address
-    from tokenlift.deployments.schema import parse_config, tokenlift_apps, variables_of
+    from tokenlift.deployments.config_checks import (
+        check_address,
+        parse_config,
+        tokenlift_apps,
+        variables_of,
+    )
 
     parsed = parse_config(config)
     for application in tokenlift_apps(parsed):

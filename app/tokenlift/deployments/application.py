@@ -13,16 +13,14 @@ from tokenlift.api.auth import Keyring
 from tokenlift.config.machine import Machine, this_machine
 from tokenlift.config.resolve import Plan, make_plan, wants_gpus
 from tokenlift.config.settings import Settings, parse_settings
-from tokenlift.deployments import controller
-from tokenlift.deployments.address import check_address
-from tokenlift.deployments.autoscaling import follow_the_scheduler
+from tokenlift.deployments import ray_internals
+from tokenlift.deployments.config_checks import check_address
 from tokenlift.deployments.decoder import Decoder
 from tokenlift.deployments.ingress import Ingress
 from tokenlift.deployments.logs import log_to_terminal
-from tokenlift.deployments.routing import NamedReplicaRouter
 from tokenlift.deployments.scheduler import Scheduler
-from tokenlift.deployments.shards import needs_of_a_shard, placement
-from tokenlift.deployments.status import outcome_of_refusal
+from tokenlift.deployments.shards import placement, shard_resources
+from tokenlift.deployments.startup import outcome_of_refusal
 from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.errors import SetupError
 from tokenlift.telemetry.request_log import check_folder
@@ -33,8 +31,8 @@ log = logging.getLogger(__name__)
 _NO_LIMIT = 1_000_000
 # Ray starts workers at nice 15, below its own housekeeping.
 _FOREGROUND = {"RAY_worker_niceness": "0"}
-# On a worker node, an Ingress or the Scheduler would keep it from going when its Decoder does.
-_ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+# An Ingress or the Scheduler on a worker node would keep that node up after its Decoder has gone.
+_ON_THE_HEAD = {"num_cpus": 0, "resources": {ray_internals.HEAD_NODE_RESOURCE: 0.001}}
 
 
 def build_application(
@@ -43,8 +41,8 @@ def build_application(
     log_to_terminal()
     try:
         settings = parse_settings(args)
-        if controller.is_running():
-            check_address(controller.http_options(), settings)
+        if ray_internals.is_serve_running():
+            check_address(ray_internals.http_options(), settings)
         plan = make_plan(settings, *_decoder_machines(settings))
         # A bad tokenizer, template, key or folder fails here, not in each Ingress.
         ServedModel(plan)
@@ -65,10 +63,10 @@ def bind(plan: Plan, decoder_class: type[Decoder] = Decoder) -> serve.Applicatio
     decoder = serve.deployment(
         decoder_class,
         name="Decoder",
-        **_options(drain_s, frozen_s, needs_of_a_shard(plan)),
+        **_options(drain_s, frozen_s, shard_resources(plan)),
         **placement(plan),
         **_scaling(plan),
-        request_router_config={"request_router_class": NamedReplicaRouter},
+        request_router_config={"request_router_class": ray_internals.NamedReplicaRouter},
         max_constructor_retry_count=_num_start_attempts(),
     ).bind(plan)
     # A Scheduler has nothing to drain: its tickets move to the next one.
@@ -83,7 +81,7 @@ def bind(plan: Plan, decoder_class: type[Decoder] = Decoder) -> serve.Applicatio
 
 
 def _num_start_attempts() -> int:
-    """How many failed Decoders end a start or a deploy. One that has succeeded retries for ever.
+    """How many failed Decoders fail a start or a deploy. After a success, Serve retries for ever.
 
     On one machine, a second attempt would load the model again only to fail in the same way. In a
     cluster, the node may be at fault, or may have been taken away.
@@ -91,21 +89,23 @@ def _num_start_attempts() -> int:
     return 1 if _is_one_machine(_node_resources()) else 3
 
 
-def _options(drain_s: float, health_timeout_s: float, needs: Mapping[str, Any]) -> dict[str, Any]:
+def _options(
+    drain_s: float, health_timeout_s: float, resources: Mapping[str, Any]
+) -> dict[str, Any]:
     return {
         "max_ongoing_requests": _NO_LIMIT,
         "graceful_shutdown_wait_loop_s": 0.2,
         "graceful_shutdown_timeout_s": drain_s,
         "health_check_period_s": 2,
         "health_check_timeout_s": health_timeout_s,
-        "ray_actor_options": {**needs, "runtime_env": _runtime_env()},
+        "ray_actor_options": {**resources, "runtime_env": _runtime_env()},
     }
 
 
 def _runtime_env() -> dict[str, Any]:
-    """The application's, in which this build runs, with our own variables.
+    """The application's runtime_env, in which this build runs, with our own variables added.
 
-    Serve gives the application's only to a deployment that has none of its own.
+    It is copied because Serve passes it on only to a deployment that has none of its own.
     """
     inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
     return {**inherited, "env_vars": {**_FOREGROUND, **inherited.get("env_vars", {})}}
@@ -122,7 +122,7 @@ def _scaling(plan: Plan) -> dict[str, Any]:
         "downscale_delay_s": settings.downscale_delay_s,
         "metrics_interval_s": 1,
         "look_back_period_s": 2,
-        "policy": {"policy_function": follow_the_scheduler},
+        "policy": {"policy_function": ray_internals.follow_the_scheduler},
     }
     if settings.min_replicas == 0:
         config["initial_replicas"] = 1  # a model that can't load fails the start, not a request

@@ -1,19 +1,14 @@
-"""Calling across deployments safely."""
+"""Calls between deployments, with the cancellation and the errors of a local call."""
 
 import asyncio
 import contextvars
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
-import ray
-from ray import serve
-from ray.exceptions import RayError, RayTaskError
-from ray.serve._private.constants import SERVE_NAMESPACE
-from ray.serve.exceptions import DeploymentUnavailableError
+from ray.exceptions import RayTaskError
 from ray.serve.handle import DeploymentHandle
 
 _T = TypeVar("_T")
-_DEATH_POLL_S = 2.0
 
 
 class WrongDecoder(Exception):
@@ -54,37 +49,3 @@ async def listen(
         raise error.cause from None
     finally:
         messages.cancel()
-
-
-def own_actor_name() -> str:
-    return serve.get_replica_context().replica_id.to_full_id_str()
-
-
-async def death_of(actor_name: str) -> None:
-    """Behind Serve's own proxy, nothing cancels the calls of a replica that has died."""
-    while True:
-        await asyncio.sleep(_DEATH_POLL_S)
-        try:
-            await asyncio.to_thread(ray.get_actor, actor_name, SERVE_NAMESPACE)
-        except ValueError:
-            return
-        except RayError:  # the head doesn't answer, which says nothing of the replica
-            continue
-
-
-async def ask_each(
-    handle: DeploymentHandle[Any], method: str, *args: object, timeout_s: float
-) -> list[Any]:
-    """The answers that come in time, from the replicas that aren't draining."""
-    try:
-        async with asyncio.timeout(timeout_s):
-            # `results_async` gives no answer at all if one replica is frozen.
-            calls = await handle.broadcast(method, *args)._fetch_replica_results_async()
-    except (TimeoutError, DeploymentUnavailableError):
-        return []
-    answers = [asyncio.ensure_future(one.get_async()) for one in calls]
-    await asyncio.wait(answers, timeout=timeout_s)
-    for one, answer in zip(calls, answers, strict=True):
-        if answer.cancel():
-            one.cancel()
-    return [a.result() for a in answers if a.done() and not a.cancelled() and not a.exception()]

@@ -10,13 +10,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NoReturn
 
-from ray import serve
-
 from tokenlift.config.resolve import Plan
-from tokenlift.deployments.autoscaling import WANTED
-from tokenlift.deployments.calls import WrongDecoder, death_of, detach
-from tokenlift.deployments.channels import Channel
-from tokenlift.deployments.ray_telemetry import log_as_replica
+from tokenlift.deployments.calls import WrongDecoder, detach
+from tokenlift.deployments.link import Channel
+from tokenlift.deployments.logs import log_as_replica
+from tokenlift.deployments.ray_internals import WANTED_DECODERS, own_replica_id, wait_for_death
 from tokenlift.deployments.shards import Followers
 from tokenlift.engine.hardware import Hardware
 from tokenlift.engine.utilization import Share, Utilization
@@ -32,15 +30,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Roll calls don't reach a draining Decoder. After this long without one it ends its reports,
-# which would keep Serve from stopping it.
-_FORGOTTEN_S = 4.0
+# The Scheduler's pings don't reach a draining Decoder. After this long without one, it ends its
+# stream of reports, since an open call would keep Serve from stopping it.
+_PING_TIMEOUT_S = 4.0
 
 
 @dataclass(eq=False)
 class _Watcher:
     arrived: list[str] = field(default_factory=list)
-    has_news: asyncio.Event = field(default_factory=asyncio.Event)
+    has_update: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Decoder:
@@ -49,7 +47,7 @@ class Decoder:
         from tokenlift.engine.loop import EngineLoop
 
         log_as_replica()
-        self._id = serve.get_replica_context().replica_id.unique_id
+        self._id = own_replica_id()
         self._step_timeout_s = plan.settings.failover.step_timeout_s
         log.info("Loading %s", plan.settings.model.id)
         try:
@@ -71,9 +69,9 @@ class Decoder:
             hardware=self._hardware.name,
             power_limit_w=self._hardware.power_limit_w,
         )
-        self._num_wanted, self._uncalled_s = 0, _FORGOTTEN_S
+        self._num_wanted, self._since_ping_s = 0, _PING_TIMEOUT_S
         # Serve may construct a replica outside the loop that runs its methods.
-        self._heart: asyncio.Task[None] | None = None
+        self._heartbeat_task: asyncio.Task[None] | None = None
         self._engine = EngineLoop(engine, self._publish, lambda _: _die("Its engine has failed"))
         now = time.monotonic()
         self._utilization = Utilization(Share(self._engine.busy_clock_s, now), backend.gpu_uuid)
@@ -91,10 +89,10 @@ class Decoder:
         self._followers = followers = Followers(plan, _die)
         try:
             backend = self.make_backend(plan)
-            shards = Shards(0, plan.num_shards, followers.meeting, backend.torch_device)
+            shards = Shards(0, plan.num_shards, followers.rendezvous, backend.torch_device)
             return backend, start_engine(plan, backend, shards=shards)
         finally:
-            followers.have_met()
+            followers.remove_rendezvous()
 
     def make_backend(self, plan: Plan) -> "Backend":
         from tokenlift.engine.start import backend_for
@@ -104,22 +102,22 @@ class Decoder:
     async def stream(
         self, channel_id: str, ingress: str, *, decoder_id: str
     ) -> AsyncIterator[StepOutput]:
-        """One message a step, for all requests of one Ingress. They end when it hangs up."""
-        self._answer_to(decoder_id)
+        """One message a step for all requests of one Ingress. If it hangs up, they all end."""
+        self._accept_call(decoder_id)
         channel = self._channels[channel_id] = Channel(self._snapshotter.snapshot(time.monotonic()))
-        vigil = detach(death_of(ingress))
-        vigil.add_done_callback(lambda _: channel.close())
+        ingress_death = detach(wait_for_death(ingress))
+        ingress_death.add_done_callback(lambda _: channel.close())
         try:
-            async for mail in channel.mail():
-                yield mail
+            async for output in channel.outputs():
+                yield output
         finally:
-            vigil.cancel()
+            ingress_death.cancel()
             await self.cancel(channel_id, list(channel.runs), decoder_id=decoder_id)
             del self._channels[channel_id]
 
     async def run(self, request: Request, channel_id: str, *, decoder_id: str) -> None:
-        """Lasts as long as the request, so that Serve counts, drains and cancels it truly."""
-        self._answer_to(decoder_id)
+        """Lasts as long as the request, so that Serve can count, drain and cancel it."""
+        self._accept_call(decoder_id)
         if not (channel := self._channels.get(channel_id)):
             raise WrongDecoder
         self._channel_of[request.id] = channel
@@ -136,27 +134,29 @@ class Decoder:
                 self._engine.cancel(request.id)
 
     async def cancel(self, channel_id: str, request_ids: list[str], *, decoder_id: str) -> None:
-        """For the calls to `run` whose cancellation Serve has lost."""
+        """Ends the calls to `run` whose cancellation Serve has lost."""
         if channel := self._channels.get(channel_id):
             for request_id in request_ids:
                 channel.end(request_id, has_finished=False)
 
-    async def roll_call(self, num_wanted: int, roomy: set[str]) -> str:
-        self._num_wanted, self._uncalled_s = num_wanted, 0.0
-        if roomy - {self._id}:  # a spare grant must not wait here while a place is free there
+    async def ping(self, num_wanted: int, decoders_with_room: set[str]) -> str:
+        """The Scheduler calls this each second, and finds new Decoders by their answers."""
+        self._num_wanted, self._since_ping_s = num_wanted, 0.0
+        # A spare grant must not wait here while another Decoder has a free row.
+        if decoders_with_room - {self._id}:
             self._engine.requeue_waiting()
         return self._id
 
     async def reports(self, *, decoder_id: str) -> AsyncIterator[Report]:
-        """The load, whenever it changes, and each heartbeat."""
-        self._answer_to(decoder_id)
+        """Streams a report to the Scheduler whenever the load changes, and at each heartbeat."""
+        self._accept_call(decoder_id)
         self._watchers.add(watcher := _Watcher())
         try:
-            while self._uncalled_s < _FORGOTTEN_S:
-                watcher.has_news.clear()
+            while self._since_ping_s < _PING_TIMEOUT_S:
+                watcher.has_update.clear()
                 arrived, watcher.arrived = tuple(watcher.arrived), []
                 yield replace(self._report, arrived=arrived, held=tuple(self._held))
-                await watcher.has_news.wait()
+                await watcher.has_update.wait()
         finally:
             self._watchers.remove(watcher)
 
@@ -164,15 +164,19 @@ class Decoder:
         return self._id, self._timelines()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {WANTED: self._num_wanted} if self._uncalled_s < _FORGOTTEN_S else {}
+        return {WANTED_DECODERS: self._num_wanted} if self._since_ping_s < _PING_TIMEOUT_S else {}
 
-    def _answer_to(self, decoder_id: str) -> None:
+    def _accept_call(self, decoder_id: str) -> None:
         if decoder_id != self._id:
             raise WrongDecoder
-        self._heart = self._heart or detach(self._beat())
+        self._heartbeat_task = self._heartbeat_task or detach(self._heartbeat())
 
-    async def _beat(self) -> None:
-        """Time is counted in beats, so that a process that was stopped doesn't blame its step."""
+    async def _heartbeat(self) -> None:
+        """Sends reports and metrics, and exits if a step hangs.
+
+        A step's time is counted in heartbeats, not by the clock, so that a process that was
+        suspended doesn't take its step for hung.
+        """
         last_step, stuck_s = None, 0.0
         while True:
             await asyncio.sleep(HEARTBEAT_S)
@@ -183,36 +187,36 @@ class Decoder:
                 _die(
                     f"A step has taken more than failover.step_timeout_s ({self._step_timeout_s:g})"
                 )
-            self._uncalled_s += HEARTBEAT_S
+            self._since_ping_s += HEARTBEAT_S
             report = replace(
                 self._report,
                 utilization=self._utilization.read(now),
                 work_share=self._work.read(now),
                 memory=self._hardware.memory(),
             )
-            self._tell(report, [])
+            self._send_report(report, [])
             # The counts go by way of the Ingresses, which still hear from a Decoder that drains.
             snapshot = self._snapshotter.snapshot(now)
             for channel in self._channels.values():
-                channel.beat(snapshot)
+                channel.heartbeat(snapshot)
 
     def _publish(self, update: "Update") -> None:
-        assert self._heart is not None  # the engine is idle until `run` has started it
-        self._heart.get_loop().call_soon_threadsafe(self._deliver, update)
+        assert self._heartbeat_task is not None  # the engine is idle until `run` has started it
+        self._heartbeat_task.get_loop().call_soon_threadsafe(self._deliver, update)
 
     def _deliver(self, update: "Update") -> None:
         for progress in update.progress:
             if channel := self._channel_of.get(progress.request_id):
-                channel.post(progress)
+                channel.put(progress)
         if update.load:
             self._held.difference_update(update.arrived)
-            self._tell(replace(self._report, load=update.load), update.arrived)
+            self._send_report(replace(self._report, load=update.load), update.arrived)
 
-    def _tell(self, report: Report, arrived: list[str]) -> None:
+    def _send_report(self, report: Report, arrived: list[str]) -> None:
         self._report = report
         for watcher in self._watchers:
             watcher.arrived += arrived
-            watcher.has_news.set()
+            watcher.has_update.set()
 
 
 def _die(reason: str) -> NoReturn:

@@ -5,18 +5,17 @@ import logging
 import sys
 from typing import Any
 
-from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
 from tokenlift.api.app import create_app
 from tokenlift.api.closing import Closing
 from tokenlift.config.resolve import Plan
-from tokenlift.deployments import controller
-from tokenlift.deployments.address import check_address, is_loopback
+from tokenlift.deployments import ray_internals
 from tokenlift.deployments.calls import detach
-from tokenlift.deployments.haproxy import make_folders_private
-from tokenlift.deployments.ray_telemetry import RayCounters, log_as_replica
+from tokenlift.deployments.config_checks import check_address, is_loopback
+from tokenlift.deployments.logs import log_as_replica
+from tokenlift.deployments.ray_metrics import RayCounters
 from tokenlift.deployments.transport import Transport
 from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.errors import SetupError
@@ -37,16 +36,17 @@ class Ingress:
         sys.setswitchinterval(0.001)
         self._closing = Closing()
         settings, model = plan.settings, plan.served_name
-        http = await asyncio.to_thread(controller.http_options)
+        http = await asyncio.to_thread(ray_internals.http_options)
         try:
             # The build may have run on another node, or before Serve had an address.
             check_address(http, settings)
             check_folder(settings.request_log)
-            make_folders_private()  # a config file may lack the hook that has done it already
+            # A config file may lack the worker hook, which would have done this already.
+            ray_internals.make_haproxy_folders_private()
         except SetupError as error:
             log.error("The Ingress can't start: %s", error)
             raise
-        name = f"requests-{serve.get_replica_context().replica_id.unique_id}.jsonl"
+        name = f"requests-{ray_internals.own_replica_id()}.jsonl"
         log.info("Requests are logged to %s", file := log_folder(settings.request_log) / name)
         self._request_log = RequestLog(settings, model, file)
         self._flushing = detach(self._flush_request_log())

@@ -7,13 +7,12 @@ import signal
 import time
 
 import ray
-from ray import serve
 from ray.exceptions import RayError
 from ray.serve.schema import ServeDeploySchema
 
-from tokenlift.deployments import controller
+from tokenlift.deployments import ray_internals
 from tokenlift.deployments.logs import log_to_terminal
-from tokenlift.deployments.status import cause_in
+from tokenlift.deployments.startup import cause_in
 from tokenlift.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,7 @@ def serve_until_interrupted(config: ServeDeploySchema, grace_s: float) -> None:
         ray.init(address="local")
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's own
         _start_proxy(config)
-        controller.deploy(config)
+        ray_internals.deploy(config)
         _wait_until_running(application.name)
         while True:
             time.sleep(3600)
@@ -41,7 +40,7 @@ def serve_until_interrupted(config: ServeDeploySchema, grace_s: float) -> None:
         if ray.is_initialized():
             # In Serve's throughput mode, a handle needs a loop.
             asyncio.run(_stop(application.name, grace_s))
-        for stop in _STOPS:  # a stop cut short would leave processes
+        for stop in _STOPS:  # a signal during Ray's shutdown would leave its processes running
             signal.signal(stop, signal.SIG_IGN)
         ray.shutdown()
 
@@ -49,14 +48,7 @@ def serve_until_interrupted(config: ServeDeploySchema, grace_s: float) -> None:
 def _start_proxy(config: ServeDeploySchema) -> None:
     http = config.http_options
     try:
-        serve.start(
-            proxy_location=config.proxy_location,
-            http_options=http.model_dump(),
-            grpc_options=config.grpc_options.model_dump(),
-            logging_config=config.logging_config,
-            tracing_config=config.tracing_config,
-            controller_options=config.controller_options,
-        )
+        ray_internals.start_serve(config)
     except (RayError, TimeoutError, ValueError) as error:
         cause = cause_in(str(getattr(error, "cause", error)))
         raise SetupError(
@@ -66,7 +58,7 @@ def _start_proxy(config: ServeDeploySchema) -> None:
 
 
 def _wait_until_running(name: str) -> None:
-    while (application := serve.status().applications[name]).status != "RUNNING":
+    while (application := ray_internals.app_statuses()[name]).status != "RUNNING":
         if application.status == "DEPLOY_FAILED":
             failed = [d for d in application.deployments.values() if d.status == "DEPLOY_FAILED"]
             cause = cause_in((failed[0] if failed else application).message)
@@ -80,8 +72,7 @@ async def _stop(name: str, grace_s: float) -> None:
         asyncio.get_running_loop().add_signal_handler(stop, hurry.set)
 
     async def close(limit_s: float) -> None:
-        closing = serve.get_app_handle(name).broadcast("close", limit_s)
-        await closing.results_async(timeout_s=limit_s + 5)
+        await ray_internals.call_each_ingress(name, "close", limit_s, timeout_s=limit_s + 5)
 
     async def close_if_hurried() -> None:
         await hurry.wait()
@@ -89,11 +80,13 @@ async def _stop(name: str, grace_s: float) -> None:
 
     try:
         # An Ingress takes requests before the whole application runs.
-        if controller.is_running() and "Ingress" in controller.running_deployments(name):
+        if ray_internals.is_serve_running() and "Ingress" in ray_internals.running_deployments(
+            name
+        ):
             log.info("Stopping: streams have %g s to finish. Ctrl-C ends them now.", grace_s)
             hurried = asyncio.create_task(close_if_hurried())
             await close(grace_s)
             hurried.cancel()
     except Exception as error:
         log.warning("Streams may be cut, because the orderly stop failed: %r", error)
-    await serve.shutdown_async()
+    await ray_internals.stop_serve()

@@ -10,9 +10,11 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from tokenlift.config.resolve import Plan
-from tokenlift.deployments.calls import ask_each, call, death_of, detach, listen
-from tokenlift.deployments.ray_telemetry import RayGauges, log_as_replica
-from tokenlift.deployments.status import announce, start_failure
+from tokenlift.deployments.calls import call, detach, listen
+from tokenlift.deployments.logs import log_as_replica
+from tokenlift.deployments.ray_internals import broadcast, wait_for_death
+from tokenlift.deployments.ray_metrics import RayGauges
+from tokenlift.deployments.startup import announce, start_failure
 from tokenlift.protocol.errors import Refused, Unavailable
 from tokenlift.protocol.metrics import MetricsSnapshot
 from tokenlift.protocol.scheduling import Build, ClusterStatus, Grant, Ticket
@@ -22,7 +24,7 @@ from tokenlift.telemetry.store import MetricsStore
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
-_ROLL_CALL_S = 1.0
+_PING_S = 1.0
 _PUBLISH_S = 2.0
 _INGRESS_SILENCE_S = 3.0
 
@@ -39,28 +41,28 @@ class Scheduler:
         self._queue = Queue(plan.settings)
         self._waiters: dict[str, asyncio.Future[_Answer]] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
-        self._deaths: dict[str, asyncio.Task[None]] = {}
+        self._ingress_watchers: dict[str, asyncio.Task[None]] = {}
         self._tripped: set[str] = set()
         self._store, self._ray_gauges = MetricsStore(plan.served_name), RayGauges()
-        self._heard_at: dict[str, float] = {}  # by Ingress
-        chores = (
+        self._ingress_seen_at: dict[str, float] = {}  # by Ingress
+        jobs = (
             self._tick,
-            self._call_the_roll,
+            self._ping_decoders,
             self._wake_a_decoder,
             self._publish,
-            self._learn_why_none_starts,
+            self._poll_start_failure,
         )
-        self._background = [detach(announce(plan)), *(detach(_repeat(chore)) for chore in chores)]
+        self._background = [detach(announce(plan)), *(detach(_repeat(job)) for job in jobs)]
 
     async def acquire(self, ticket: Ticket, ingress: str) -> _Answer:
-        """Wait for a place."""
+        """Queue a request, and wait until it is granted a batch row or rejected."""
         self._reject({ticket.request_id: Unavailable("The request was queued again.")})
         waiter = self._waiters[ticket.request_id] = asyncio.Future[_Answer]()
         try:
             self._reject(self._queue.add(ticket, time.monotonic()))
             self._grant()
             if not waiter.done():
-                endings: list[asyncio.Future[Any]] = [waiter, self._death_of(ingress)]
+                endings: list[asyncio.Future[Any]] = [waiter, self._watch_ingress(ingress)]
                 await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             return waiter.result() if waiter.done() else Unavailable("Its Ingress has died.")
         finally:
@@ -73,14 +75,14 @@ class Scheduler:
             return None
         if self._queue.start_failure:
             return Unavailable("No Decoder can start; the server's log has the cause.")
-        if self._settings.autoscaling.min_replicas > 0:  # or only a request would bring one
+        if self._settings.autoscaling.min_replicas > 0:  # with 0, only a request starts one
             return Unavailable("No Decoder is up yet.")
         return None
 
     async def status(
         self, ingress: str, snapshots: Sequence[MetricsSnapshot], versions: Mapping[str, int]
     ) -> ClusterStatus:
-        now = self._heard_at[ingress] = time.monotonic()
+        now = self._ingress_seen_at[ingress] = time.monotonic()
         self._store.merge(snapshots, now)
         return self._status(now)._replace(
             snapshots=self._store.newer_than(versions), versions=self._store.versions()
@@ -90,16 +92,18 @@ class Scheduler:
         return self._queue.positions(set(request_ids))
 
     def _status(self, now: float) -> ClusterStatus:
-        self._heard_at = {
-            n: at for n, at in self._heard_at.items() if now - at < _INGRESS_SILENCE_S
+        self._ingress_seen_at = {
+            n: at for n, at in self._ingress_seen_at.items() if now - at < _INGRESS_SILENCE_S
         }
-        return self._queue.status(now)._replace(num_ingresses=len(self._heard_at))
+        return self._queue.status(now)._replace(num_ingresses=len(self._ingress_seen_at))
 
-    def _death_of(self, ingress: str) -> asyncio.Task[None]:
-        if ingress not in self._deaths:
-            self._deaths[ingress] = detach(death_of(ingress))
-            self._deaths[ingress].add_done_callback(lambda _: self._deaths.pop(ingress))
-        return self._deaths[ingress]
+    def _watch_ingress(self, ingress: str) -> asyncio.Task[None]:
+        if ingress not in self._ingress_watchers:
+            self._ingress_watchers[ingress] = detach(wait_for_death(ingress))
+            self._ingress_watchers[ingress].add_done_callback(
+                lambda _: self._ingress_watchers.pop(ingress)
+            )
+        return self._ingress_watchers[ingress]
 
     def _grant(self) -> None:
         for grant in self._queue.grant(time.monotonic()):
@@ -125,27 +129,27 @@ class Scheduler:
         self._store.archive(now)
         await asyncio.sleep(_PUBLISH_S)
 
-    async def _call_the_roll(self) -> None:
+    async def _ping_decoders(self) -> None:
         args = self._queue.demand.num_wanted, self._queue.decoders_with_room()
-        for name in await ask_each(self._decoder, "roll_call", *args, timeout_s=_ROLL_CALL_S):
+        for name in await broadcast(self._decoder, "ping", *args, timeout_s=_PING_S):
             if name not in self._watchers:
                 self._watchers[name] = detach(self._watch(name))
             elif capacity := self._queue.decoders.get(name):
                 capacity.is_suspect = False
         if self._watchers:
-            await asyncio.sleep(_ROLL_CALL_S - _TICK_S)
+            await asyncio.sleep(_PING_S - _TICK_S)
 
     async def _wake_a_decoder(self) -> None:
-        """Serve scales up from zero when a call waits in a handle."""
+        """Serve scales up from zero only when a call waits in a handle, so this makes one."""
         if len(self._queue) and not self._watchers and not self._settings.autoscaling.min_replicas:
             with contextlib.suppress(Exception):
-                await asyncio.wait_for(call(self._decoder.roll_call, 1, set()), 5 * _ROLL_CALL_S)
+                await asyncio.wait_for(call(self._decoder.ping, 1, set()), 5 * _PING_S)
 
-    async def _learn_why_none_starts(self) -> None:
+    async def _poll_start_failure(self) -> None:
         if not self._queue.decoders:
             failure = await start_failure()
             self._queue.start_failure = None if self._queue.decoders else failure
-        await asyncio.sleep(_ROLL_CALL_S)
+        await asyncio.sleep(_PING_S)
 
     async def _watch(self, decoder_id: str) -> None:
         """Follow one Decoder's load until it dies, drains or falls silent."""
@@ -167,10 +171,10 @@ class Scheduler:
             del self._watchers[decoder_id]
 
 
-async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
+async def _repeat(job: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
-            await chore()
+            await job()
         except Exception:
             log.exception("The Scheduler goes on after an error")
         await asyncio.sleep(_TICK_S)

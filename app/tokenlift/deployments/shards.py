@@ -14,15 +14,15 @@ from tokenlift.config.resolve import Plan
 from tokenlift.deployments.logs import log_to_terminal
 
 
-def needs_of_a_shard(plan: Plan) -> dict[str, int]:
+def shard_resources(plan: Plan) -> dict[str, int]:
     return {"num_cpus": plan.threads, "num_gpus": int(plan.settings.engine.device == "cuda")}
 
 
 def placement(plan: Plan) -> dict[str, Any]:
-    """Serve's options for it. The Decoder itself is the first shard."""
+    """Serve's options for a Decoder's placement group. The Decoder itself is the first shard."""
     if plan.num_shards == 1:
         return {}
-    bundle = {"CPU": plan.threads} | ({"GPU": 1} if needs_of_a_shard(plan)["num_gpus"] else {})
+    bundle = {"CPU": plan.threads} | ({"GPU": 1} if shard_resources(plan)["num_gpus"] else {})
     return {
         "placement_group_bundles": [bundle] * plan.num_shards,
         "placement_group_strategy": "STRICT_PACK",
@@ -30,38 +30,38 @@ def placement(plan: Plan) -> dict[str, Any]:
 
 
 class Shard:
-    def follow(self, plan: Plan, rank: int, meeting: Path) -> None:
+    def follow(self, plan: Plan, rank: int, rendezvous: Path) -> None:
         from tokenlift.engine.start import run_follower
 
         log_to_terminal()
-        run_follower(plan, rank, meeting)
+        run_follower(plan, rank, rendezvous)
 
 
 class Followers:
-    """Ray ends them when their Decoder ends. When one of them ends, `die` is told why."""
+    """The shards after the first. Ray ends them with their Decoder. If one ends, `die` runs."""
 
     def __init__(self, plan: Plan, die: Callable[[str], object]) -> None:
-        self.meeting = Path(tempfile.mkdtemp(prefix="tokenlift-shards-"), "store")
+        self.rendezvous = Path(tempfile.mkdtemp(prefix="tokenlift-shards-"), "store")
         group, self._actors, calls = ray.util.get_current_placement_group(), [], []
         assert group
         for rank in range(1, plan.num_shards):
             where = PlacementGroupSchedulingStrategy(group, rank)
             actor: Any = ray.remote(Shard).options(
-                scheduling_strategy=where, **needs_of_a_shard(plan)
+                scheduling_strategy=where, **shard_resources(plan)
             )
             self._actors.append(actor.remote())
-            calls.append(self._actors[-1].follow.remote(plan, rank, self.meeting))
+            calls.append(self._actors[-1].follow.remote(plan, rank, self.rendezvous))
 
         def watch() -> None:
             (ended,), _ = ray.wait(calls)
             try:
                 cause = ray.get(ended)
-            except Exception as error:  # Ray's own for a death, or whatever the shard raised
+            except Exception as error:  # Ray's error for a dead actor, or what the shard raised
                 cause = str(getattr(error, "cause", error)).strip().partition("\n")[0]
-            self.have_met()
+            self.remove_rendezvous()
             die(f"Shard {calls.index(ended) + 1} has ended ({cause})")
 
         threading.Thread(target=watch, name="shards", daemon=True).start()
 
-    def have_met(self) -> None:
-        shutil.rmtree(self.meeting.parent, ignore_errors=True)
+    def remove_rendezvous(self) -> None:
+        shutil.rmtree(self.rendezvous.parent, ignore_errors=True)

@@ -1,20 +1,21 @@
 """Takes a request from the queue to its end, through as many Decoders as that needs."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
 from tokenlift.config.resolve import Plan
-from tokenlift.deployments.calls import ask_each, call, detach, own_actor_name
+from tokenlift.deployments.calls import call, detach
 from tokenlift.deployments.link import Ending, Link, Take
-from tokenlift.deployments.positions import Positions
+from tokenlift.deployments.ray_internals import broadcast, own_actor_name
 from tokenlift.protocol.errors import Unavailable
 from tokenlift.protocol.metrics import MetricsSnapshot, RequestTimeline
 from tokenlift.protocol.request import Progress, Request
@@ -24,11 +25,14 @@ from tokenlift.telemetry.monitor import Monitor
 
 log = logging.getLogger(__name__)
 
-_DEATHS_BEFORE_ALONE = 2
-_MAX_MISSES = 30  # in a row
+
+_DEATHS_BEFORE_ALONE = 2  # a request that was on this many dying Decoders then runs alone
+_MAX_MISSES = 30  # grants in a row whose Decoder could not be reached
 _RETRY_PAUSE_S = 0.25
 _ASK_TIMEOUT_S = 2.0
 _TIMELINES_TIMEOUT_S = 0.5
+_POSITION_POLL_S = 0.5
+_POSITION_AFTER_S = 0.25  # a request that waits less than this is told no position
 
 
 class Transport:
@@ -40,7 +44,7 @@ class Transport:
         monitor: Monitor,
     ) -> None:
         self._monitor = monitor
-        self._positions = Positions(partial(_ask, scheduler.positions))
+        self._positions = _QueuePositions(partial(_ask, scheduler.positions))
         self._plan = plan
         self._name = own_actor_name()
         self._scheduler = scheduler
@@ -49,26 +53,26 @@ class Transport:
 
     async def run(self, request: Request, admitted: Callable[[bool], Request], take: Take) -> None:
         if not request.wants_notices:
-            return await self._carry(request, admitted, take)
+            return await self._run_attempts(request, admitted, take)
         first_id = f"{request.id}.0"
 
         def take_from_decoder(progress: Progress) -> bool:
-            self._positions.drop(first_id)
+            self._positions.unsubscribe(first_id)
             return take(progress)
 
-        def tell(position: int) -> None:
+        def notify(position: int) -> None:
             take(Progress(first_id, (), notice=f"queued, position {position}"))
 
-        self._positions.follow(first_id, tell)
+        self._positions.subscribe(first_id, notify)
         try:
-            await self._carry(request, admitted, take_from_decoder)
+            await self._run_attempts(request, admitted, take_from_decoder)
         finally:
-            self._positions.drop(first_id)
+            self._positions.unsubscribe(first_id)
 
-    async def _carry(
+    async def _run_attempts(
         self, request: Request, admitted: Callable[[bool], Request], take: Take
     ) -> None:
-        """One path serves eviction, draining and failover: queue again, with the output so far."""
+        """Preemption, draining and failover all requeue the request, with its output so far."""
         name, output = request.id, list[int]()
 
         def keep(progress: Progress) -> bool:
@@ -77,7 +81,7 @@ class Transport:
 
         num_deaths, num_misses, suspect = 0, 0, None
         for attempt in itertools.count():
-            # An id of its own, because a Decoder may still hold the last attempt.
+            # Each attempt has its own id, because a Decoder may still hold the last one.
             request = replace(request, id=f"{name}.{attempt}", output=tuple(output))
             asked_at = time.monotonic()
             grant = await detach(self._acquire(self._ticket(request, attempt > 0, suspect)))
@@ -93,7 +97,7 @@ class Transport:
             if ending in (Ending.FINISHED, Ending.DROPPED):
                 return
 
-            suspect = None if ending is Ending.EVICTED else grant.decoder_id
+            suspect = None if ending is Ending.REQUEUED else grant.decoder_id
             num_misses = num_misses + 1 if ending is Ending.MISSED else 0
             if ending is Ending.LOST:
                 num_deaths += 1
@@ -118,7 +122,7 @@ class Transport:
 
     async def timelines(self) -> dict[str, list[RequestTimeline]]:
         return dict(
-            await detach(ask_each(self._decoder, "timelines", timeout_s=_TIMELINES_TIMEOUT_S))
+            await detach(broadcast(self._decoder, "timelines", timeout_s=_TIMELINES_TIMEOUT_S))
         )
 
     def _ticket(self, request: Request, is_resumed: bool, suspect: str | None) -> Ticket:
@@ -143,12 +147,12 @@ class Transport:
         )
 
     async def _acquire(self, ticket: Ticket) -> Grant:
-        """A new Scheduler's queue is made of the tickets that were waiting at the last one."""
+        """Waits for a grant. If the Scheduler dies, the retries rebuild its successor's queue."""
         started_at = time.monotonic()
         # The Scheduler keeps the deadlines. This one is for a Scheduler that never comes back.
-        patience_s = ticket.tenant.max_wait_s + self._plan.settings.autoscaling.start_timeout_s + 30
+        timeout_s = ticket.tenant.max_wait_s + self._plan.settings.autoscaling.start_timeout_s + 30
         try:
-            async with asyncio.timeout(None if ticket.is_admitted else patience_s):
+            async with asyncio.timeout(None if ticket.is_admitted else timeout_s):
                 while True:
                     try:
                         answer: Grant | Exception = await call(
@@ -180,3 +184,43 @@ async def _ask(method: DeploymentHandle[Any], *args: object) -> Any:
         return await asyncio.wait_for(detach(call(method, *args)), _ASK_TIMEOUT_S)
     except Exception:
         raise Unavailable("The Scheduler doesn't answer.") from None
+
+
+@dataclass
+class _Subscriber:
+    notify: Callable[[int], object]
+    since: float
+    is_granted: bool = False  # if so, it waits in a Decoder for the next free row
+
+
+class _QueuePositions:
+    """Tells the requests that asked for it their position in the queue, with one call for all."""
+
+    def __init__(self, ask: Callable[[list[str]], Awaitable[dict[str, int]]]) -> None:
+        self._ask = ask
+        self._subscribers: dict[str, _Subscriber] = {}
+        self._polling: asyncio.Task[None] | None = None
+
+    def subscribe(self, request_id: str, notify: Callable[[int], object]) -> None:
+        self._subscribers[request_id] = _Subscriber(notify, time.monotonic())
+        if self._polling is None or self._polling.done():
+            self._polling = detach(self._poll())
+
+    def note_grant(self, request_id: str) -> None:
+        if subscriber := self._subscribers.get(request_id):
+            subscriber.is_granted = True
+
+    def unsubscribe(self, request_id: str) -> None:
+        self._subscribers.pop(request_id, None)
+
+    async def _poll(self) -> None:
+        while self._subscribers:
+            await asyncio.sleep(_POSITION_POLL_S)
+            positions = {}
+            if queued := [name for name, one in self._subscribers.items() if not one.is_granted]:
+                with contextlib.suppress(Unavailable):
+                    positions = await self._ask(queued)
+            for name, one in self._subscribers.items():
+                position = 1 if one.is_granted else positions.get(name)
+                if position and time.monotonic() - one.since > _POSITION_AFTER_S:
+                    one.notify(position)

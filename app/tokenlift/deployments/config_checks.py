@@ -1,5 +1,6 @@
-"""Checks the part of a config file that is Serve's, without starting Ray."""
+"""Checks Serve's part of a config file, and the address to listen on, without starting Ray."""
 
+import ipaddress
 import sys
 import typing
 from collections.abc import Iterator, Mapping
@@ -7,9 +8,16 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from ray.runtime_env import RuntimeEnv
-from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema, gRPCOptionsSchema
+from ray.serve.config import HTTPOptions
+from ray.serve.schema import (
+    HTTPOptionsSchema,
+    ServeApplicationSchema,
+    ServeDeploySchema,
+    gRPCOptionsSchema,
+)
 
 from tokenlift.config.settings import Settings, did_you_mean
+from tokenlift.deployments.ray_internals import controller_runtime_env
 from tokenlift.protocol.errors import SetupError
 
 _IMPORT_PATHS = ("tokenlift:build", "tokenlift.build")
@@ -46,7 +54,7 @@ def tokenlift_args(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 def variables_of(config: ServeDeploySchema, app: ServeApplicationSchema) -> dict[str, str]:
     """The variables that the file gives an application. It inherits the controller's."""
-    inherited = config.controller_options and config.controller_options.runtime_env
+    inherited = controller_runtime_env(config)
     return {**_env_vars(inherited), **_env_vars(app.runtime_env)}
 
 
@@ -110,3 +118,29 @@ def _model_in(annotation: Any) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(_model_in, typing.get_args(annotation))), None)
+
+
+def is_loopback(host: str | None) -> bool:
+    """Any name but localhost counts as public, since what it resolves to can change."""
+    try:
+        return ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return (host or "").lower() == "localhost"
+
+
+def check_address(http: HTTPOptions | HTTPOptionsSchema, settings: Settings) -> None:
+    """Refuses TLS options that would be ignored, and a public address without API keys."""
+    if tls_keys := [f"http_options.{key}" for key, value in http if key[:4] == "ssl_" and value]:
+        raise SetupError(
+            f"Remove {', '.join(tls_keys)}: Ray's HAProxy has no TLS, so the port would speak "
+            "plain HTTP. End TLS at a proxy in front of the server, as docs/deploying.md shows."
+        )
+    if not (is_loopback(http.host) or settings.tenants or settings.ingress.gateway_checks_keys):
+        where = http.host
+        if http.host in (None, "", "0.0.0.0", "::"):
+            where = "every interface (Serve's default for http_options.host)"
+        raise SetupError(
+            f"The server would listen on {where} with no API keys, so anyone who reaches it could "
+            "use it. Set http_options.host to 127.0.0.1, or add `tenants`. If a gateway in front "
+            "checks keys, set ingress.gateway_checks_keys to true."
+        )

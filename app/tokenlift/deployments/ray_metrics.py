@@ -1,39 +1,14 @@
-"""Repeats the main series to Ray's own exporter, and the log to its dashboard."""
+"""Repeats the main series to Ray's own exporter, which feeds its dashboard."""
 
-import logging
 import math
-from logging.handlers import MemoryHandler
 
 from ray.serve import metrics
-from ray.serve._private.constants import SERVE_LOGGER_NAME
 
 from tokenlift.config.settings import Settings
-from tokenlift.deployments.logs import log_to_terminal
 from tokenlift.protocol.scheduling import ClusterStatus
 from tokenlift.telemetry import series
 from tokenlift.telemetry.exposition import status_gauges
 from tokenlift.telemetry.request_stats import RequestStats, tenant_label
-
-
-def log_as_replica() -> None:
-    # Python reports a failed log write on stderr, and in its throughput mode Serve sends stderr to
-    # that same log. On a full disk, each report would cause the next, inside whichever request
-    # happened to log.
-    logging.raiseExceptions = False
-    log_to_terminal()
-    logging.getLogger("tokenlift").addHandler(_REPLICA_LOG)
-
-
-class _ReplicaLog(logging.Handler):
-    """In its throughput mode, Serve holds back a thousand records. These go past that buffer."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        for handler in logging.getLogger(SERVE_LOGGER_NAME).handlers:
-            if isinstance(handler, MemoryHandler) and handler.target:
-                handler.target.handle(record)
-
-
-_REPLICA_LOG = _ReplicaLog()
 
 
 class RayCounters:

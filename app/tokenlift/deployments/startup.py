@@ -1,4 +1,4 @@
-"""How the start went, as Serve's controller knows it and `serve run` doesn't say."""
+"""Tells the operator how a start or a deploy went, which `serve run` doesn't."""
 
 import asyncio
 import logging
@@ -6,18 +6,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ray import serve
 from ray.exceptions import RayError
-from ray.serve.schema import ApplicationStatusOverview
 
 from tokenlift.config.resolve import Plan
-from tokenlift.deployments import controller
+from tokenlift.deployments import ray_internals
 
 log = logging.getLogger(__name__)
 
 
 async def announce(plan: Plan) -> None:
-    name = serve.get_replica_context().app_name
+    """Logs the address once the application runs, or what is left if its deploy fails."""
+    name = ray_internals.own_app_name()
     while True:
         await asyncio.sleep(0.5)
         application = await _application()
@@ -26,15 +25,15 @@ async def announce(plan: Plan) -> None:
             log.info("Ready: %s at %s/v1, and the console at %s/", plan.served_name, url, url)
             return
         if application and application.status == "DEPLOY_FAILED":
-            running = await asyncio.to_thread(controller.running_deployments, name)
+            running = await asyncio.to_thread(ray_internals.running_deployments, name)
             log.error("%s", outcome_of_failure(running))
             return
 
 
 def outcome_of_refusal(args: Mapping[str, Any]) -> str:
     """What is left after the build has refused these settings. No replica has been touched."""
-    names = controller.apps_with_args(args) if controller.is_running() else []
-    running = set().union(*map(controller.running_deployments, names))
+    names = ray_internals.apps_with_args(args) if ray_internals.is_serve_running() else []
+    running = set().union(*map(ray_internals.running_deployments, names))
     if "Ingress" not in running:
         return "The server did not start. Correct the settings, then start or deploy it again."
     state = "is still serving, so don't stop it" if "Decoder" in running else "has no Decoder"
@@ -67,19 +66,19 @@ async def start_failure() -> str | None:
 
 
 def cause_in(traceback: str) -> str:
-    """Its last line, without the exception's class."""
+    """A traceback's last line, without the exception's class."""
     return re.sub(r"^[\w.]+(Error|Exception): ", "", traceback.strip().rpartition("\n")[2])
 
 
-async def _application() -> ApplicationStatusOverview | None:
+async def _application() -> ray_internals.AppStatus | None:
     try:
-        status = await asyncio.to_thread(serve.status)
+        statuses = await asyncio.to_thread(ray_internals.app_statuses)
     except RayError:  # the controller is restarting
         return None
-    return status.applications.get(serve.get_replica_context().app_name)
+    return statuses.get(ray_internals.own_app_name())
 
 
 def _url(app_name: str) -> str:
-    http = controller.http_options()
+    http = ray_internals.http_options()
     host = f"[{http.host}]" if ":" in str(http.host) else http.host
-    return f"http://{host}:{http.port}{controller.route_prefix(app_name).rstrip('/')}"
+    return f"http://{host}:{http.port}{ray_internals.route_prefix(app_name).rstrip('/')}"

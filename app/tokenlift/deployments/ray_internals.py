@@ -1,0 +1,224 @@
+"""Every use of Ray's private, developer or alpha API: the file to read when Ray is upgraded.
+
+A lint rule in pyproject.toml bans those imports elsewhere. Two hooks can't move here, since Serve
+finds them by name on a deployment's class: `Ingress.__serve_build_asgi_app__` and
+`Decoder.record_autoscaling_stats`.
+
+Each of Serve's processes imports this module as it starts, through `tokenlift.prepare_worker`. So
+it imports nothing heavy beyond Ray Serve itself.
+"""
+
+import asyncio
+import logging
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve._private import constants
+from ray.serve._private.client import ServeControllerClient
+from ray.serve.config import AutoscalingContext, HTTPOptions
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
+
+from tokenlift.protocol.errors import SetupError
+
+AppStatus = ApplicationStatusOverview
+
+HEAD_NODE_RESOURCE = "node:__internal_head__"
+WANTED_DECODERS = "wanted_decoders"  # the autoscaling metric that each Decoder reports
+_DEATH_POLL_S = 2.0
+
+
+# The router and the autoscaling policy. Serve pickles both by value for its controller, with every
+# global of this module that they name, so they use nothing else from here but constants.
+
+
+class NamedReplicaRouter(RequestRouter):
+    """Sends a call to the Decoder that its `decoder_id` argument names."""
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        wanted = None
+        if pending_request:
+            wanted = pending_request.kwargs.get("decoder_id")
+            # Serve then pauses between its retries at a Decoder that doesn't answer.
+            pending_request.routing_context.should_backoff = True
+        named = [r for r in candidate_replicas if r.replica_id.unique_id == wanted]
+        # With no candidate, the caller would spin. So a call to an unknown Decoder goes to any,
+        # which refuses it with WrongDecoder.
+        return [named or candidate_replicas]
+
+
+def follow_the_scheduler(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+    """The Decoders' autoscaling policy: as many as the Scheduler wants.
+
+    A deployment's policy sees only that deployment's metrics, so the Scheduler tells each Decoder
+    the number, and they pass it on. An application's policy would need a line in the config file.
+    """
+    wanted = (context.aggregated_metrics or {}).get(WANTED_DECODERS, {}).values()
+    return math.ceil(round(max(wanted), 3)) if wanted else context.target_num_replicas, {}
+
+
+# This replica, and the others.
+
+
+def own_replica_id() -> str:
+    return serve.get_replica_context().replica_id.unique_id
+
+
+def own_actor_name() -> str:
+    return serve.get_replica_context().replica_id.to_full_id_str()
+
+
+def own_app_name() -> str:
+    return serve.get_replica_context().app_name
+
+
+def replica_log_handlers() -> list[logging.Handler]:
+    """The handlers behind this replica's log in Ray's dashboard."""
+    return logging.getLogger(constants.SERVE_LOGGER_NAME).handlers
+
+
+async def wait_for_death(actor_name: str) -> None:
+    """Returns once that replica is gone. Behind Serve's own proxy, nothing cancels its calls."""
+    while True:
+        await asyncio.sleep(_DEATH_POLL_S)
+        try:
+            await asyncio.to_thread(ray.get_actor, actor_name, constants.SERVE_NAMESPACE)
+        except ValueError:
+            return
+        except RayError:  # the head doesn't answer, which says nothing of the replica
+            continue
+
+
+async def broadcast(
+    handle: DeploymentHandle[Any], method: str, *args: object, timeout_s: float
+) -> list[Any]:
+    """Calls each replica that isn't draining, and returns the answers that come in time."""
+    try:
+        async with asyncio.timeout(timeout_s):
+            # `results_async` gives no answer at all if one replica is frozen.
+            calls = await handle.broadcast(method, *args)._fetch_replica_results_async()
+    except (TimeoutError, DeploymentUnavailableError):
+        return []
+    answers = [asyncio.ensure_future(one.get_async()) for one in calls]
+    await asyncio.wait(answers, timeout=timeout_s)
+    for one, answer in zip(calls, answers, strict=True):
+        if answer.cancel():
+            one.cancel()
+    return [a.result() for a in answers if a.done() and not a.cancelled() and not a.exception()]
+
+
+async def call_each_ingress(app_name: str, method: str, *args: object, timeout_s: float) -> None:
+    """Unlike `broadcast`, this raises unless every replica answers in time."""
+    response = serve.get_app_handle(app_name).broadcast(method, *args)
+    await response.results_async(timeout_s=timeout_s)
+
+
+# Serve's controller. The plain functions that reach it block.
+
+
+def controller_runtime_env(config: ServeDeploySchema) -> Any:
+    return config.controller_options and config.controller_options.runtime_env
+
+
+def start_serve(config: ServeDeploySchema) -> None:
+    """Start the controller and the proxy, with the options of a config file."""
+    serve.start(
+        proxy_location=config.proxy_location,
+        http_options=config.http_options.model_dump(),
+        grpc_options=config.grpc_options.model_dump(),
+        logging_config=config.logging_config,
+        tracing_config=config.tracing_config,
+        controller_options=config.controller_options,
+    )
+
+
+async def stop_serve() -> None:
+    await serve.shutdown_async()
+
+
+def is_serve_running() -> bool:
+    return ray.is_initialized() and bool(_get_global_client(raise_if_no_controller_running=False))
+
+
+def deploy(config: ServeDeploySchema) -> None:
+    """Apply a config file as `serve run` and `serve deploy` do, without waiting for the result."""
+    _client().deploy_apps(config)
+
+
+def app_statuses() -> Mapping[str, AppStatus]:
+    return serve.status().applications
+
+
+def http_options() -> HTTPOptions:
+    """The options that Serve started with. It ignores those of any later config file."""
+    options: HTTPOptions = _client().http_config
+    return options
+
+
+def route_prefix(app_name: str) -> str:
+    return str(_ask("get_serve_instance_details")["applications"][app_name]["route_prefix"] or "")
+
+
+def apps_with_args(args: Mapping[str, Any]) -> list[str]:
+    """The names of the applications that have these `args` in the latest config file."""
+    return [name for name, config in _ask("get_app_configs").items() if config.args == args]
+
+
+def running_deployments(app_name: str) -> set[str]:
+    """The deployments with a running replica. `serve.status` lists none after a failed build."""
+    running = _ask("_all_running_replicas")
+    return {one.name for one, replicas in running.items() if replicas and one.app_name == app_name}
+
+
+def _ask(method: str) -> Any:
+    return ray.get(getattr(_client()._controller, method).remote())
+
+
+def _client() -> ServeControllerClient:
+    client = _get_global_client()
+    assert client is not None
+    return client
+
+
+# HAProxy.
+
+
+def make_haproxy_folders_private() -> None:
+    """Keeps the machine's other users away from HAProxy's sockets and files.
+
+    Whoever reaches the admin socket can send the server's requests, keys and all, to another
+    address. Ray gives it mode 666, with no setting for that, so its folder has to guard it.
+    """
+    if not constants.RAY_SERVE_ENABLE_HA_PROXY:
+        return
+    files = (
+        constants.RAY_SERVE_HAPROXY_SOCKET_PATH,
+        constants.RAY_SERVE_HAPROXY_CONFIG_FILE_LOC,
+        constants.RAY_SERVE_HAPROXY_SERVER_STATE_FILE,
+        constants.RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH,
+        constants.RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH,
+    )
+    for parent in {Path(file).parent for file in files}:
+        # Ray puts each file in a subfolder that is named after the node.
+        folder = parent / ray.get_runtime_context().get_node_id()
+        for one in (parent, folder):
+            one.mkdir(0o700, parents=True, exist_ok=True)
+            if one.lstat().st_uid not in (0, os.getuid()):
+                raise SetupError(
+                    f"{one} belongs to another user, who could replace HAProxy's files in it. "
+                    "Have it removed, or use `tokenlift serve`, which has a folder of its own."
+                )
+        folder.chmod(0o700)
