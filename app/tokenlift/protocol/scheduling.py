@@ -12,15 +12,18 @@ HEARTBEAT_S = 0.5
 
 
 class StepOutput(NamedTuple):
-    """From a Decoder to an Ingress: one a step, and one each heartbeat."""
+    """A Decoder's message to an Ingress. It sends one each step, and one each heartbeat."""
 
     progress: list[Progress]
-    open_requests: list[str] | None = None  # with a heartbeat: all that it holds of that Ingress's
-    snapshot: MetricsSnapshot | None = None  # with a heartbeat, if it has changed
+    open_requests: list[str] | None = None  # only with a heartbeat: all of that Ingress's
+    snapshot: MetricsSnapshot | None = None  # only with a heartbeat, and if it has changed
 
 
 class Build(NamedTuple):
-    """Old and new replicas meet during a redeploy. A request runs only on its Ingress's weights."""
+    """The version of the model that a replica serves.
+
+    Old and new replicas meet during a redeploy, and a request runs only on its Ingress's weights.
+    """
 
     weights: str = ""
     made_at: float = 0.0
@@ -39,11 +42,11 @@ class Ticket:
     tenant: Tenant = field(default_factory=Tenant)
     build: Build = field(default_factory=Build)
     may_degrade: bool = False
-    num_followers: int = 0
-    is_admitted: bool = False
-    is_resumed: bool = False  # it has had a grant, and has paid for its prompt
-    is_alone: bool = False
-    waited_s: float = 0.0  # at a Scheduler that was lost
+    num_followers: int = 0  # more choices of the same request, which will be queued after it
+    is_admitted: bool = False  # its reply has begun, so it can't be refused
+    is_resumed: bool = False  # it was granted before, and its prompt was charged then
+    is_alone: bool = False  # it may have killed Decoders, so it must have one to itself
+    waited_s: float = 0.0  # the time that it has waited already, at a Scheduler that died
     suspect: str | None = None  # a Decoder that has just failed it
     beam_width: int = 0
 
@@ -53,6 +56,8 @@ class Ticket:
 
 
 class Grant(NamedTuple):
+    """The Scheduler's answer to a ticket: the Decoder to run on, and the priority to run at."""
+
     request_id: str
     decoder_id: str
     priority: int
@@ -106,11 +111,13 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
+    """A Decoder's message to the Scheduler."""
+
     decoder_id: str
     load: Load
     arrived: tuple[str, ...] = ()  # requests that the load counts, and no earlier report did
     utilization: float = 0.0
-    work_share: float = 0.0  # of the time, spent on tokens and not on reading the weights
+    work_share: float = 0.0  # the share of its time spent on tokens, not on reading the weights
     build: Build = field(default_factory=Build)
     held: tuple[str, ...] = ()  # requests that it has, and that no load counts until a step ends
     fallbacks: tuple[str, ...] = ()  # its kernels that failed the check at start-up
@@ -124,8 +131,8 @@ class TenantQueueStatus(NamedTuple):
 
     tenant: str
     size: int
-    num_capped: int  # held by the tenant's own limits
-    waits_s: tuple[float, ...]  # of the first few
+    num_capped: int  # those held back by the tenant's own limits
+    waits_s: tuple[float, ...]  # how long the first few have waited
 
 
 class ClusterStatus(NamedTuple):
@@ -134,7 +141,7 @@ class ClusterStatus(NamedTuple):
     num_waiting: int
     reports: tuple[Report, ...]
     tenant_queues: tuple[TenantQueueStatus, ...] = ()
-    tripped: tuple[str, ...] = ()  # Decoders, by their breakers
+    tripped: tuple[str, ...] = ()  # the Decoders whose breaker has tripped
     num_ingresses: int = 0
-    snapshots: Sequence[MetricsSnapshot] = ()  # that the one who asks lacks
-    versions: Mapping[str, int] = {}  # of the Scheduler's pages
+    snapshots: Sequence[MetricsSnapshot] = ()  # those that the asking Ingress lacks
+    versions: Mapping[str, int] = {}  # of the Scheduler's snapshots, by source

@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 _BANDS = [*series.PROMPT_BANDS.names, *series.OUTPUT_BANDS.names]
 _ORDERS: dict[str, Callable[[str], Any]] = {"tenant": str, "priority": int}
-_SMOOTHED_INTERVALS = 3  # a Decoder's pages don't arrive in step with the moments
+_SMOOTHED_INTERVALS = 3  # a Decoder's snapshots don't arrive in step with the intervals
 
 
 def console_state(

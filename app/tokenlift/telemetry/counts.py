@@ -7,7 +7,7 @@ from tokenlift.protocol.metrics import SampleKey
 from tokenlift.telemetry.histogram import Histogram, edge_of
 from tokenlift.telemetry.series import Series
 
-SUM = -1.0  # in place of a bucket's edge: a counter's value, or the sum of a histogram's
+SUM = -1.0  # stands for the bucket's edge in the key of a counter, or of a histogram's sum
 
 
 class Counts:
@@ -37,7 +37,7 @@ class Counts:
 
 
 class CountsView:
-    """Cells, arranged for reading. With a tenant, only those that have its name."""
+    """Sums samples by their labels. Given a tenant, it sees only that tenant's samples."""
 
     def __init__(
         self, samples: Mapping[SampleKey, float], slos_s: Sequence[float], tenant: str | None = None

@@ -8,16 +8,31 @@ from tokenlift.telemetry import series
 from tokenlift.telemetry.history import BusyWindow, Gauges, Interval, mean, tokens_per_s
 
 _MIN_QUEUED_INTERVALS = 3
+_BUSY = 0.7  # utilization
+_FULL = 0.85  # of the batch rows, or of the KV cache
+_TOLERATED_MISSES = 0.05
+_TOLERATED_PREEMPTIONS = 0.02  # for each request
+_MIN_REQUESTS_FOR_A_TAIL = 20  # requests
+_MORE_DECODERS = "autoscaling.max_replicas, on more devices"
+_FOR_BURSTS = (
+    "Bursts queue. Raise autoscaling.min_replicas, give the tenant that can't wait a higher "
+    "priority, or refuse sooner with a lower scheduling.max_queue_wait_s."
+)
+
+_Mean = Callable[[Callable[[Gauges], float]], float]  # `while_active` or `while_queued`
 
 
 def duration(seconds: float) -> str:
-    """With three significant digits, so that rounding adds little to a percentile's error."""
+    """Formats with three significant digits, so rounding adds little to a percentile's error."""
     value, unit = (1000 * seconds, "ms") if seconds < 0.9995 else (seconds, "s")
     return f"{value:.3g} {unit}" if value < 100 else f"{value:.0f} {unit}"
 
 
 class Evidence:
-    """Means leave out the moments without requests, so that a pause hides nothing."""
+    """The figures of one window that a diagnosis weighs.
+
+    Means leave out the intervals without requests, so that a pause doesn't dilute an overload.
+    """
 
     def __init__(self, window: BusyWindow, settings: Settings) -> None:
         self.window, self.table, self.settings = window, window.table, settings
@@ -79,7 +94,7 @@ class Evidence:
 
     @property
     def _lead_in(self) -> list[Interval]:
-        """The moments before the window in which its requests may have been in the server."""
+        """The intervals before the window in which its requests may have been in the server."""
         lifetime_s = max(self.ttft.quantile(1), self._end_to_end.quantile(1))
         since = self.window.intervals[0].at - lifetime_s
         return [interval for interval in self.window.earlier if interval.at >= since]
@@ -94,23 +109,9 @@ def _with_a_queue(intervals: Sequence[Interval]) -> list[Interval]:
 
 
 def _mean_over(intervals: Sequence[Interval], figure: Callable[[Gauges], float]) -> float:
-    """A reading's utilization is of the time before it, so the first after a pause is too low."""
+    """Skips the first interval after a pause, whose utilization includes the idle time."""
     settled = [interval for interval in intervals if not interval.follows_idle]
     return mean([figure(gauges) for gauges in _gauges_of(settled or intervals)])
-
-
-_BUSY = 0.7  # utilization
-_FULL = 0.85  # of the places, or of the cache
-_TOLERATED_MISSES = 0.05
-_TOLERATED_PREEMPTIONS = 0.02  # for each request
-_MIN_REQUESTS_FOR_A_TAIL = 20  # requests
-_MORE_DECODERS = "autoscaling.max_replicas, on more devices"
-_FOR_BURSTS = (
-    "Bursts queue. Raise autoscaling.min_replicas, give the tenant that can't wait a higher "
-    "priority, or refuse sooner with a lower scheduling.max_queue_wait_s."
-)
-
-_Mean = Callable[[Callable[[Gauges], float]], float]  # `while_active` or `while_queued`
 
 
 class Finding(NamedTuple):
@@ -327,7 +328,7 @@ def _bad_tail(e: Evidence) -> Finding | None:
 
 
 def _misses(e: Evidence) -> Finding | None:
-    """So that a server that misses its SLO in no known pattern is never called well."""
+    """The last resort: a server that misses its SLO in no known pattern is not called well."""
     num_failed = e.table.total(series.REQUESTS, outcome="failed")
     if e.missed_share <= _TOLERATED_MISSES or e.num_missed == num_failed:
         return None

@@ -15,7 +15,7 @@ from tokenlift.telemetry.counts import CountsView
 from tokenlift.telemetry.history import Gauges, Interval, tokens_per_s
 from tokenlift.telemetry.server_info import server_facts
 
-# What Kubernetes' inference gateway reads.
+# Kubernetes' inference gateway reads these gauges under vLLM's names.
 _ALIASES = {
     "requests_waiting": "vllm:num_requests_waiting",
     "requests_running": "vllm:num_requests_running",
@@ -34,7 +34,7 @@ def counts_text(table: CountsView, model: str) -> bytes:
 
 
 def percentiles_text(recent: CountsView, model: str) -> bytes:
-    """Prometheus could only interpolate these inside the wide `le` buckets."""
+    """Percentiles as gauges, since Prometheus could only interpolate in the wide `le` buckets."""
     histograms = (one for one in series.ALL if one.buckets)
     return generate_latest(_Families([_percentiles(one, recent, model) for one in histograms]))
 
@@ -44,7 +44,7 @@ def gauges_text(status: ClusterStatus | None, recent: Sequence[Interval], plan: 
 
 
 def status_gauges(status: ClusterStatus) -> list[tuple[str, str, float]]:
-    """Each one's name, meaning and value."""
+    """Each gauge's name, description and value."""
     reports, gauges = status.reports, Gauges.of(status)
     return [
         ("decoders", "Decoders that take requests.", len(reports)),

@@ -22,7 +22,7 @@ def edge_of(value: float, edges: Sequence[float]) -> float:
 
 class Histogram:
     def __init__(self, edges: Sequence[float], is_integer: bool = False) -> None:
-        """`is_whole` says that every value is a whole number."""
+        """`is_integer` says that every value is a whole number."""
         self.edges, self._is_integer = edges, is_integer
         self.counts: defaultdict[float, float] = defaultdict(float)  # by upper edge
         self.sum = 0.0
@@ -40,7 +40,7 @@ class Histogram:
         return self.sum / max(1, self.count)
 
     def published_counts(self) -> list[float]:
-        """One for each of `edges`. An edge that an earlier SLO made counts toward the next."""
+        """A count for each of `edges`. A bucket left by an earlier SLO joins the next one up."""
         counts = [0.0] * len(self.edges)
         for edge, count in self.counts.items():
             counts[bisect_left(self.edges, edge)] += count
@@ -57,7 +57,7 @@ class Histogram:
         return 0.0
 
     def _middle(self, upper: float) -> float:
-        """The harmonic mean of a bucket's ends has the same relative distance from both."""
+        """The harmonic mean of a bucket's ends, which has the same relative error from both."""
         if upper == 0:
             return 0.0
         lower = _GRID[bisect_left(_GRID, upper) - 1]

@@ -1,4 +1,4 @@
-"""The last few minutes, second by second."""
+"""The server's last few minutes, in intervals of a second, for the console and the diagnosis."""
 
 import statistics
 from collections import Counter, deque
@@ -18,7 +18,7 @@ class Gauges(NamedTuple):
     """The whole server at one moment."""
 
     num_decoders: int
-    num_waiting: int  # in the queue, or in a Decoder without a place
+    num_waiting: int  # in the queue, or in a Decoder without a batch row
     num_capped: int  # of those, held by their tenants' own limits
     longest_wait_s: float  # in the queue
     num_running: int
@@ -58,12 +58,14 @@ def mean(values: Sequence[float]) -> float:
 
 
 class Interval(NamedTuple):
+    """About one second: what was counted in it, and the gauges at its end."""
+
     at: float
-    duration_s: float  # since the one before
+    duration_s: float
     gauges: Gauges | None  # None while the Scheduler doesn't answer
     delta: Mapping[SampleKey, float]
     is_busy: bool  # a request was in the server, or something was counted
-    follows_idle: bool  # the reading before this one had no request
+    follows_idle: bool  # no request was in the server when it began
 
 
 def tokens_per_s(intervals: Sequence[Interval], phase: str) -> float:
@@ -82,17 +84,17 @@ class Window(NamedTuple):
 
 
 class BusyWindow(NamedTuple):
-    """What a diagnosis looks at. It has no idle moments, and stays the same while they pass."""
+    """What a diagnosis looks at. Idle intervals are left out, so idle time doesn't change it."""
 
     intervals: list[Interval]
     table: CountsView
-    earlier: list[Interval]  # busy ones too, in which its first requests may have waited
+    earlier: list[Interval]  # the busy intervals before it, in which its requests may have waited
     latest: Interval | None  # busy or not
     reach_s: float  # how far back it reaches from now
 
 
 class _SlidingSum:
-    """The news of a window. A poll pays only for the moments that have entered or left it."""
+    """The sum of a window's deltas. A poll pays only for the intervals that entered or left it."""
 
     def __init__(self) -> None:
         self._intervals: dict[float, Interval] = {}
@@ -158,10 +160,10 @@ class History:
         return BusyWindow(intervals, table, earlier, latest, reach_s)
 
     def _busy(self, seconds: float) -> list[Interval]:
-        """The last busy moments, up to `seconds` of them. Empty after as many idle ones.
+        """The last busy intervals, up to `seconds` of them. Empty after that much idle time.
 
-        A run of busy moments leaves the window whole, once its end is `seconds` before the last
-        busy moment. Cut in two, an overload would show long waits and not the queue behind them.
+        A run of busy intervals leaves the window whole, once its end is `seconds` before the last
+        busy interval. Cut in two, an overload would show long waits without the queue behind them.
         """
         taken, taken_s, is_in_run = list[Interval](), 0.0, False
         for interval in reversed(self._intervals):

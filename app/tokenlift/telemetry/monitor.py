@@ -28,10 +28,13 @@ class Cluster(Protocol):
     async def status(
         self, snapshots: Sequence[MetricsSnapshot], versions: Mapping[str, int]
     ) -> ClusterStatus:
-        """Hands the Scheduler these pages, for those newer than `versions`. Raises Unavailable."""
+        """Sends the Scheduler `snapshots`, and gets those newer than `versions` with the status.
+
+        Raises Unavailable if the Scheduler doesn't answer.
+        """
 
     async def timelines(self) -> Mapping[str, Sequence[RequestTimeline]]:
-        """By Decoder."""
+        """The recent requests of each Decoder, by its id."""
 
 
 class Monitor:
@@ -61,7 +64,7 @@ class Monitor:
         self.store.merge([snapshot], time.monotonic())
 
     async def refresh(self, cluster: Cluster) -> ClusterStatus | None:
-        """None while the Scheduler doesn't answer."""
+        """Exchange snapshots with the Scheduler. Returns None if it doesn't answer."""
         self.merge_snapshot(self._snapshotter.snapshot(time.monotonic()))
         snapshots = self.store.newer_than(self._scheduler_versions)
         try:

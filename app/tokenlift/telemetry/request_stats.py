@@ -1,4 +1,4 @@
-"""One request's account: its timings, its tokens, and how it ended."""
+"""One request's statistics: its timings, its tokens, and how it ended."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ def tenant_label(name: str) -> str:
 
 @dataclass
 class TokenCounts:
-    prompt: int = 0  # of the prompts that were read to their end
+    prompt: int = 0  # of the prompts whose prefill was finished
     cached: int = 0
     output: int = 0
     accepted: int = 0
@@ -48,10 +48,12 @@ class RequestStats:
     prefill_s: float = 0.0
     first_token_at: float | None = None
     last_token_at: float = 0.0
-    _choices: dict[int, tuple[float, int]] = field(default_factory=dict)  # last token, and length
+    _choices: dict[int, tuple[float, int]] = field(
+        default_factory=dict
+    )  # last token's time, length
 
     def note_tokens(self, choice: int, count: int, prefill_s: float, now: float) -> None:
-        """Tokens that arrive together have no gap between them, as the client sees it too."""
+        """Tokens that arrive together have an inter-token latency of 0, as they do for a client."""
         if self.first_token_at is None:
             self.first_token_at, self.prefill_s = now, min(prefill_s, now - self.arrived_at)
         previous_at, length = self._choices.get(choice, (now, 0))
@@ -65,7 +67,7 @@ class RequestStats:
         return (now if self.first_token_at is None else self.first_token_at) - self.arrived_at
 
     def timings(self, now: float) -> dict[str, float]:
-        """They add up to the time from its arrival to its last token."""
+        """The three phases, which add up to the time from its arrival to its last token."""
         decode_s = 0.0 if self.first_token_at is None else self.last_token_at - self.first_token_at
         seconds = self.ttft_s(now) - self.prefill_s, self.prefill_s, decode_s
         names = "queue_ms", "prefill_ms", "decode_ms"
@@ -89,12 +91,13 @@ class RequestStats:
 
 
 class RequestRecorder:
-    """Opens receipts, and enters the closed ones in the counts."""
+    """Opens each request's statistics, and adds them to the counts when it ends."""
 
     def __init__(self, counts: Counts, slo: SloSettings, tenants: Iterable[Tenant]) -> None:
         self._counts, self._slo = counts, slo
         self._edges = {one.name: one.edges(slo.seconds) for one in series.LATENCIES}
-        for tenant in tenants:  # Prometheus sees no increase in a counter's first value
+        # Each counter starts at 0, because Prometheus sees no increase in a counter's first value.
+        for tenant in tenants:
             self._count_tokens(tenant, TokenCounts(), is_degraded=False)
             counts.add(series.FAILOVERS, (tenant_label(tenant.name),), 0)
             for outcome, verdicts in _VERDICTS.items():

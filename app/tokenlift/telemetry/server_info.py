@@ -1,4 +1,4 @@
-"""What a benchmark must know of a server, for its figures to be compared with others."""
+"""The body of /server_info: what a benchmark must record for its figures to be comparable."""
 
 from importlib import metadata
 from typing import Any
@@ -11,7 +11,7 @@ _VERSION = metadata.version("tokenlift")
 
 
 def server_facts(plan: Plan, status: ClusterStatus | None) -> dict[str, Any]:
-    """None for what no Decoder has told."""
+    """A fact that comes from the Decoders is None until one has reported."""
     reports = status.reports if status else ()
     limits_w = [report.power_limit_w for report in reports if report.power_limit_w]
     return {
@@ -28,7 +28,10 @@ def server_facts(plan: Plan, status: ClusterStatus | None) -> dict[str, Any]:
 
 
 def resolved_settings(plan: Plan, status: ClusterStatus | None) -> dict[str, Any]:
-    """With each `auto` as it came out. Records get passed around: so no phrases or keys' names."""
+    """The settings, with each `auto` resolved.
+
+    Benchmark records get shared, so the banned phrases and the sources of keys are left out.
+    """
     secret = {"safety": True, "tenants": {"__all__": {"api_key_env", "api_key_file"}}}
     settings = plan.settings.model_dump(mode="json", exclude=secret)  # type: ignore[arg-type]
     settings["model"]["max_context"] = plan.max_context

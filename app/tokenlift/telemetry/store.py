@@ -1,7 +1,9 @@
-"""The latest page of every process, living or dead.
+"""How the counts of many processes add up to one total, which outlives each of them.
 
-The Scheduler and each Ingress keep a copy, and pass each other the pages that one lacks. A page
-only grows and the higher version wins, so nothing counts twice and any one copy can be lost.
+Each process makes snapshots of its own counts. The Scheduler and each Ingress keep a store with the
+latest snapshot of every process, living or dead, and send each other the ones that the other lacks.
+A snapshot only grows and the higher version wins, so nothing counts twice and any one store can be
+lost.
 """
 
 import secrets
@@ -14,11 +16,11 @@ from tokenlift.telemetry.counts import Counts
 _CLOSED_AFTER_S = 600.0  # a snapshot that stays the same for this long is never changed again
 _ARCHIVE = "archive"
 _ARCHIVED_AFTER_S = 6 * _CLOSED_AFTER_S
-_MAX_ARCHIVED_SOURCES = 1000  # archived sources, of which a copy that lags may still offer a page
+_MAX_ARCHIVED_SOURCES = 1000  # remembered, since a store that lags may still offer their snapshots
 
 
 class Snapshotter:
-    """Makes pages of one process's counts, which another thread may be adding to."""
+    """Makes snapshots of one process's counts, which another thread may be adding to."""
 
     def __init__(self, counts: Counts, model: str) -> None:
         self._counts, self._model = counts, model
@@ -26,7 +28,11 @@ class Snapshotter:
         self._closed, self._changed_at, self._snapshot = self._seen, 0.0, self._empty()
 
     def snapshot(self, now: float) -> MetricsSnapshot:
-        """Call it every few seconds at least."""
+        """Call this every few seconds at least.
+
+        After a long quiet time, counting goes on under a new source. The old one can then be
+        archived, whether or not its process is still alive.
+        """
         if (samples := dict(self._counts.samples)) != self._seen:
             self._seen, self._changed_at = samples, now
             version = self._snapshot.version + 1
@@ -71,7 +77,8 @@ class MetricsStore:
             elif known or snapshot.source not in self._snapshots[_ARCHIVE].archived:
                 gain = _increase(known.samples if known else {}, snapshot.samples)
                 self.total.update(gain)
-                if known or snapshot.begun_at >= self._opened_at:  # or it is the past
+                # What a source counted before this store existed is no recent activity.
+                if known or snapshot.begun_at >= self._opened_at:
                     self._delta.update(gain)
                 self._snapshots[snapshot.source], self._changed_at[snapshot.source] = snapshot, now
             self.num_changes += 1
@@ -82,7 +89,7 @@ class MetricsStore:
         return delta.samples
 
     def archive(self, now: float) -> None:
-        """Adds up the pages that have long been closed. Only the Scheduler does this."""
+        """Folds long-closed snapshots into one, so they don't pile up. The Scheduler calls it."""
         if closed := [s for s, at in self._changed_at.items() if now - at > _ARCHIVED_AFTER_S]:
             old = self._snapshots[_ARCHIVE]
             samples = dict(_sum_of([old, *(self._snapshots[source] for source in closed)]).samples)
