@@ -37,7 +37,7 @@ class Mock:
 
     first_s: float = 0.2
     gap_s: float = 0.03
-    places: int = 1000
+    num_rows: int = 1000
     template_tokens: int = 0
     has_usage: bool = True
     keys: tuple = ()
@@ -49,7 +49,7 @@ class Mock:
     seen: list = field(default_factory=list)
 
     def app(self):
-        self._places, app = asyncio.Semaphore(self.places), web.Application()
+        self._rows, app = asyncio.Semaphore(self.num_rows), web.Application()
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/v1/chat/completions", self._complete)
         return app
@@ -73,7 +73,7 @@ class Mock:
         await response.prepare(request)
         if "messages" in body:
             await response.write(frame({"choices": [{"delta": {"role": "assistant"}}]}))
-        async with self._places:
+        async with self._rows:
             await asyncio.sleep(self.first_s + sum(self.slow_start_s[number : number + 1]))
             for index in range(body["max_tokens"]):
                 await asyncio.sleep(self.gap_s if index else 0)

@@ -46,7 +46,7 @@ def test_what_a_server_does_not_reveal_is_unknown(bench):
 
 def test_an_open_loop_keeps_sending_to_a_server_that_falls_behind(bench):
     Path("t.csv").write_text("time_s\n0\n0.1\n0.2\n")
-    lines = bench(Mock(places=1), f"t.csv {SMALL}").record["lines"]
+    lines = bench(Mock(num_rows=1), f"t.csv {SMALL}").record["lines"]
     assert [line["sent_s"] for line in lines] == [0, 0.1, 0.2]
     assert [line["ttft_s"] for line in lines] == [0.2, 0.6, 1.0]
 
@@ -90,7 +90,9 @@ def test_a_request_that_goes_wrong_stays_in_the_accounts(bench, fault, outcome, 
 
 
 def test_a_client_that_gives_up_is_cancelled_and_its_wait_counts(bench):
-    record = bench(Mock(places=1), f"--concurrency 3 --requests 3 {SMALL} --give-up-s 0.65").record
+    record = bench(
+        Mock(num_rows=1), f"--concurrency 3 --requests 3 {SMALL} --give-up-s 0.65"
+    ).record
     assert (record["requests"]["completed"], record["requests"]["cancelled"]) == (1, 2)
     assert record["latency_ms"]["ttft"]["max"] == pytest.approx(650)
 

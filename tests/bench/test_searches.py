@@ -12,15 +12,17 @@ SMALL = "--prompt-tokens 20 --output-tokens 3"
 
 
 @pytest.mark.parametrize("start", [1, 16])
-def test_capacity_finds_the_number_of_places(bench, start):
-    run = bench(Mock(places=5), f"capacity --concurrency {start} {SMALL} --ttft-ms 210 --step-s 1")
+def test_capacity_finds_the_number_of_rows(bench, start):
+    run = bench(
+        Mock(num_rows=5), f"capacity --concurrency {start} {SMALL} --ttft-ms 210 --step-s 1"
+    )
     assert (run.status, run.record["chosen"]) == (0, {"concurrency": 5})
     verdicts = {step["name"]: step["passes"] for step in run.record["steps"]}
     assert verdicts["concurrency 5"] and not verdicts["concurrency 6"]
 
 
 def test_capacity_finds_the_rate_at_which_a_queue_forms(bench):
-    run = bench(Mock(places=4), f"capacity --rate 4 {SMALL} --step-s 5")
+    run = bench(Mock(num_rows=4), f"capacity --rate 4 {SMALL} --step-s 5")
     assert 6 < run.record["chosen"]["rate"] < 4 / 0.26
 
 
@@ -31,10 +33,10 @@ def test_capacity_says_when_no_load_meets_the_slo(bench):
 
 
 def by_batch_limit(args):
-    places = args["engine"]["max_batch_size"]
-    if places == 99:
+    num_rows = args["engine"]["max_batch_size"]
+    if num_rows == 99:
         raise SetupError("It doesn't fit.")
-    return Mock(places=places, gap_s=0.004 * places)
+    return Mock(num_rows=num_rows, gap_s=0.004 * num_rows)
 
 
 @pytest.mark.parametrize(("headroom", "chosen"), [(0, 8), (25, 10), (100, None)])

@@ -9,7 +9,7 @@ from tokenlift.deployments.application import build_application
 from tokenlift.deployments.decoder import Decoder
 
 STEP_S, TOKEN_S = float(os.getenv("STEP_S", "0.02")), float(os.getenv("TOKEN_S", "0.0002"))
-# A prompt that starts with one of these kills each Decoder that reads it, or hangs the first.
+# A prompt that starts with one of these kills each Decoder that prefills it, or hangs the first.
 KILLS, HANGS = [301, 302, 303], [304, 305, 306]
 
 

@@ -12,7 +12,7 @@ from tests.cluster.paced import HANGS, KILLS
 from tests.schemas import Address
 from tests.servers import serve_run
 
-NUM_PLACES = 32
+NUM_ROWS = 32
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
 
 
@@ -21,7 +21,7 @@ def started(tiny_model):
     with serve_run(
         import_path=PACED,
         model={"id": str(tiny_model)},
-        engine={"threads": 1, "max_batch_size": NUM_PLACES // 2},
+        engine={"threads": 1, "max_batch_size": NUM_ROWS // 2},
         ingress={"replicas": 2},
         autoscaling={"min_replicas": 2},
         limits={"max_beam_width": 3},
@@ -121,23 +121,23 @@ def test_a_request_that_kills_decoders_fails_alone(server, undisturbed):
 
 
 def test_the_schedulers_death_loses_no_request_running_or_queued(server, undisturbed):
-    witnesses = Witnesses(server, undisturbed, count=NUM_PLACES + 20, length=150)
-    eventually(lambda: sum(bool(one.chunks) for one in witnesses.streams) == NUM_PLACES)
+    witnesses = Witnesses(server, undisturbed, count=NUM_ROWS + 20, length=150)
+    eventually(lambda: sum(bool(one.chunks) for one in witnesses.streams) == NUM_ROWS)
     server.processes("tokenlift:Scheduler")[0].kill()
     witnesses.check()
     assert server.log.count("The Scheduler has started") == 2
 
 
-def test_an_ingresses_death_leaks_no_place(server):
-    doomed = [Stream(server, LONG) for _ in range(2 * NUM_PLACES)]
-    eventually(lambda: sum(bool(stream.chunks) for stream in doomed) == NUM_PLACES)
+def test_an_ingresses_death_leaks_no_row(server):
+    doomed = [Stream(server, LONG) for _ in range(2 * NUM_ROWS)]
+    eventually(lambda: sum(bool(stream.chunks) for stream in doomed) == NUM_ROWS)
     server.processes("tokenlift:Ingress")[0].kill()
     eventually(lambda: any(stream.has_ended for stream in doomed))
     for stream in doomed:
         stream.leave()
-    fresh = [Stream(server, LONG) for _ in range(NUM_PLACES)]
+    fresh = [Stream(server, LONG) for _ in range(NUM_ROWS)]
     eventually(lambda: all(stream.chunks for stream in fresh))
-    # The dead Ingress's requests would have had their places for 1,000 steps.
+    # The dead Ingress's requests would have held their rows for 1,000 steps.
     assert max(len(stream.chunks) for stream in fresh) < 500
     for stream in fresh:
         stream.leave()

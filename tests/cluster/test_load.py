@@ -12,7 +12,7 @@ from tests.cluster.conftest import PACED, Witnesses
 from tests.servers import serve_run
 from tokenlift.scheduling.placement import SPARE_GRANTS
 
-NUM_PLACES = 8
+NUM_ROWS = 8
 TENANTS = {
     "heavy": {"weight": 3},
     "light": {},
@@ -30,7 +30,7 @@ def server(tmp_path_factory):
         variables={f"KEY_{name}": f"{name}-secret" for name in TENANTS},
         import_path=PACED,
         model={"id": str(folder)},
-        engine={"threads": 2, "max_batch_size": NUM_PLACES},
+        engine={"threads": 2, "max_batch_size": NUM_ROWS},
         ingress={"replicas": 2},
         scheduling={"max_queue_wait_s": 100_000},
         tenants=[{"name": n, "api_key_env": f"KEY_{n}", **terms} for n, terms in TENANTS.items()],
@@ -82,8 +82,8 @@ def test_the_metrics_count_what_runs_and_what_waits(server):
 
     assert server.call("/metrics").status == 401
     eventually(lambda: gauges()["tokenlift_kv_cache_usage_ratio"] == 0)
-    with streams(server, "heavy", ENDLESS, NUM_PLACES + SPARE_GRANTS + 5):
-        counts = {"decoders": 1, "requests_running": NUM_PLACES + SPARE_GRANTS}
+    with streams(server, "heavy", ENDLESS, NUM_ROWS + SPARE_GRANTS + 5):
+        counts = {"decoders": 1, "requests_running": NUM_ROWS + SPARE_GRANTS}
         counts = {f"tokenlift_{k}": v for k, v in {**counts, "requests_waiting": 5}.items()}
         eventually(lambda: counts.items() < gauges().items())
         assert 0 < gauges()["tokenlift_kv_cache_usage_ratio"] < 1
@@ -91,20 +91,20 @@ def test_the_metrics_count_what_runs_and_what_waits(server):
 
 
 def test_the_breaker_trips_under_load_and_resets_after_it(server):
-    with streams(server, "urgent", ENDLESS, NUM_PLACES // 2):
-        with streams(server, "heavy", ENDLESS, 2 * NUM_PLACES):
+    with streams(server, "urgent", ENDLESS, NUM_ROWS // 2):
+        with streams(server, "heavy", ENDLESS, 2 * NUM_ROWS):
             eventually(lambda: is_degraded(server), 60)
         eventually(lambda: not is_degraded(server))
 
 
 def test_a_request_passes_another_tenants_two_hundred(server):
-    with streams(server, "heavy", ENDLESS, NUM_PLACES + 202) as flood:
-        eventually(lambda: num_started(flood) == NUM_PLACES)
+    with streams(server, "heavy", ENDLESS, NUM_ROWS + 202) as flood:
+        eventually(lambda: num_started(flood) == NUM_ROWS)
         running = [stream for stream in flood if stream.chunks]
         time.sleep(3)  # nothing tells a client that it has been queued
         with streams(server, "light", ENDLESS, 1) as newcomer:
             time.sleep(1)
-            for count, stream in enumerate(running[:3], NUM_PLACES + 1):
+            for count, stream in enumerate(running[:3], NUM_ROWS + 1):
                 stream.leave()
                 eventually(lambda count=count: num_started(flood + newcomer) == count)
             assert num_started(newcomer) == 1
@@ -124,8 +124,8 @@ def test_backlogged_tenants_get_tokens_by_their_weights(server):
     assert ratio == pytest.approx(3, rel=0.15)
 
 
-def test_a_higher_priority_evicts_and_the_evicted_end_as_they_would_have(server, undisturbed):
-    witnesses = Witnesses(server, undisturbed, NUM_PLACES, 400, "light-secret").under_way()
+def test_a_higher_priority_preempts_and_the_preempted_end_as_they_would_have(server, undisturbed):
+    witnesses = Witnesses(server, undisturbed, NUM_ROWS, 400, "light-secret").under_way()
     with streams(server, "urgent", SHORT, 4) as urgent:
         assert all(stream.result() for stream in urgent)
     assert not any(stream.has_ended for stream in witnesses.streams)
@@ -142,4 +142,4 @@ def test_a_flood_is_served_or_refused_and_gets_no_other_tenant_refused(server):
     refused = [stream for stream in flood if stream.status == 429]
     assert len(refused) > 50 and all(int(one.headers["retry-after"]) > 0 for one in refused)
     served = [stream.result() for stream in flood if stream not in refused]
-    assert len(served) > NUM_PLACES
+    assert len(served) > NUM_ROWS

@@ -78,7 +78,7 @@ def test_a_flood_of_long_prompts_brings_a_second_node_which_goes_after_it(server
     with users(server, 1, prompt_length=5):
         wait_for_size(server, 1)
         before = decoders_so_far(server)
-        # They are far fewer than its places: only their unread prompts can make them queue.
+        # They are far fewer than its rows: only their pending prefill can make them queue.
         with users(server, 24, prompt_length=900):
             wait_for_size(server, 2)
         wait_for_size(server, 1)

@@ -10,7 +10,7 @@ from tests.cluster.conftest import PACED
 from tests.generate import random_tokens
 from tests.servers import serve_run
 
-NUM_PLACES, NUM_REQUESTS, NUM_USERS = 48, 20_000, 64
+NUM_ROWS, NUM_REQUESTS, NUM_USERS = 48, 20_000, 64
 NAMES = ["tokenlift:Ingress", "tokenlift:Scheduler", "tokenlift:Decoder", "haproxy -"]
 
 
@@ -20,7 +20,7 @@ def server(tiny_model):
         variables={"STEP_S": "0.002", "TOKEN_S": "0"},
         import_path=PACED,
         model={"id": str(tiny_model)},
-        engine={"threads": 1, "max_batch_size": NUM_PLACES, "kv_cache_tokens": 8192},
+        engine={"threads": 1, "max_batch_size": NUM_ROWS, "kv_cache_tokens": 8192},
         autoscaling={"max_replicas": 1},
     ) as started:
         started.wait_for_log("Ready: ")
@@ -52,10 +52,10 @@ def soak(server, seeds):
     """The memory and the descriptors of each process afterwards."""
     with ThreadPoolExecutor(NUM_USERS) as pool:
         list(pool.map(lambda seed: send(server, seed), seeds))
-    # A grant or a place that was never given back would keep one of these waiting.
+    # A grant or a row that was never freed would keep one of these waiting.
     probes = [
         Stream(server, {"prompt": "a", "max_tokens": 1000, "ignore_eos": True})
-        for _ in range(NUM_PLACES)
+        for _ in range(NUM_ROWS)
     ]
     eventually(lambda: all(probe.chunks for probe in probes))
     assert not any(probe.has_ended for probe in probes)

@@ -11,7 +11,7 @@ from tests.servers import serve_run
 
 expect.set_options(timeout=60_000)
 
-NUM_PLACES = 4
+NUM_ROWS = 4
 MARKUP = '<img src="x" id="injected">'
 TENANTS = {"ops": "operator-key", MARKUP: "guest-key", "lone": "lone-key"}
 
@@ -23,7 +23,7 @@ def server(tmp_path_factory):
         variables={f"KEY_{index}": key for index, key in enumerate(TENANTS.values())},
         import_path=PACED,
         model={"id": str(folder), "served_name": "tiny"},
-        engine={"threads": 1, "max_batch_size": NUM_PLACES},
+        engine={"threads": 1, "max_batch_size": NUM_ROWS},
         autoscaling={"max_replicas": 1},
         limits={"max_output_tokens": 150},
         scheduling={"max_queue_wait_s": 600},

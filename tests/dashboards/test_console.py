@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboards.conftest import MARKUP, NUM_PLACES, load, say
+from tests.dashboards.conftest import MARKUP, NUM_ROWS, load, say
 
 
 @pytest.fixture
@@ -42,9 +42,9 @@ def test_a_chat_streams_the_apis_reply_and_markup_stays_text(console, server):
 
 def test_under_load_timelines_fill_and_a_chat_is_told_its_position_and_degradation(console, server):
     page = console("guest-key")
-    expect(page.locator(".decoder")).to_contain_text(f"0 of {NUM_PLACES} places")
+    expect(page.locator(".decoder")).to_contain_text(f"0 of {NUM_ROWS} places")
     with load(server, 80, 150) as streams:
-        expect(page.locator(".decoder .request:not(.over) .decode")).to_have_count(NUM_PLACES)
+        expect(page.locator(".decoder .request:not(.over) .decode")).to_have_count(NUM_ROWS)
         expect(page.locator(".decoder .request .prefill").first).to_be_attached()
         expect(page.locator(".queue .request .queued")).to_have_count(16)
         expect(page.locator(".decoder")).to_contain_text("Breaker tripped")
@@ -52,10 +52,10 @@ def test_under_load_timelines_fill_and_a_chat_is_told_its_position_and_degradati
         expect(reply).to_contain_text(re.compile(r"queued, position \d\d"))
         for stream in streams[-20:]:
             stream.leave()
-        for stream in [stream for stream in streams if not stream.chunks][2 * NUM_PLACES :]:
+        for stream in [stream for stream in streams if not stream.chunks][2 * NUM_ROWS :]:
             stream.leave()
         expect(reply).to_contain_text("degraded: greedy")
-    expect(page.locator(".decoder")).to_contain_text(f"0 of {NUM_PLACES} places")
+    expect(page.locator(".decoder")).to_contain_text(f"0 of {NUM_ROWS} places")
 
 
 def test_only_an_operator_sees_other_tenants_and_the_diagnosis(console, server):

@@ -18,9 +18,9 @@ from tokenlift.cli.ports import private_serve
 from tokenlift.protocol.errors import SetupError
 
 CONTEXT = 200_000
-# It would run for far longer than any test waits, so a place that it leaks is missed.
+# It would run for far longer than any test waits, so a batch row that it leaks is missed.
 ENDLESS = {"prompt": "a", "max_tokens": 90_000, "ignore_eos": True, "stream": True}
-NUM_PLACES = 4
+NUM_ROWS = 4
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["fast path", "default proxy"])
@@ -30,7 +30,7 @@ def server(request, tmp_path_factory):
     with serve_run(
         fast_path=request.param,
         model={"id": str(folder)},
-        engine={"threads": 1, "max_batch_size": NUM_PLACES // 2},
+        engine={"threads": 1, "max_batch_size": NUM_ROWS // 2},
         autoscaling={"min_replicas": 2},
         scheduling={"max_queued": 30, "max_queue_wait_s": 1e9},
         limits={"max_output_tokens": CONTEXT},
@@ -63,17 +63,17 @@ def test_both_decoders_give_a_seed_the_same_text(server):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_clients_that_leave_at_any_stage_give_their_places_back(server, stream):
+def test_clients_that_leave_at_any_stage_free_their_rows(server, stream):
     decoding = open_streams(server, 2)
-    reading = [
+    prefilling = [
         server.send("/v1/completions", {**ENDLESS, "stream": stream, "prompt": [5 + i] * 100_000})
         for i in range(2)
     ]
     queued = [server.send("/v1/completions", {**ENDLESS, "stream": stream}) for _ in range(20)]
     for response in decoding[0] * 400:
         response.readline()
-    close(queued, reading, *decoding)
-    close(*open_streams(server, NUM_PLACES))
+    close(queued, prefilling, *decoding)
+    close(*open_streams(server, NUM_ROWS))
 
 
 def test_a_client_that_sent_its_body_after_its_headers_is_seen_to_leave(server):
@@ -85,20 +85,20 @@ def test_a_client_that_sent_its_body_after_its_headers_is_seen_to_leave(server):
         connection.send(body)
     assert server.complete().status == 200
     close(connections)
-    close(*open_streams(server, NUM_PLACES))
+    close(*open_streams(server, NUM_ROWS))
 
 
-def test_a_stop_string_gives_the_place_back(server):
-    for _ in range(2 * NUM_PLACES):
+def test_a_stop_string_frees_the_row(server):
+    for _ in range(2 * NUM_ROWS):
         assert (
             joined(server.call("/v1/completions", {**ENDLESS, "stop": "e"}).chunks)[0][1] == "stop"
         )
-    close(*open_streams(server, NUM_PLACES))
+    close(*open_streams(server, NUM_ROWS))
 
 
-def test_a_request_that_waits_in_one_decoder_moves_to_a_place_in_the_other(server):
-    running = [Stream(server, ENDLESS) for _ in range(NUM_PLACES)]
-    for _ in range(6):  # it waits in one of the two, and the place comes free in either
+def test_a_request_that_waits_in_one_decoder_moves_to_a_row_in_the_other(server):
+    running = [Stream(server, ENDLESS) for _ in range(NUM_ROWS)]
+    for _ in range(6):  # it waits in one of the two, and the row comes free in either
         eventually(lambda: all(stream.chunks for stream in running))
         running.append(Stream(server, ENDLESS))
         eventually(lambda: running[-1].status == 200)
@@ -108,14 +108,14 @@ def test_a_request_that_waits_in_one_decoder_moves_to_a_place_in_the_other(serve
 
 
 def test_a_full_queue_answers_429(server):
-    running = open_streams(server, NUM_PLACES)
+    running = open_streams(server, NUM_ROWS)
     connections = [server.send("/v1/completions", ENDLESS) for _ in range(40)]
 
     def statuses():
         ready, _, _ = select.select([c.sock for c in connections], [], [], 0)
         return [sock.recv(12, socket.MSG_PEEK)[-3:] for sock in ready]
 
-    # Each Decoder holds two beyond its places, and thirty wait.
+    # Each Decoder holds two beyond its rows, and thirty wait.
     eventually(lambda: statuses().count(b"429") >= 40 - 4 - 30)
     close(connections, *running)
 
@@ -158,8 +158,8 @@ def test_a_full_disk_fails_no_request_and_loses_no_line_of_the_request_log(serve
     eventually(lambda: ids <= logged())
 
 
-def test_a_lost_ingress_gives_its_places_back(server):
-    running = open_streams(server, NUM_PLACES)
+def test_a_lost_ingress_frees_its_rows(server):
+    running = open_streams(server, NUM_ROWS)
     long = {**ENDLESS, "prompt": [5] * 100_000}  # each grant to these would idle a Decoder
     queued = [server.send("/v1/completions", long) for _ in range(24)]
     for response in running[0] * 400:
@@ -169,12 +169,12 @@ def test_a_lost_ingress_gives_its_places_back(server):
     close(queued, *running)
     eventually(lambda: server.processes("tokenlift:Ingress") not in ([], [ingress]), 60)
     eventually(lambda: server.call("/ready").status == 200, 60)
-    close(*open_streams(server, NUM_PLACES))
+    close(*open_streams(server, NUM_ROWS))
 
 
 def test_a_lost_decoders_streams_go_on_with_the_same_text(server):
     ask = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
-    asks = [{**ask, "seed": seed} for seed in range(NUM_PLACES)]
+    asks = [{**ask, "seed": seed} for seed in range(NUM_ROWS)]
     streams = [Stream(server, one) for one in asks]
     eventually(lambda: all(stream.chunks for stream in streams))
     server.processes("tokenlift:Decoder")[0].kill()

@@ -99,7 +99,7 @@ def test_a_seeded_stream_is_the_same_alone_and_in_a_crowd(server):
         return [c["choices"] for c in server.complete(f"Story {seed}:" * 9, **ask).chunks]
 
     alone = [run(seed) for seed in range(3)]
-    with ThreadPoolExecutor(80) as pool:  # more than there are places
+    with ThreadPoolExecutor(80) as pool:  # more than there are batch rows
         assert list(pool.map(run, range(80)))[:3] == alone
 
 

@@ -15,13 +15,13 @@ _ANY_TENANT = ""
 
 @dataclass(frozen=True)
 class Keys:
-    """Those of one server."""
+    """The API keys for one server."""
 
     by_tenant: Mapping[str, str] = field(repr=False)
-    advice: str  # for when the server refuses them
+    advice: str  # what to tell the user if the server refuses them
 
     def of(self, tenant: str) -> str:
-        """Empty if there is none. A request of no tenant's may borrow the first tenant's key."""
+        """The tenant's key, else the default one, else the first tenant's; or empty if none."""
         keys = self.by_tenant
         return keys.get(tenant) or keys.get(_ANY_TENANT) or next(iter(keys.values()), "")
 
@@ -74,7 +74,7 @@ def assign_keys(
 
 
 def base_url(text: str) -> str:
-    """Without /v1 and what follows it. No error repeats the text, which may hold a key."""
+    """The URL without /v1 and what follows. No error repeats the text, which may hold a key."""
     with contextlib.suppress(ValueError):
         url = URL(text if "://" in text else f"http://{text}")
         if url.user or url.password or url.query_string or url.fragment:

@@ -12,7 +12,7 @@ _UNITS = {"concurrency": "user(s)", "rate": "requests a second", "speed": "times
 
 
 class Search:
-    """Doubles, or halves, until the answer changes. Then it narrows the gap."""
+    """Doubles or halves the load until the verdict changes, then bisects."""
 
     def __init__(self, start: float, is_whole: bool, least: float, most: float) -> None:
         self.good, self.bad = 0.0, math.inf

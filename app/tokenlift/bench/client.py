@@ -37,17 +37,17 @@ class Client:
         """Fills in the result as the reply comes, so that it holds even if this is cancelled."""
         give_up_s, result.lag_s = self.workload.give_up_s, time.perf_counter() - result.planned_at
         path = "/v1/chat/completions" if self.workload.api == "chat" else "/v1/completions"
-        patience = asyncio.timeout(None if give_up_s is None else give_up_s - result.lag_s)
+        deadline = asyncio.timeout(None if give_up_s is None else give_up_s - result.lag_s)
         body = self._body(prompt, result.call.output_tokens)
         try:
-            async with patience, self._request(path, body, result.call.tenant) as response:
+            async with deadline, self._request(path, body, result.call.tenant) as response:
                 if response.status == 200:
                     await _read_stream(response, result)
                 else:
                     result.error = f"{response.status}: {_message(await response.read())}"
                     result.outcome = "refused" if response.status == 429 else "failed"
         except (*_NETWORK_ERRORS, _BadStream) as error:
-            if not patience.expired():
+            if not deadline.expired():
                 result.outcome, result.error = "failed", str(error) or type(error).__name__
         finally:
             result.ended_at = time.perf_counter()

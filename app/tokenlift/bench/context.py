@@ -23,9 +23,9 @@ _ENDINGS = {
 
 
 def _prompt(num_sentences: int, depth: float, code: str, seed: int, api: str) -> str:
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     sentences = [
-        " ".join(map(dice.choice, (_WHO, _DID, _WHAT, _WHEN))) + "." for _ in range(num_sentences)
+        " ".join(map(rng.choice, (_WHO, _DID, _WHAT, _WHEN))) + "." for _ in range(num_sentences)
     ]
     sentences.insert(round(depth * num_sentences), f"The secret code is {code}.")
     title = "".join(secrets.choice("abcdefghijklmnopqrstuvwxyz") for _ in range(6))  # a cold cache
@@ -34,7 +34,7 @@ def _prompt(num_sentences: int, depth: float, code: str, seed: int, api: str) ->
 
 async def try_context(target: Target, bands: Sequence[int], depths: Sequence[float]) -> Record:
     workload = target.client.workload
-    dice, api = random.Random(workload.seed), workload.api
+    rng, api = random.Random(workload.seed), workload.api
     few, many = [
         (await target.probe(text)).num_prompt_tokens or len(text) // 4
         for text in (_prompt(count, 0, "12345", 0, api) for count in (0, 24))
@@ -42,9 +42,9 @@ async def try_context(target: Target, bands: Sequence[int], depths: Sequence[flo
     results, steps = [], []
     for band in bands or _default_bands(target.server["max_context"]):
         count = max(0, int((band - few) * 24 / max(1, many - few)))
-        codes = [str(dice.randrange(10_000, 100_000)) for _ in depths]
+        codes = [str(rng.randrange(10_000, 100_000)) for _ in depths]
         texts = [
-            _prompt(count, depth, code, dice.getrandbits(32), api)
+            _prompt(count, depth, code, rng.getrandbits(32), api)
             for depth, code in zip(depths, codes, strict=True)
         ]
         calls = [Call(band, _REPLY_TOKENS, text=text) for text in texts]

@@ -12,7 +12,7 @@ from tokenlift.bench.result import Outcome, Result
 from tokenlift.bench.workload import Workload
 
 
-class Spread(BaseModel):
+class LatencyStats(BaseModel):
     mean: float
     p50: float
     p95: float
@@ -39,14 +39,14 @@ class Figures(BaseModel):
     duration_s: float
     requests: dict[str, int]
     slo_met_share: float
-    latency_ms: dict[str, Spread | None]
+    latency_ms: dict[str, LatencyStats | None]
     input_tokens: int
     output_tokens: int
     cache_hit_rate: float | Literal["unknown"]
     cost: Cost | None
 
     def p95_ms(self, latency: str) -> float | None:
-        return spread.p95 if (spread := self.latency_ms[latency]) else None
+        return stats.p95 if (stats := self.latency_ms[latency]) else None
 
 
 def summarize(
@@ -73,15 +73,15 @@ def summarize(
         },
         slo_met_share=sum(result.meets(workload.slo) for result in results) / max(1, len(results)),
         latency_ms={
-            "ttft": _spread(result.ttft_s for result in results),
-            "tpot": _spread(result.tpot_s for result in results),
-            "itl": _spread(gaps),
-            "e2e": _spread(result.total_s for result in results),
+            "ttft": _latency_stats(result.ttft_s for result in results),
+            "tpot": _latency_stats(result.tpot_s for result in results),
+            "itl": _latency_stats(gaps),
+            "e2e": _latency_stats(result.total_s for result in results),
             **{
-                phase: _spread((result.timings.get(f"{phase}_ms") for result in done), 1)
+                phase: _latency_stats((result.timings.get(f"{phase}_ms") for result in done), 1)
                 for phase in ("queue", "prefill", "decode")
             },
-            "send_lag": _spread(result.lag_s for result in results),
+            "send_lag": _latency_stats(result.lag_s for result in results),
         },
         input_tokens=num_input,
         output_tokens=num_output,
@@ -91,7 +91,7 @@ def summarize(
 
 
 def by_group(results: Sequence[Result], workload: Workload) -> dict[str, Figures]:
-    """For each tenant, and each label of a trace."""
+    """The figures for each tenant, and for each label of a trace."""
     groups = defaultdict(list)
     for result in results:
         for kind, name in [("tenant", result.call.tenant), ("label", result.call.label)]:
@@ -110,11 +110,13 @@ def span_s(results: Sequence[Result]) -> float:
     return max([1e-9, *(result.ended_at - first for result in results)])
 
 
-def _spread(values: Iterable[float | None], scale: float = 1000) -> Spread | None:
+def _latency_stats(values: Iterable[float | None], scale: float = 1000) -> LatencyStats | None:
     if not (array := scale * np.fromiter((v for v in values if v is not None), float)).size:
         return None
     figures = [array.mean(), *np.percentile(array, [50, 95, 99, 100])]
-    return Spread(**{k: round(v, 3) for k, v in zip(Spread.model_fields, figures, strict=True)})
+    return LatencyStats(
+        **{k: round(v, 3) for k, v in zip(LatencyStats.model_fields, figures, strict=True)}
+    )
 
 
 def _cost(price: float, duration_s: float, num_done: int, num_input: int, num_output: int) -> Cost:

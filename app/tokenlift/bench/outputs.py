@@ -12,7 +12,7 @@ from tokenlift.protocol.errors import SetupError
 
 
 def check_new_file(file: Path, flag: str) -> None:
-    """`flag` is the one with which the user names another."""
+    """Raises unless `file` can be made. The error suggests `flag` for naming another."""
     _check_unused(file, flag)
     with _writing(file.parent):
         tempfile.TemporaryFile(dir=file.parent).close()
@@ -25,7 +25,7 @@ def write_new_file(file: Path, data: bytes) -> None:
 
 @contextlib.contextmanager
 def output_folder(out: Path | None, names: Iterable[Path]) -> Iterator[Path]:
-    """A folder that holds none of these files. One that is made here goes if it stays empty."""
+    """A folder that holds none of these files. A new one is removed if it stays empty."""
     is_new = out is None or not os.path.lexists(out)
     if out is None:
         out = fresh_folder(Path("runs", datetime.now().strftime("%Y%m%d-%H%M%S")))
@@ -57,7 +57,7 @@ def fresh_folder(wanted: Path) -> Path:
 
 
 def _check_unused(path: Path, flag: str) -> None:
-    if os.path.lexists(path):  # a link to nothing is the user's too
+    if os.path.lexists(path):  # a dangling link counts, since it is the user's
         raise SetupError(f"{path} exists already. Move it, or choose another {flag}.")
 
 

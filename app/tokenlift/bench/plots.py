@@ -38,7 +38,7 @@ def panels(count: int, height: float = 3.2, **options: Any) -> Iterator[tuple[Fi
 
 def plot_requests(record: Record) -> str:
     lines = record.lines[:: len(record.lines) // _MAX_DRAWN + 1]
-    with panels(2) as (figure, (timeline, spread)):
+    with panels(2) as (figure, (timeline, stats)):
         phases: list[tuple[str, str, list[tuple[float | None, float | None]]]] = [
             ("to the first token", COLORS[1], [(0, one.ttft_s) for one in lines]),
             ("decoding", COLORS[0], [(one.ttft_s, one.total_s) for one in lines]),
@@ -59,10 +59,10 @@ def plot_requests(record: Record) -> str:
             timeline.legend(loc="best")
         if waits := [1000 * one.ttft_s for one in record.lines if one.ttft_s is not None]:
             percents = np.linspace(0, 100, 201)
-            spread.plot(np.percentile(waits, percents), percents, color=COLORS[1])
-        spread.axvline(record.workload["slo"]["ttft_ms"], color=COLORS[3], ls="--", label="SLO")
-        spread.set(title="First token", xlabel="ms", ylabel="% of requests", xlim=(0, None))
-        spread.legend(loc="lower right")
+            stats.plot(np.percentile(waits, percents), percents, color=COLORS[1])
+        stats.axvline(record.workload["slo"]["ttft_ms"], color=COLORS[3], ls="--", label="SLO")
+        stats.set(title="First token", xlabel="ms", ylabel="% of requests", xlim=(0, None))
+        stats.legend(loc="lower right")
         return _svg(figure)
 
 

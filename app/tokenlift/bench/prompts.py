@@ -22,14 +22,14 @@ ship shop short show side sign size sky sleep slow small snow soft song sound so
 start stone stop story street strong summer sun table talk team test time town train tree true turn
 voice walk wall warm watch water way week west white wide wind window winter wood word work world
 """.split()  # noqa: SIM905
-_NUM_FRESH = 4  # words at the start, which no seed decides
+_NUM_SALTED_WORDS = 4  # a prompt's first words differ in each run, whatever the seed
 
 
 class Ruler(NamedTuple):
-    """How the server counts."""
+    """How many tokens the server makes of our words, as measured with two probes."""
 
     tokens_per_word: float = 1.0
-    num_added: float = 0.0  # by a chat template, or as a BOS
+    num_added: float = 0.0  # tokens that a chat template or a BOS adds
 
     def num_words(self, num_tokens: float) -> int:
         return max(1, round(num_tokens / self.tokens_per_word))
@@ -44,7 +44,7 @@ def spell(some: list[str]) -> str:
 
 
 class Prompts:
-    """Those of one run. They begin as no other run's do, so a cold cache needs no restart."""
+    """One run's prompts. They share no prefix with another run's, so the cache starts cold."""
 
     def __init__(self, ruler: Ruler, prefix_tokens: int = 0) -> None:
         self._ruler, self._prefix_tokens = ruler, prefix_tokens
@@ -54,9 +54,11 @@ class Prompts:
         ruler = self._ruler
         count = ruler.num_words(call.prompt_tokens - ruler.num_added)
         if call.prefix is None:
-            return call.text or self._fresh(count, call.seed)
-        shared = self._fresh(ruler.num_words(self._prefix_tokens), f"prefix {call.prefix}")
+            return call.text or self._salted(count, call.seed)
+        shared = self._salted(ruler.num_words(self._prefix_tokens), f"prefix {call.prefix}")
         return shared + (f"\n\n{call.text}" if call.text else spell(words(count, call.seed)))
 
-    def _fresh(self, count: int, seed: object) -> str:
-        return spell([*words(_NUM_FRESH, f"{self._salt} {seed}"), *words(count, seed)][:count])
+    def _salted(self, count: int, seed: object) -> str:
+        return spell(
+            [*words(_NUM_SALTED_WORDS, f"{self._salt} {seed}"), *words(count, seed)][:count]
+        )

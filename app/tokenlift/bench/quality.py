@@ -87,7 +87,7 @@ async def measure_quality(
 
 
 async def _score(target: Target, text: str) -> list[float]:
-    """Of each piece's tokens but the first. Empty unless the server scores every piece."""
+    """The logprobs of each piece's tokens but the first. Empty unless every piece is scored."""
     pieces = textwrap.wrap(text, _PIECE_CHARACTERS, replace_whitespace=False)
     logprobs: list[float] = []
     ask = {"model": target.client.model, "echo": True, "logprobs": 1, "max_tokens": 1}

@@ -15,7 +15,7 @@ from tokenlift.protocol.errors import SetupError
 VERSION = 1
 
 
-class Line(BaseModel):
+class RequestRecord(BaseModel):
     """One request. Times are in seconds, from the start of the run and then from `sent_s`."""
 
     sent_s: float
@@ -70,7 +70,7 @@ class Record(Figures):
     quality: Quality | None = None
     groups: dict[str, Figures] = Field(default_factory=dict)
     steps: list[Step] = Field(default_factory=list)
-    lines: list[Line]
+    lines: list[RequestRecord]
 
     def as_step(self, name: str, passes: bool | None = None, detail: str = "") -> Step:
         return step_of(self, name, passes, detail)

@@ -1,4 +1,4 @@
-"""Writes a record, and one page about it that needs no other file."""
+"""Writes a record, and an HTML report of it that needs no other file."""
 
 import os
 from importlib import resources
@@ -15,7 +15,7 @@ _RECORD, _PLOT, _REPORT = _NAMES = "record.json", "plot.svg", "report.html"
 
 
 def record_folders(num_records: int) -> list[Path]:
-    """Within the run's folder."""
+    """Each record's folder, relative to the run's."""
     return [Path()] if num_records == 1 else [Path(str(n)) for n in range(1, num_records + 1)]
 
 

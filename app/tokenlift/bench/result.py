@@ -32,7 +32,7 @@ class Result:
 
     @property
     def ttft_s(self) -> float | None:
-        """For a client that gave up before it, the time that it had waited."""
+        """If the client gave up before the first token, this is the time that it had waited."""
         if self.token_times:
             return self.token_times[0] - self.planned_at
         return self.total_s

@@ -15,11 +15,13 @@ _REQUESTS_A_USER, _OPEN_LOOP_REQUESTS = 4, 100
 
 
 class Call(NamedTuple):
+    """One request to send."""
+
     prompt_tokens: int  # after the shared prefix
     output_tokens: int
     seed: int = 0  # of its words
-    at_s: float | None = None  # None: when a user is free
-    prefix: int | None = None  # which of the shared ones
+    at_s: float | None = None  # when to send it; None for as soon as a user is free
+    prefix: int | None = None  # the index of its shared prefix
     tenant: str = ""
     label: str = ""
     text: str | None = None  # in place of random words
@@ -40,7 +42,7 @@ class Schedule:
 
     @property
     def num_calls(self) -> int | None:
-        """None if the time decides."""
+        """None if the run is limited by its duration alone."""
         workload = self.workload
         if self.is_replayed or (self._rows and not (workload.requests or workload.duration_s)):
             return min(len(self._rows), workload.requests or len(self._rows))
@@ -65,18 +67,18 @@ class Schedule:
     def __iter__(self) -> Iterator[Call]:
         """The lengths don't depend on the arrivals, so that loads can be compared."""
         workload = self.workload
-        dice, clock = random.Random(workload.seed), random.Random(f"arrivals {workload.seed}")
+        rng, arrival_rng = random.Random(workload.seed), random.Random(f"arrivals {workload.seed}")
         at_s = None
         rows = itertools.islice(itertools.cycle(self._rows or [_ANY]), self.num_calls)
         for index, row in enumerate(rows):
             if self.is_replayed:
                 at_s = (row.time_s or 0) / workload.speed
             elif workload.rate and index % workload.burst == 0:
-                gap_s = clock.expovariate(workload.rate / workload.burst)
+                gap_s = arrival_rng.expovariate(workload.rate / workload.burst)
                 at_s = 0.0 if at_s is None else at_s + gap_s
             if at_s and workload.duration_s and at_s >= workload.duration_s:
                 return
-            yield self._call(row, at_s, dice)
+            yield self._call(row, at_s, rng)
 
     def primers(self) -> list[Call]:
         """What warms the cache: each tenant's shared prefixes or, without any, every prompt."""
@@ -90,22 +92,22 @@ class Schedule:
             raise SetupError("A warm cache needs prefix_tokens, or a number of requests.")
         return [call._replace(output_tokens=1, at_s=None) for call in self]
 
-    def _call(self, row: Row, at_s: float | None, dice: random.Random) -> Call:
-        workload, sender = self.workload, self._sender(row, dice)
+    def _call(self, row: Row, at_s: float | None, rng: random.Random) -> Call:
+        workload, sender = self.workload, self._sender(row, rng)
         prompt = (sender and sender.prompt_tokens) or workload.prompt_tokens
         output = (sender and sender.output_tokens) or workload.output_tokens
         return Call(
-            row.prompt_tokens or (len(row.prompt) // 4 + 1 if row.prompt else prompt.draw(dice)),
-            row.output_tokens or output.draw(dice),
-            dice.getrandbits(48),
+            row.prompt_tokens or (len(row.prompt) // 4 + 1 if row.prompt else prompt.draw(rng)),
+            row.output_tokens or output.draw(rng),
+            rng.getrandbits(48),
             at_s,
-            dice.randrange(workload.prefixes) if workload.prefix_tokens else None,
+            rng.randrange(workload.prefixes) if workload.prefix_tokens else None,
             sender.name if sender else row.tenant or "",
             row.label or "",
             row.prompt,
         )
 
-    def _sender(self, row: Row, dice: random.Random) -> Sender | None:
+    def _sender(self, row: Row, rng: random.Random) -> Sender | None:
         if row.tenant or not (senders := self.workload.tenants):
             return self._senders.get(row.tenant or "")
-        return dice.choices(senders, [sender.share for sender in senders])[0]
+        return rng.choices(senders, [sender.share for sender in senders])[0]

@@ -25,7 +25,7 @@ _POLL_S = 2.0
 
 
 async def survey(client: Client, model: str | None) -> dict[str, Any]:
-    """Each of `FACTS`. It also settles the name by which the client asks for the model."""
+    """Asks the server for each of `FACTS`, and sets the model's name in the client."""
     cards = _get(await client.ask("/v1/models"), "data")
     cards = cards if isinstance(cards, list) else []
     card = next((one for one in cards if model in (None, _get(one, "id"))), None)
@@ -52,11 +52,11 @@ async def survey(client: Client, model: str | None) -> dict[str, Any]:
     return {name: UNKNOWN if facts.get(name) is None else facts[name] for name in FACTS}
 
 
-async def watch_utilization(client: Client, readings: list[float]) -> None:
+async def watch_utilization(client: Client, utilizations: list[float]) -> None:
     while True:
-        await asyncio.sleep(_POLL_S if readings else _POLL_S / 2)
-        if isinstance(reading := _get(await client.ask("/server_info"), "utilization"), float):
-            readings.append(reading)
+        await asyncio.sleep(_POLL_S if utilizations else _POLL_S / 2)
+        if isinstance(utilization := _get(await client.ask("/server_info"), "utilization"), float):
+            utilizations.append(utilization)
 
 
 def _get(value: Any, *keys: str) -> Any:

@@ -42,7 +42,7 @@ def grid_of(base: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> list[
             if not (name and isinstance(args.get(section) or {}, dict)):
                 raise SetupError(f"{key} is not a setting like engine.max_batch_size.")
             args[section] = {**(args.get(section) or {}), name: value}
-        if values.get("scheduling.batching") == "continuous":  # it never waits
+        if values.get("scheduling.batching") == "continuous":  # it has no batching delay
             for name in _OF_WAITING_POLICIES:
                 values.pop(f"scheduling.{name}", None)
                 args["scheduling"].pop(name, None)
@@ -68,7 +68,7 @@ async def sweep(
     for point in points:
         try:
             async with launch(point.args) as url:
-                target = await Target(bench, url, schedule.workload).meet()
+                target = await Target(bench, url, schedule.workload).connect()
                 plain, raised = await target.run(schedule, point.name), None
                 if plain.slo_met_share >= share and not target.is_interrupted:
                     raised = await target.run(harder, "with headroom") if headroom else plain
@@ -89,7 +89,7 @@ def _conclude(trials: list[_Trial], slo: SloSettings, share: float, headroom: fl
         return bool(trial.raised and trial.raised.slo_met_share >= share)
 
     def merit(trial: _Trial) -> tuple[bool, bool, float, float]:
-        """Of the safe ones, the best is furthest from the limit that it comes nearest to."""
+        """Among the safe points, the best has the most margin on its tighter SLO."""
         record = trial.raised or trial.plain
         ttft_ms, tpot_ms = (record.p95_ms(latency) or 0 for latency in ("ttft", "tpot"))
         nearness = max(ttft_ms / slo.ttft_ms, tpot_ms / slo.tpot_ms)

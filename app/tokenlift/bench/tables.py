@@ -52,9 +52,9 @@ def result_tables(record: Record) -> list[Table]:
 
 def latency_table(figures: Figures) -> Table:
     rows = [
-        [title, *map(number, (spread.p50, spread.p95, spread.p99, spread.max))]
+        [title, *map(number, (stats.p50, stats.p95, stats.p99, stats.max))]
         for name, title in _LATENCIES.items()
-        if (spread := figures.latency_ms.get(name))
+        if (stats := figures.latency_ms.get(name))
     ]
     return Table(["Latency, ms", "p50", "p95", "p99", "max"], rows)
 

@@ -1,4 +1,4 @@
-"""A server under test: met once, warmed up, and then measured as often as is wanted."""
+"""A server under test: probed and warmed up once, then measured as often as is wanted."""
 
 import asyncio
 import re
@@ -18,7 +18,7 @@ from tokenlift.bench.client import Client
 from tokenlift.bench.driver import Driver, progress_bar
 from tokenlift.bench.figures import by_group, num_prompt_tokens, span_s, summarize
 from tokenlift.bench.prompts import Prompts, Ruler, spell, words
-from tokenlift.bench.record import Line, Record, WarmUp
+from tokenlift.bench.record import Record, RequestRecord, WarmUp
 from tokenlift.bench.result import Result
 from tokenlift.bench.schedule import Call, Schedule
 from tokenlift.bench.survey import survey, watch_utilization
@@ -50,8 +50,8 @@ class Target:
         self.bench, self.client = bench, Client(bench.session, url, workload, keys)
         self.server: dict[str, Any] = {}
         self._ruler, self._warm_up = Ruler(), WarmUp()
-        self._readings: list[float] = []  # of utilization, since the last record
-        # It never gives up: a first request may wait for a model to load.
+        self._utilizations: list[float] = []  # sampled since the last record
+        # This client never gives up, because a first request may wait for a model to load.
         patient = workload.model_copy(update={"give_up_s": None})
         self._patient = Client(bench.session, url, patient, self.client.keys)
 
@@ -59,8 +59,8 @@ class Target:
     def is_interrupted(self) -> bool:
         return self.bench.interruption.is_set()
 
-    async def meet(self) -> "Target":
-        """Raises SetupError unless it answers."""
+    async def connect(self) -> "Target":
+        """Probe the server and warm it up. Raises SetupError if it doesn't answer."""
         await survey(self._patient, self.bench.model)
         text = words(max(_PROBE_WORDS), secrets.token_hex())
         few, many = [(await self.probe(spell(text[:n]))).num_prompt_tokens for n in _PROBE_WORDS]
@@ -107,7 +107,7 @@ class Target:
         return await self._watched(driver.play(title, calls, num_users, len(calls)))
 
     def record(self, results: Sequence[Result], workload: Workload) -> Record:
-        readings, self._readings = self._readings, []
+        utilizations, self._utilizations = self._utilizations, []
         start = min((result.planned_at for result in results), default=0.0)
         return Record(
             **dict(summarize(results, workload, self.bench.price)),
@@ -118,24 +118,24 @@ class Target:
             workload={**workload.model_dump(mode="json"), "body": _without_secrets(workload.body)},
             cache=workload.cache,
             warm_up=self._warm_up,
-            utilization=statistics.fmean(readings) if readings else "unknown",
+            utilization=statistics.fmean(utilizations) if utilizations else "unknown",
             errors=dict(Counter(one.error for one in results if one.error).most_common(10)),
             warnings=self._warnings(results, workload),
             groups=by_group(results, workload),
-            lines=[_line(result, workload, start) for result in results],
+            lines=[_request_record(result, workload, start) for result in results],
         )
 
     async def _watched(self, playing: Awaitable[list[Result]]) -> list[Result]:
         if self.server["runtime"] != "tokenlift":
             return await playing
-        watching = asyncio.create_task(watch_utilization(self.client, self._readings))
+        watching = asyncio.create_task(watch_utilization(self.client, self._utilizations))
         try:
             return await playing
         finally:
             watching.cancel()
 
     async def _warm(self) -> None:
-        """Until a few requests in a row take about the same time."""
+        """Send requests until a few in a row take about the same time."""
         times_s, deadline = list[float](), time.perf_counter() + _MAX_WARM_UP_S
         with progress_bar("Warming up", None) as show:
             while len(times_s) < _MAX_WARM_UP_ROUNDS and time.perf_counter() < deadline:
@@ -175,8 +175,8 @@ def _without_secrets(value: object, name: str = "") -> object:
     return "[key]" if isinstance(value, str) and _SECRET_FIELD.search(name) else value
 
 
-def _line(result: Result, workload: Workload, start: float) -> Line:
-    return Line(
+def _request_record(result: Result, workload: Workload, start: float) -> RequestRecord:
+    return RequestRecord(
         sent_s=round(result.planned_at - start, 4),
         ttft_s=result.ttft_s and round(result.ttft_s, 4),
         total_s=result.total_s and round(result.total_s, 4),

@@ -44,7 +44,7 @@ _Tokens = Annotated[Count, Field(le=MAX_TOKENS)]
 
 
 class Lengths(Section):
-    """Even from `min` to `max`; log-normal with `median` and `p95`; or one of `choices`."""
+    """Uniform from `min` to `max`; log-normal with `median` and `p95`; or one of `choices`."""
 
     min: _Tokens = 1
     max: _Tokens | None = None
@@ -72,13 +72,13 @@ class Lengths(Section):
             raise ValueError("min is more than max")
         return self
 
-    def draw(self, dice: random.Random) -> int:
+    def draw(self, rng: random.Random) -> int:
         if self.choices:
-            return dice.choice(self.choices)
+            return rng.choice(self.choices)
         if not (self.median and self.p95):
-            return dice.randint(self.min, self.max or self.min)
+            return rng.randint(self.min, self.max or self.min)
         sigma = math.log(self.p95 / self.median) / _P95_SIGMAS
-        length = round(dice.lognormvariate(math.log(self.median), sigma))
+        length = round(rng.lognormvariate(math.log(self.median), sigma))
         return min(max(length, self.min), self.max or MAX_TOKENS)
 
 

@@ -41,7 +41,7 @@ def run(workload: str | None, runs: int, **options: Any) -> None:
 
     async def measure(bench: Bench, _: Path) -> list[Record]:
         targets = [
-            await Target(bench, url, schedule.workload, keys).meet() for url, keys in servers
+            await Target(bench, url, schedule.workload, keys).connect() for url, keys in servers
         ]
         all_runs: list[list[Record]] = [[] for _ in targets]
         for target, own in [*zip(targets, all_runs, strict=True)] * runs:
@@ -51,7 +51,7 @@ def run(workload: str | None, runs: int, **options: Any) -> None:
                 break
         return [_median(own) for own in all_runs if own]
 
-    _conduct(measure, report_files(len(servers)), **options)
+    _measure_and_report(measure, report_files(len(servers)), **options)
 
 
 def capacity(workload: str | None, share: float, step_s: float, **options: Any) -> None:
@@ -86,7 +86,7 @@ def sweep(
         return [await sweep_grid(bench, launch, points, schedule, share / 100, headroom / 100)]
 
     kept = [name for number in range(1, len(points) + 1) for name in server_files(number)]
-    _conduct(measure, [*report_files(1), *kept], **options)
+    _measure_and_report(measure, [*report_files(1), *kept], **options)
 
 
 def context(bands: list[int], depths: list[float], api: str, **options: Any) -> None:
@@ -139,13 +139,13 @@ def _on_each(
     servers = _take_servers(options, workload)
 
     async def measure(bench: Bench, _: Path) -> list[Record]:
-        targets = [await Target(bench, url, workload, keys).meet() for url, keys in servers]
+        targets = [await Target(bench, url, workload, keys).connect() for url, keys in servers]
         return [await measure_one(target) for target in targets if not target.is_interrupted]
 
-    _conduct(measure, report_files(len(servers)), **options)
+    _measure_and_report(measure, report_files(len(servers)), **options)
 
 
-def _conduct(
+def _measure_and_report(
     measure: Callable[[Bench, Path], Awaitable[list[Record]]],
     files: Sequence[Path],
     out: Path | None,
@@ -153,7 +153,7 @@ def _conduct(
     as_json: bool,
     model: str | None = None,
 ) -> None:
-    """`files` are all that it may write. Ctrl-C ends the measuring, and keeps what it has."""
+    """`files` are all that the run may write. Ctrl-C ends it, and keeps what was measured."""
     interruption = asyncio.Event()
 
     async def main(folder: Path) -> list[Record]:

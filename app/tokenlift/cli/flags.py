@@ -123,7 +123,7 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
 
 
 def workload_flags(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Takes them out of the arguments."""
+    """Removes the workload's flags from `arguments`, and returns those that were given."""
     keys = (name.replace("-", "_") for name in _WORKLOAD_FLAGS)
     return {key: value for key in keys if (value := arguments.pop(key, None)) is not None}
 

@@ -86,7 +86,7 @@ def _read_log(log: Path) -> str:
 
 
 class _Secrets:
-    """No name tells a secret, so all of a runtime_env is one, but for the variables we set."""
+    """Any value in a runtime_env may be a secret, so all are hidden but Tokenlift's own."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._public_names = serve_mode(yaml.safe_load(default_text())).keys()

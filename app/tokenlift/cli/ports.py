@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tokenlift.protocol.errors import SetupError
 
-# Both lie between Ray's workers' ports and those of `serve run`'s replicas. A port that the system
-# picks could be picked again, for one of Ray's sockets, before it is bound.
+# Both ranges lie between the ports of Ray's workers and those of `serve run`'s replicas. A port
+# that the system picks could be picked again, for one of Ray's sockets, before it is bound.
 _SINGLES = range(20_000, 22_000)
 _BLOCKS = range(22_000, 30_000, 100)
 
