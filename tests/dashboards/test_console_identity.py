@@ -123,7 +123,7 @@ def test_a_reply_on_its_way_is_cancelled_and_leaves_nothing(page, start, tenants
         say(page, SAID)
     (tmp_path / "alice").write_text("")
     sign_in(page, "bob")
-    eventually(lambda: server.receipts)
+    eventually(lambda: server.request_stats)
     assert_no_trace(page)
     assert_the_chat_starts_afresh(page)
 
