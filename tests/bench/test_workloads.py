@@ -91,6 +91,39 @@ def test_a_trace_is_the_same_however_it_was_saved(tmp_path, text):
 
 
 @pytest.mark.parametrize(
+    "times",
+    [
+        ("31/01/2026 23:59:59", "01/02/2026 00:00:00.25"),
+        ("31.01.2026 23:59:59", "01.02.2026 00:00:00,25"),
+        ("1/31/2026 11:59:59 PM", "2/1/2026 12:00:00.25 am"),
+        ("1/31/26 23:59:59", "2/1/26 0:00:00.25"),
+        ("2026/01/31 23:59:59", "2026/02/01 00:00:00.25"),
+        ("2026-01-31 23:59:59 UTC", "2026-02-01 00:00:00.25 UTC"),
+        ("31 JAN 2026 23:59:59", "February 1, 2026 00:00:00.25"),
+        ("Sat Jan 31 2026 23:59:59 GMT+0000", "Sun Feb 01 2026 01:00:00.25 GMT+0100"),
+    ],
+)
+def test_the_dates_of_a_trace_are_all_read_in_one_order(tmp_path, times):
+    (file := tmp_path / "t.csv").write_text("Time;Label\n{};a\n{};b\n".format(*times))
+    assert [(row.time_s, row.label) for row in read_trace(file)] == [(0, "a"), (1.25, "b")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'prompt\n"time, label; kind"\n',
+        'Tenant;acme\n\nTime, s;Prompt\n0,5;"time, label; kind"\n',
+        'My trace; the first, of many\nprompt|"Time\n(s)"\ntime, label; kind|0\n',
+        'a;b|c,prompt\n1,"time, label; kind"\n',
+        '"a;b","prompt"\n"1","time, label; kind"\n',
+    ],
+)
+def test_delimiters_in_titles_names_and_prompts_do_not_mislead(tmp_path, text):
+    (file := tmp_path / "t.csv").write_text(text)
+    assert [row.prompt for row in read_trace(file)] == ["time, label; kind"]
+
+
+@pytest.mark.parametrize(
     ("data", "message"),
     [
         (TRACE.encode("cp1252"), "not text in UTF-8"),
@@ -101,6 +134,13 @@ def test_a_trace_is_the_same_however_it_was_saved(tmp_path, text):
         (b"time_s,prompt_tokens\n0,#N/A\n", "line 2: prompt_tokens must be a plain number"),
         (b"time_s,prompt_tokens\n0,2.5\n", "whole number"),
         (b"timestamp,prompt_tokens\n01/02/2026 10:00,4\n", "is no time like"),
+        (b"timestamp\n01/02/2026 10:00\n02/02/2026 10:00\n", "line 2: .*read in two ways"),
+        (b"timestamp\n26/01/31 10:00\n", "read in two ways"),
+        (b"timestamp\n01 02 2026 10:00\n13 02 2026 10:00\n", "read in two ways"),
+        (b"timestamp\n13/02/2026 10:00\n02/14/2026 10:00\n", "no one order of day, month"),
+        (b"timestamp\n30/02/2026 10:00\n", "not a valid date"),
+        (b"timestamp\n23:59:59\n00:00:01\n", "no full date"),
+        (b"timestamp\n1 Nov 2026 01:30 EDT\n", "time zone EDT has no offset"),
         (b"timestamp,prompt_tokens\n1700,4\n", "name its unit"),
         (b"time_s,output_toks\n0,4\n", "rename it to output_tokens"),
         (b"time_s,prompt_tokens\n", "no request"),

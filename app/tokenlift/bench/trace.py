@@ -2,14 +2,18 @@
 
 import contextlib
 import csv
+import functools
 import io
+import itertools
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import dateutil.parser
 
 from tokenlift.bench.workload import MAX_TOKENS
 from tokenlift.config.files import read_text
@@ -28,6 +32,10 @@ _NAMES = {
 _COLUMNS = {spelling: column for column, spellings in _NAMES.items() for spelling in spellings}
 _NUMERIC = ("time_s", "time_ms", "prompt_tokens", "output_tokens")
 _EITHER_MARK = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # 1,500 is 1.5 in half of the world
+_DELIMITERS = ",;\t|"
+_MAX_TITLE_ROWS = 30
+_NUMERIC_DATE = re.compile(r"(?<![\d:])(\d{1,4})([./-])(\d{1,2})\2(\d{1,4})")
+_ISO_EXAMPLE = "2026-01-31 09:30:00.250"
 
 _Cells = dict[str, Any]
 
@@ -50,8 +58,9 @@ def read_trace(file: Path) -> list[Row]:
         if not lines:
             raise ValueError("it has no request")
         mark, rows = _decimal_mark([cells for _, cells in lines]) or default_mark, []
+        date_orders = functools.cache(lambda: _date_orders([cells for _, cells in lines]))
         for number, cells in lines:  # noqa: B007 (the error names it)
-            rows.append(_row(cells, mark))
+            rows.append(_row(cells, mark, date_orders))
             if (rows[-1].time_s is None) != (rows[0].time_s is None):
                 raise ValueError("either every request has a time, or none")
     except (ValueError, csv.Error) as error:
@@ -105,21 +114,10 @@ def _json_lines(text: str) -> Iterator[tuple[int, _Cells]]:
 def _table(text: str) -> tuple[list[tuple[int, _Cells]], str | None]:
     """The rows under the header, and the decimal mark that the delimiter implies."""
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-
-    def header_by(delimiter: str) -> tuple[int, int]:
-        rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-        counts = [
-            sum(map(bool, map(_column, row))) for _, row in zip(range(30), rows, strict=False)
-        ]
-        return max(counts, default=0), counts.index(max(counts)) if counts else 0
-
-    delimiter = max(",;\t|", key=lambda one: header_by(one)[0])
-    num_known, num_above = header_by(delimiter)
-    if not num_known:
-        raise ValueError(f"no header names any of the columns {', '.join(_NAMES)}")
+    delimiter, header_line = _find_header(text)
     stream = io.StringIO(text, newline="")
     rows = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
-    header = next(row for index, row in enumerate(rows) if index == num_above)
+    header = next(row for row in rows if rows.line_num >= header_line)
     columns, lines = _columns(header), []
     for row in (row for row in rows if "".join(row).strip() and row != header):
         if "".join(row[len(columns) :]).strip():
@@ -129,13 +127,29 @@ def _table(text: str) -> tuple[list[tuple[int, _Cells]], str | None]:
     return lines, "." if delimiter == "," else None
 
 
+def _find_header(text: str) -> tuple[str, int]:
+    """The delimiter and the last line number of the early row that names the most columns.
+
+    csv.Sniffer doesn't know the names, so titles, prompts and decimal commas mislead it.
+    """
+    num_known, header = 0, None
+    for delimiter in _DELIMITERS:
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        for row in itertools.islice(rows, _MAX_TITLE_ROWS):
+            if (count := sum(_column(name) is not None for name in row)) > num_known:
+                num_known, header = count, (delimiter, rows.line_num)
+    if header is None:
+        raise ValueError(f"no header names any of the columns {', '.join(_NAMES)}")
+    return header
+
+
 def _decimal_mark(all_cells: list[_Cells]) -> str | None:
     numbers = (str(cells.get(column, "")).strip() for cells in all_cells for column in _NUMERIC)
     plain = (re.fullmatch(r"\d+([.,])\d+", n) for n in numbers if not _EITHER_MARK.fullmatch(n))
     return next((match[1] for match in plain if match), None)
 
 
-def _row(cells: _Cells, mark: str | None) -> Row:
+def _row(cells: _Cells, mark: str | None, date_orders: Callable[[], list[str]]) -> Row:
     numbers = {key: _number(key, cells[key], mark) for key in _NUMERIC if key in cells}
     if not (numbers.keys() | cells.keys() & {"prompt", "timestamp"}):
         raise ValueError("it has no time, length or prompt")
@@ -147,7 +161,7 @@ def _row(cells: _Cells, mark: str | None) -> Row:
 
     time_s = numbers.get("time_s", numbers["time_ms"] / 1000 if "time_ms" in numbers else None)
     if time_s is None and "timestamp" in cells:
-        time_s = _timestamp(str(cells["timestamp"]).strip())
+        time_s = _timestamp(str(cells["timestamp"]).strip(), date_orders)
     if not isinstance(prompt := cells.get("prompt"), str | None):
         raise ValueError("prompt must be text")
     names = (str(cells[key]).strip() if key in cells else None for key in ("tenant", "label"))
@@ -170,12 +184,59 @@ def _number(column: str, value: object, mark: str | None) -> float:
     raise ValueError(f"{column} must be a plain number, not {value!r}")
 
 
-def _timestamp(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if ":" in text:
-            moment = datetime.fromisoformat(text)
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    raise ValueError(
-        f"{text!r} is no time like 2026-01-31 09:30:00.250: save dates in that form. For a count "
-        "of seconds or milliseconds, name its unit: call the column time_s or time_ms"
+def _date_orders(all_cells: list[_Cells]) -> list[str]:
+    """The orders of day, month and year that fit every date in the file.
+
+    dateutil decides for each date by itself, and would read 01/02 month first beside 13/02.
+    """
+    found = (_NUMERIC_DATE.search(str(cells.get("timestamp", ""))) for cells in all_cells)
+    dates = {match.group(1, 3, 4) for match in found if match}
+
+    def fits(order: str, date: tuple[str, ...]) -> bool:
+        day, month, year = (date[order.index(field)] for field in "dmy")
+        return int(day) <= 31 and int(month) <= 12 and len(year) in (2, 4)
+
+    orders = ["dmy", "mdy", "ymd"] if dates else ["dmy", "mdy"]
+    return [order for order in orders if all(fits(order, date) for date in dates)]
+
+
+def _timestamp(text: str, date_orders: Callable[[], list[str]]) -> float:
+    if ":" not in text:
+        raise ValueError(
+            f"{text!r} is no time like {_ISO_EXAMPLE}: save dates in that form. For a count of "
+            "seconds or milliseconds, name its unit: call the column time_s or time_ms"
+        )
+    with contextlib.suppress(ValueError):  # dateutil is far too slow for a large trace of these
+        moment = datetime.fromisoformat(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    try:
+        readings = {_parse_time(text, order) for order in date_orders()}
+        if len(readings) == 1:
+            return readings.pop()
+        cause = "the order of its day, month and year can be read in two ways"
+        if not readings:
+            cause = "no one order of day, month and year fits all the dates in the file"
+    except (dateutil.parser.ParserError, OverflowError):
+        cause = "it is not a valid date and time"
+    except ValueError as error:
+        cause = str(error)
+    raise ValueError(f"{text!r} is no time like {_ISO_EXAMPLE}, and {cause}: save it in that form")
+
+
+def _parse_time(text: str, order: str) -> float:
+    moment = dateutil.parser.parse(
+        re.sub(r"(GMT|UTC)(?=[+-])", "", text),  # dateutil would take GMT+1 for an hour behind
+        default=datetime.min,
+        dayfirst=order == "dmy",
+        yearfirst=order == "ymd",
+        tzinfos=_utc_offset_s,
     )
+    if moment.year == datetime.min.year:
+        raise ValueError("it has no full date")
+    return moment.timestamp()
+
+
+def _utc_offset_s(zone: str | None, offset_s: int | None) -> int:
+    if zone and offset_s is None:
+        raise ValueError(f"the time zone {zone} has no offset like +01:00")
+    return offset_s or 0
