@@ -9,18 +9,17 @@ import pickle
 import time
 from collections.abc import Callable
 from itertools import takewhile
-from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from harness.command_line import run_measurements
-from tokenlift.engine.blueprint import Blueprint, Source
+from tokenlift.config.engine_config import EngineConfig
 from tokenlift.engine.engine import Engine
-from tokenlift.engine.policy import Policy
-from tokenlift.engine.roofline import RandomWeights, Roofline
+from tokenlift.engine.roofline import Roofline
+from tokenlift.models.checkpoint.random_weights import RandomCheckpoint
 from tokenlift.models.shapes import SHAPES
 from tokenlift.protocol.request import Request, Sampling
 from tokenlift.protocol.scheduling import StepOutput
@@ -32,7 +31,7 @@ from tokenlift_kernels.cuda.passes import DevicePass
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import Step
 from tokenlift_kernels.ops import CacheShape, Forward, Pass, Sampler, Shape
-from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS, Chunks, State
+from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS, ForwardBatch, State
 
 SPEC = SHAPES["llama-3-8b"]
 # Real kernels reach about this much of NVIDIA's 3.35 TB/s and 989 TFLOP/s.
@@ -77,7 +76,7 @@ class _Backend(CudaBackend):
         self._gpu, self._script = gpu, script
 
     def caches(self, shape: CacheShape) -> list[Tensor]:
-        return []
+        return [torch.empty(0)] * shape.num_layers
 
     def cache_room(self, trials: Any, state: State, max_tokens: int) -> int:
         return 57 * 10**9
@@ -90,9 +89,9 @@ class _Backend(CudaBackend):
             firsts = state.device_tokens[step.logit_rows[: len(out)], 0]
             out[:, 0] = self._script(firsts, step.logit_lengths[: len(out)])
 
-        def launch(chunks: Chunks) -> Sampler:
-            sampler = run(chunks)
-            gpu.queue(_step_s(chunks))
+        def launch(batch: ForwardBatch) -> Sampler:
+            sampler = run(batch)
+            gpu.queue(_step_s(batch))
             return sampler
 
         decode, prefill = (TritonAttention(shape, self.dtype, gpu, one) for one in (False, True))
@@ -104,33 +103,30 @@ class _Backend(CudaBackend):
         return launch
 
 
-def _step_s(chunks: Chunks) -> float:
-    _, starts, counts, num_logits = chunks.astype(np.int64).T
-    weights = SPEC.num_layer_weights * counts.sum() + SPEC.num_output_weights * num_logits.sum()
-    weight_bytes = (SPEC.num_layer_weights + SPEC.num_output_weights) * SPEC.bytes_per_weight
+def _step_s(batch: ForwardBatch) -> float:
+    starts, counts = batch.starts, batch.counts
+    weights = SPEC.num_layer_weights * batch.num_tokens + SPEC.head.num_weights * batch.num_logits
+    weight_bytes = (SPEC.num_layer_weights + SPEC.head.num_weights) * SPEC.bytes_per_float
     cache_bytes = (starts + counts).sum() * SPEC.cache_bytes_per_token
-    pairs = (counts * (starts + counts / 2)).sum() * SPEC.num_layers * SPEC.num_heads
+    products = (counts * (starts + counts / 2)).sum() * SPEC.num_attention_products
     bytes_per_s, flops_per_s = _ROOFLINE
     matmuls_s = max(weight_bytes / bytes_per_s, 2 * weights / flops_per_s)
-    attention_s = max(cache_bytes / bytes_per_s, 4 * SPEC.head_size * pairs / flops_per_s)
+    attention_s = max(cache_bytes / bytes_per_s, 2 * products / flops_per_s)
     return float(_LAUNCHES_S + matmuls_s + attention_s)
 
 
 def simulated_engine(script: Script, max_drafts: int) -> tuple[Engine, SimulatedGpu]:
     """With the settings' defaults for a GPU."""
-    nowhere = cast(Device, SimpleNamespace(torch_device=torch.device("meta")))
-    plan = Blueprint(
-        Source(SPEC, lambda: RandomWeights(SPEC, nowhere)),
-        Policy(_NUM_ROWS),
-        MAX_CONTEXT,
-        GPU_STEP_TOKENS,
-        GPU_PAGE_SIZE,
+    config = EngineConfig(
+        checkpoint=RandomCheckpoint(SPEC),
+        max_context=MAX_CONTEXT,
+        page_size=GPU_PAGE_SIZE,
         num_pages=None,
-        ttft_s=0.4,
-        tpot_s=0.05,
+        num_rows=_NUM_ROWS,
+        max_step_tokens=GPU_STEP_TOKENS,
         max_drafts=max_drafts,
     )
-    return Engine(plan, _Backend(gpu := SimulatedGpu(), script)), gpu
+    return Engine(config, _Backend(gpu := SimulatedGpu(), script)), gpu
 
 
 class Figures(NamedTuple):

@@ -20,6 +20,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from tokenlift.engine.constraints.grammar import Matchers
 from tokenlift.frontend.grammar_check import check
+from tokenlift.models.checkpoint.tokenizer_files import load_tokenizer
 from tokenlift.text.chat import TemplateRefusal, load_template
 from tokenlift.text.detokenizer import Detokenizer
 from tokenlift.text.reply.format import Call
@@ -75,7 +76,7 @@ class Case:
             tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=source
         ).save_pretrained(folder)
         self.theirs: Any = AutoTokenizer.from_pretrained(folder)
-        self.tokenizer = Tokenizer(folder, size := len(self.theirs))
+        self.tokenizer = Tokenizer(load_tokenizer(folder), size := len(self.theirs))
         eos = {backend.get_vocab()[tag] for tag in tags if _EOS.fullmatch(tag)}
         template = load_template(self.tokenizer, None, eos)
         assert template

@@ -13,7 +13,7 @@ from tests import tiny
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.start import backend_for, run_follower, start_engine
-from tokenlift.models.files import find_model
+from tokenlift.models.checkpoint.files import find_model
 from tokenlift.models.shards import Shards
 
 settings.register_profile(
@@ -72,7 +72,7 @@ def sharded():
             backend = backend_for(plan)
             with contextlib.closing(Shards(0, count, meeting, backend.torch_device)) as shards:
                 yield start_engine(plan, backend, shards=shards)
-                shards.say()
+                shards.broadcast_message()
                 assert [one.result(60) for one in followers] == [None] * (count - 1)
 
     with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:

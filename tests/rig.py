@@ -1,4 +1,4 @@
-"""The batcher and its page pool, driven without a model."""
+"""The batcher and its KV cache, driven without a model."""
 
 import random
 from collections import Counter, deque
@@ -7,14 +7,17 @@ from dataclasses import replace
 import pytest
 
 from tests.generate import collect
+from tokenlift.config.cache_layout import CacheGroup, CacheLayout
+from tokenlift.config.engine_config import EngineConfig
 from tokenlift.engine.batcher import Batcher
-from tokenlift.engine.budget import Pace
-from tokenlift.engine.cost import StepCost, Terms
-from tokenlift.engine.policy import Policy
+from tokenlift.engine.cost import StepCost, StepPacer, Terms
+from tokenlift.engine.kv_cache.manager import KVCache
 from tokenlift.engine.sequence import Sample
-from tokenlift.engine.speculation.lookup import LookupDrafter
-from tokenlift.engine.speculation.model import Guess, ModelDrafter
+from tokenlift.engine.speculation.draft_model import Guess, ModelDrafter
+from tokenlift.engine.speculation.ngram import NgramDrafter
 from tokenlift.engine.speculation.speculator import Speculator
+from tokenlift.models.checkpoint.random_weights import RandomCheckpoint
+from tokenlift.models.shapes import SHAPES
 from tokenlift.protocol.request import Logprobs
 from tokenlift_kernels.state import Abandoned
 
@@ -38,6 +41,16 @@ def expected_output(one):
     return tokens[len(one.prompt) :]
 
 
+def make_batcher(cost, num_pages, windows=(0,), **fields):
+    """Returns its pacer and its cache too. There is a cache group for each window."""
+    checkpoint = RandomCheckpoint(SHAPES["tiny"])
+    config = EngineConfig(checkpoint=checkpoint, max_context=0, num_pages=num_pages, **fields)
+    groups = tuple(CacheGroup(window, 1) for window in windows)
+    layout = CacheLayout(groups, config.page_size, config.num_rows, config.max_step_tokens)
+    pacer, cache = StepPacer(cost, config), KVCache(layout, num_pages, config.prefix_cache)
+    return Batcher(pacer, cache), pacer, cache
+
+
 class Rig:
     """A batcher on a pretend device, which knows only what each step sends it.
 
@@ -46,7 +59,7 @@ class Rig:
 
     def __init__(
         self,
-        places=64,
+        rows=64,
         pages=999,
         page_size=16,
         step_tokens=512,
@@ -58,15 +71,22 @@ class Rig:
         next_token=next_token,
         lookup=False,
         abandon_rate=0.0,
+        windows=(0,),
         **policy,
     ):
         self.cost = StepCost(cost)
-        pace = Pace(self.cost, ttft_s=0.4, tpot_s=0.05, max_step_tokens=step_tokens)
-        self.batcher = Batcher(pace, Policy(places, **policy), pages, page_size, cache)
-        drafters = [LookupDrafter()] * lookup
+        if draft_cost:  # as `cache_groups` has it
+            windows = (0, *windows[1:])
+        sizes = {"num_rows": rows, "page_size": page_size, "max_step_tokens": step_tokens}
+        self.batcher, pacer, self.cache = make_batcher(
+            self.cost, pages, windows, prefix_cache=cache, **sizes, **policy
+        )
+        drafters = [NgramDrafter()] * lookup
         if draft_cost:
-            drafters.append(ModelDrafter(self._draft, StepCost(draft_cost), page_size, step_tokens))
-        self.speculator = Speculator(drafters, pace, 8, self.batcher.make_room)
+            drafters.append(
+                ModelDrafter(self._draft, StepCost(draft_cost), self.cache, step_tokens)
+            )
+        self.speculator = Speculator(drafters, pacer, 8, self.batcher.reserve_drafts)
         self.draft_cost, self.hit_rate, self.next_token = draft_cost, hit_rate, next_token
         self.draft_slots, self.num_draft_reads, self.elapsed_s = {}, 0, 0.0
         self.page_size, self.step_tokens, self.depth = page_size, step_tokens, depth
@@ -113,27 +133,29 @@ class Rig:
     def _depth_now(self):
         return 1 if self.speculator.needs_the_last_tokens else self.depth
 
-    def _draft(self, reads):
+    def _draft(self, chunks):
         """A draft model that is right at `hit_rate`, with slots of its own behind the pages."""
-        assert sum(read.count for read in reads) <= self.step_tokens
+        assert sum(chunk.count for chunk in chunks) <= self.step_tokens
         guesses, size = [], self.page_size
-        for read in reads:
+        for chunk in chunks:
             if self.dice.random() < self.abandon_rate / 4:
-                self.draft_slots[read.sequence.pages[read.start // size], read.start % size] = None
+                self.draft_slots[
+                    chunk.sequence.tables[0].pages[chunk.start // size], chunk.start % size
+                ] = None
                 raise Abandoned
-            tokens, end = self.rows[read.sequence.row], read.start + read.count
-            self.num_draft_reads += read.count
+            tokens, end = self.rows[chunk.sequence.row], chunk.start + chunk.count
+            self.num_draft_reads += chunk.count
             for position in range(end):
-                slot = read.sequence.pages[position // size], position % size
+                slot = chunk.sequence.tables[0].pages[position // size], position % size
                 content = hash(tuple(tokens[: position + 1]))
-                if position < read.start:
+                if position < chunk.start:
                     assert self.draft_slots[slot] == content, "the draft model read a stale slot"
                 self.draft_slots[slot] = content
-            if read.num_logits:
+            if chunk.num_logits:
                 is_hit = random.Random(content).random() < self.hit_rate
                 tokens[end:] = [self.next_token(tokens[:end]) + (not is_hit)]
                 guesses.append(Guess(tokens[end], -0.5))
-        self.elapsed_s += (seconds := StepCost(self.draft_cost).step_s(reads))
+        self.elapsed_s += (seconds := StepCost(self.draft_cost).step_s(chunks))
         return guesses, seconds
 
     def _send_again(self, name):
@@ -142,25 +164,40 @@ class Rig:
         self.add(replace(self.requests[name], output=tuple(output)))
 
     def _compute(self, chunk):
-        sequence, size, end = chunk.sequence, self.page_size, chunk.start + chunk.count
+        sequence, end = chunk.sequence, chunk.start + chunk.count
         if chunk.is_first:
-            self.rows[sequence.row], self.tables[sequence.row] = list(sequence.tokens), []
-        tokens, table = self.rows[sequence.row], self.tables[sequence.row]
-        table[chunk.first_new_page :] = sequence.pages[chunk.first_new_page :]
+            self.rows[sequence.row] = list(sequence.tokens)
+            self.tables[sequence.row] = [{} for _ in self.cache.groups]
+        tokens = self.rows[sequence.row]
+        if sequence.has_unsent_pages:
+            sequence.has_unsent_pages = False
+            for sent, table in zip(self.tables[sequence.row], sequence.tables, strict=True):
+                sent |= dict(list(enumerate(table.pages))[max(table.num_sent, table.num_freed) :])
+                table.num_sent = len(table.pages)
         if chunk.drafts:
             tokens[chunk.start + 1 :] = chunk.drafts
-
-        holders = Counter(page for other in self.sequences for page in other.pages)
-        for position in range(end):
-            slot = table[position // size], position % size
-            content = hash(tuple(tokens[: position + 1]))
-            if position < chunk.start:
-                assert self.slots[slot] == content, "read a page that holds something else"
-            else:
-                assert holders[slot[0]] == 1, "wrote to a shared page"
-                self.slots[slot] = content
+        for group in range(len(self.cache.groups)):
+            self._attend(chunk, group, tokens)
         if chunk.chooses:
             first = end - len(chunk.drafts)
             tokens[first:] = [self.next_token(tokens[:length]) for length in range(first, end + 1)]
         positions = range(end - chunk.num_logits, end)
         return [Sample(tokens[p + 1], Logprobs(-p, [])) for p in positions]
+
+    def _attend(self, chunk, group, tokens):
+        sequence, size, window = chunk.sequence, self.page_size, self.cache.groups[group].window
+        tables = [other.tables[group] for other in self.sequences if other.tables]
+        holders = Counter(page for table in tables for page in table.pages[table.num_freed :])
+        if window:
+            first_held = sequence.tables[group].num_freed * size
+            assert sequence.num_computed - first_held < window + size, "kept a page too long"
+        first_seen = max(0, chunk.start + 1 - window) if window else 0
+        for position in range(first_seen, chunk.start + chunk.count):
+            page = self.tables[sequence.row][group][position // size]
+            assert page == sequence.tables[group].pages[position // size], "used a freed page"
+            slot, content = (group, page, position % size), hash(tuple(tokens[: position + 1]))
+            if position < chunk.start:
+                assert self.slots[slot] == content, "read a page that holds something else"
+            else:
+                assert holders[page] == 1, "wrote to a shared page"
+                self.slots[slot] = content

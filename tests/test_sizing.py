@@ -8,8 +8,7 @@ from tests.models import variants
 from tokenlift.config.machine import Machine, this_machine
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import parse_settings
-from tokenlift.config.sizing.sizes import Footprint
-from tokenlift.models.weights import Weights
+from tokenlift.config.sizing.footprint import Footprint
 from tokenlift.protocol.errors import SetupError
 
 GIB = 2**30
@@ -110,7 +109,7 @@ def test_weights_are_known_by_their_content_and_never_swapped(plan, tiny_model, 
     save_file(tensors, copy / "model.safetensors", {"format": "pt"})
     assert before.build.weights != made(copy).build.weights
     with pytest.raises(SetupError, match="changed since the server started"):
-        Weights(before.model)
+        before.checkpoint.open_tensors("cpu")
 
 
 def test_shards_share_a_decoders_cores_or_take_a_gpu_each(plan, smol_model):
@@ -126,7 +125,8 @@ def test_shards_share_a_decoders_cores_or_take_a_gpu_each(plan, smol_model):
 
 def test_shards_hold_tied_embeddings_twice(plan):
     model = plan().model
-    one, three = (Footprint.of(model, None, "cpu", count).weight_bytes for count in (1, 3))
+    split = (plan(model={"tensor_parallel": count}).settings for count in (1, 3))
+    one, three = (Footprint.of(settings, model, None).weight_bytes for settings in split)
     assert three - one == 2 * 49152 * 576
 
 

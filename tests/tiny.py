@@ -2,7 +2,13 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer, TokenizersBackend
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    LlamaTokenizer,
+    TokenizersBackend,
+)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (
@@ -10,6 +16,21 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 CORPUS = "the quick brown fox jumps over the lazy dog, señor, and then there were none: 日本語 🙂"
+_VISION = {"hidden_size": 32, "intermediate_size": 32}
+VISION_CONFIGS = {
+    "mistral3": {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2},
+    "qwen3_vl": {
+        **_VISION,
+        "depth": 1,
+        "num_heads": 2,
+        "out_hidden_size": 32,
+        "deepstack_visual_indexes": [0],
+    },
+}
+
+
+def _auto_class(family):
+    return AutoModelForImageTextToText if family in VISION_CONFIGS else AutoModelForCausalLM
 
 
 def byte_level_tokenizer(chat_template=CHATML):
@@ -56,12 +77,15 @@ def save_model(
         "eos_token_id": 2,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
+    settings |= overrides
+    if family in VISION_CONFIGS:
+        settings = {"text_config": settings, "vision_config": dict(VISION_CONFIGS[family])}
+    model = _auto_class(family).from_config(AutoConfig.for_model(family, **settings))
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             weight.data.normal_(std=0.3)
         elif "norm" in name or "ln_" in name:
-            weight.data.uniform_(0.5, 1.5).sub_(family.startswith("gemma") * 1.0)
+            weight.data.uniform_(0.5, 1.5).sub_(("gemma" in family) * 1.0)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
     return folder
@@ -69,7 +93,8 @@ def save_model(
 
 def reference_logprobs(folder, tokens):
     """transformers' distribution in fp32, after each of the tokens."""
-    model = AutoModelForCausalLM.from_pretrained(
+    family = AutoConfig.from_pretrained(folder).model_type
+    model = _auto_class(family).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
     with torch.no_grad():

@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from tokenlift.config.checkpoints import find_target
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import ModelSettings, parse_settings
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.start import backend_for, start_engine
 from tokenlift.frontend.grammar_check import check
-from tokenlift.models.spec import describe_model
 from tokenlift.models.transformer import Transformer
-from tokenlift.models.weights import Weights
 from tokenlift.protocol.request import Request, Sampling
 from tokenlift.protocol.scheduling import Load, Report, Ticket
 from tokenlift.scheduling.queue import Queue
@@ -27,7 +26,7 @@ from tokenlift.text.reply.grammar import json_grammar
 from tokenlift.text.schema.branches import reduce_schema
 from tokenlift_kernels.cpu import CpuBackend
 from tokenlift_kernels.ops import Result, Sampler
-from tokenlift_kernels.state import SAMPLE, Chunks
+from tokenlift_kernels.state import SAMPLE, ForwardBatch
 
 __all__ = ["Engine", "Request", "Sampling"]  # the scripts take these from here
 
@@ -88,8 +87,8 @@ def _step_in_turn(engines: list[Engine]) -> tuple[list[float], int]:
 def _skip_forward_pass(backend: Any, next_tokens: Callable[[int], object]) -> Any:
     """Makes a back end compute nothing. A step's samples are `next_tokens(count)`."""
 
-    def forward(chunks: Chunks) -> Sampler:
-        samples = np.zeros(chunks[:, 3].sum(), SAMPLE)
+    def forward(chunks: ForwardBatch) -> Sampler:
+        samples = np.zeros(chunks.num_logits, SAMPLE)
         samples["token"] = next_tokens(len(samples))
         return lambda masks=None: Result(samples)
 
@@ -139,10 +138,10 @@ def scheduler_cycle(idle_load: Load, num_queued: int) -> Callable[[], None]:
 
 def model_loader(model_id: str) -> tuple[Callable[[], object], int]:
     """A function that loads the model for two threads, and the bytes of its weights."""
-    spec = describe_model(ModelSettings(id=model_id))
-    weights, backend = Weights(spec), CpuBackend(2, multiplies_in_int16=True)
+    checkpoint = find_target(ModelSettings(id=model_id))
+    spec, backend = checkpoint.spec, CpuBackend(2, multiplies_in_int16=True)
 
     def load() -> object:
-        return Transformer(spec, weights, backend, spec.max_positions, spec.vocab_size)
+        return Transformer(checkpoint, backend, spec.max_positions, spec.vocab_size)
 
     return load, spec.weight_bytes

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "thread_pool.h"
@@ -35,7 +36,7 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int bytes_of(Format format) {
   return format == Format::kFloat16 || format == Format::kBFloat16 ? 2 : 4;
 }
-constexpr bool has_narrow_inputs(Format format) { return format >= Format::kBFloat16Pairs; }
+constexpr bool has_quantized_inputs(Format format) { return format >= Format::kBFloat16Pairs; }
 
 template <class T>
 struct Table {
@@ -70,8 +71,8 @@ struct Matrix {
     if (format == Format::kInt16) return 1 + num_pairs();
     return format == Format::kBFloat16Pairs ? num_pairs() : num_inputs;
   }
-  // Of a row of narrow inputs, in words.
-  int narrow_width() const {
+  // The words that one row of quantized activations takes.
+  int scratch_width() const {
     if (format == Format::kInt16) return num_pairs() + num_groups();
     if (format == Format::kInt8) return num_blocks() * kBlockWords;
     return format == Format::kBFloat16Pairs ? num_pairs() : 0;
@@ -87,10 +88,11 @@ struct Cache {
   int num_heads;
   int head_size;
   int page_size;
+  Table<const int32_t> page_table;  // of the layer's cache group, a row for each request
 };
 
-// What a layer's queries make of the keys before them. Zero turns either off.
-struct Reach {
+// Zero turns either of these off.
+struct AttentionLimits {
   int window = 0;     // a query sees this many keys, its own included
   float softcap = 0;  // scores become softcap * tanh(score / softcap)
 };
@@ -124,32 +126,45 @@ struct Sample {
 
 // One forward pass: the state that outlives it, a row for each request, and its flat batch.
 struct Step {
-  struct Place {
+  struct Token {
     int row, position;
   };
 
   Table<int32_t> tokens;
-  Table<const int32_t> page_table;
   const SamplingRow* sampling;
 
   Table<const uint32_t> masks = {};  // if any, a bit a token for each row of logits
   std::vector<Chunk> chunks = {};
-  std::vector<Place> places = {};    // of each token of the batch
-  std::vector<int> logit_rows = {};  // indices into `places`
+  std::vector<Token> batch = {};     // the chunks' tokens, one after another
+  std::vector<int> logit_rows = {};  // indices into `batch`
 
   void assign(const Chunk* first, const Chunk* last) {
     chunks.assign(first, last);
-    places.clear();
+    batch.clear();
     logit_rows.clear();
     for (const Chunk& chunk : chunks) {
       for (int i = 0; i < chunk.count; ++i) {
         if (i >= chunk.count - chunk.num_logits) logit_rows.push_back(num_tokens());
-        places.push_back({chunk.row, chunk.start + i});
+        batch.push_back({chunk.row, chunk.start + i});
       }
     }
   }
-  int num_tokens() const { return static_cast<int>(places.size()); }
+  int num_tokens() const { return static_cast<int>(batch.size()); }
   int num_logits() const { return static_cast<int>(logit_rows.size()); }
+};
+
+// The fields of one of row_ops.py's classes: its tensor, if it has one, and its numbers in order.
+struct RowArguments {
+  Table<const float> table;
+  int table_height;
+  std::vector<float> numbers;
+};
+
+struct RowOp {
+  const char* name;
+  size_t num_numbers;
+  void (*run)(float* row, int width, int position, const RowArguments&);
+  bool (*fits)(int width, int num_positions, const RowArguments&);
 };
 
 // Every kernel sums each output in one fixed order, so a row's result has the same bits whatever
@@ -159,6 +174,7 @@ struct Kernels {
   int panel_width;
   bool takes_pairs;  // of bf16
   bool takes_int16;
+  std::span<const RowOp> row_ops;
 
   // `weights` is [column][line]; a gated matrix has all its gates first.
   void (*pack)(Member&, const Matrix& out, const void* weights);
@@ -167,16 +183,14 @@ struct Kernels {
   void (*rms_norm)(Member&, int num_rows, Rows out, Rows x, const float* weight, float epsilon);
   void (*layer_norm)(Member&, int num_rows, Rows out, Rows x, const float* weight,
                      const float* bias, float epsilon);
-  // In place: an RMS norm of each of a row's first parts, which have a row of `weights` each.
-  void (*norm_parts)(Member&, int num_rows, Rows x, int num_parts, Table<const float> weights,
-                     float epsilon);
+  void (*apply)(Member&, const Step&, int num_rows, Rows x, const RowOp&, const RowArguments&);
   void (*add)(Member&, int num_rows, Rows out, Rows x);
-  // For a matrix whose format has narrow inputs, `narrow` is room for them.
-  void (*linear)(Member&, int num_rows, Rows out, Rows x, Rows narrow, const Matrix&,
+  // If the matrix multiplies quantized activations, `scratch` is room for them.
+  void (*linear)(Member&, int num_rows, Rows out, Rows x, Rows scratch, const Matrix&,
                  bool add_to_out);
   // Rotates the queries in place, and writes the rotated keys and the values to the cache.
   void (*rope_and_store)(Member&, const Step&, Rows qkv, Table<const float> cos_sin, const Cache&);
-  void (*attend)(Member&, const Step&, Rows out, Rows qkv, const Cache&, Reach);
+  void (*attend)(Member&, const Step&, Rows out, Rows qkv, const Cache&, AttentionLimits);
   void (*sample)(Member&, const Step&, Sample* out, Rows logits);
 };
 

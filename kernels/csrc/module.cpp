@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <map>
 #include <stdexcept>
 #include <string>
 
@@ -87,7 +88,7 @@ struct LayerCache {
   Cache cache;
 
   LayerCache(Pages pages, Format format, int num_heads, int head_size, int page_size)
-      : memory(pages), cache{table_of(pages), format, num_heads, head_size, page_size} {
+      : memory(pages), cache{table_of(pages), format, num_heads, head_size, page_size, {}} {
     require(format == Format::kFloat16 || format == Format::kFloat32, "the cache is fp16 or fp32");
     require(num_heads > 0 && head_size > 0 && head_size <= kMaxHeadSize && page_size > 0 &&
                 head_size % kMaxLanes == 0 && page_size % kMaxLanes == 0,
@@ -107,19 +108,15 @@ struct LayerCache {
 // Each op keeps its arrays alive by capturing them.
 class Program {
  public:
-  Program(Processor& processor, Dense<int32_t, 2> tokens, Dense<const int32_t, 2> page_table,
-          Dense<const uint8_t, 2> sampling)
+  Program(Processor& processor, Dense<int32_t, 2> tokens, Dense<const uint8_t, 2> sampling)
       : processor_(processor),
         kernels_(processor.kernels),
         tokens_(tokens),
-        page_table_(page_table),
         sampling_(sampling),
-        step_{table_of(tokens), table_of(page_table),
-              reinterpret_cast<const SamplingRow*>(sampling.data())},
+        step_{table_of(tokens), reinterpret_cast<const SamplingRow*>(sampling.data())},
         max_length_(extent(tokens, 1) - 1) {
     require(sampling.shape(1) == sizeof(SamplingRow), "SAMPLING_ROW differs from SamplingRow");
-    require(page_table.shape(0) == tokens.shape(0) && sampling.shape(0) == tokens.shape(0),
-            "the state's tables must have the same rows");
+    require(sampling.shape(0) == tokens.shape(0), "the state's tables must have the same rows");
   }
 
   void embed(Activations out, PackedMatrix table, float scale) {
@@ -157,13 +154,17 @@ class Program {
     });
   }
 
-  void norm_parts(Activations x, Dense<const float, 2> weights, float epsilon) {
-    require(weights.shape(1) % kMaxLanes == 0 && weights.size() <= x.shape(1),
-            "parts must be multiples of 16, and lie within the row");
+  void apply(const std::string& name, Activations x, Dense<const float, 2> table,
+             std::vector<float> numbers) {
+    const auto op = std::ranges::find(kernels_.row_ops, name, &RowOp::name);
+    require(op != kernels_.row_ops.end(), "row_ops.h has no op of that name");
+    RowArguments given{{}, 0, numbers};
+    if (table.is_valid()) given = {table_of(table), extent(table, 0), numbers};
     const Rows own = rows(x, extent(x, 1));
-    ops_.push_back([this, x, own, weights, epsilon, selected = selected_](Member& team) {
-      kernels_.norm_parts(team, num_rows(selected), own, extent(weights, 0), table_of(weights),
-                          epsilon);
+    require(numbers.size() == op->num_numbers && op->fits(own.width, max_length_, given),
+            "the op's arguments don't fit its rows");
+    ops_.push_back([this, x, own, table, op, given, selected = selected_](Member& team) {
+      kernels_.apply(team, step_, num_rows(selected), own, *op, given);
     });
   }
 
@@ -174,31 +175,34 @@ class Program {
     });
   }
 
-  void linear(Activations out, Activations x, Activations narrow, PackedMatrix weights,
+  void linear(Activations out, Activations x, Activations scratch, PackedMatrix weights,
               bool add_to_out) {
     const Matrix& matrix = weights.matrix;
     require(!(add_to_out && matrix.gated), "a gated layer can't add to its output");
-    require(narrow.is_valid() == has_narrow_inputs(matrix.format),
-            "narrow inputs need room, and no others do");
+    require(scratch.is_valid() == has_quantized_inputs(matrix.format),
+            "quantized activations need scratch rows, and no others do");
     const Rows to = rows(out, matrix.num_outputs), from = rows(x, matrix.num_inputs);
-    const Rows room = narrow.is_valid() ? rows(narrow, matrix.narrow_width()) : Rows{};
-    ops_.push_back([this, out, x, narrow, to, from, room, weights, add_to_out,
+    const Rows room = scratch.is_valid() ? rows(scratch, matrix.scratch_width()) : Rows{};
+    ops_.push_back([this, out, x, scratch, to, from, room, weights, add_to_out,
                     selected = selected_](Member& team) {
       kernels_.linear(team, num_rows(selected), to, from, room, weights.matrix, add_to_out);
     });
   }
 
   void attention(Activations out, Activations qkv, Dense<const float, 2> cos_sin, LayerCache layer,
-                 int window, float softcap) {
+                 Dense<const int32_t, 2> page_table, int window, float softcap) {
     require(window >= 0 && softcap >= 0, "a window and a cap can't be negative");
-    const Cache& cache = layer.cache;
+    require(page_table.shape(0) == tokens_.shape(0), "a page table has a row for each request");
+    Cache& cache = layer.cache;
+    cache.page_table = table_of(page_table);
     const int kv_width = cache.num_heads * cache.head_size, width = extent(out, 1);
     require(width > 0 && width % kv_width == 0, "query heads must be a multiple of cache heads");
     require(extent(cos_sin, 1) == cache.head_size, "the rotations must match the head size");
     require(page_size_ == 0 || page_size_ == cache.page_size, "layers must share a page size");
     page_size_ = cache.page_size;
-    num_pages_ = std::min(num_pages_, extent(layer.memory, 0));
-    max_length_ = std::min({max_length_, extent(cos_sin, 0), step_.page_table.width * page_size_});
+    auto& group = groups_.try_emplace(page_table.data(), page_table, kUnlimited).first->second;
+    group.num_pages = std::min(group.num_pages, extent(layer.memory, 0));
+    max_length_ = std::min({max_length_, extent(cos_sin, 0), cache.page_table.width * page_size_});
     const Rows to = rows(out, width), from = rows(qkv, width + 2 * kv_width);
     ops_.push_back([this, out, qkv, to, from, cos_sin, layer, window, softcap](Member& team) {
       kernels_.rope_and_store(team, step_, from, table_of(cos_sin), layer.cache);
@@ -271,23 +275,32 @@ class Program {
     const int end = chunk.start + chunk.count;
     require(all_below(step_.tokens[chunk.row] + chunk.start, chunk.count, vocab_size_),
             "a token is outside the vocabulary");
-    require(page_size_ == 0 ||
-                all_below(step_.page_table[chunk.row], ceil_div(end, page_size_), num_pages_),
-            "a page is outside the cache");
+    for (const auto& [address, group] : groups_) {
+      const int32_t* pages = table_of(group.page_table)[chunk.row];
+      require(all_below(pages, ceil_div(end, page_size_), group.num_pages),
+              "a page is outside the cache");
+    }
   }
+
+  struct CacheGroup {
+    Dense<const int32_t, 2> page_table;
+    int num_pages;
+
+    CacheGroup(Dense<const int32_t, 2> table, int count) : page_table(table), num_pages(count) {}
+  };
 
   static constexpr int kUnlimited = std::numeric_limits<int>::max();
 
   Processor& processor_;
   const Kernels& kernels_;
   Dense<int32_t, 2> tokens_;
-  Dense<const int32_t, 2> page_table_;
+  std::map<const int32_t*, CacheGroup> groups_;  // by the address of their page tables
   Dense<const uint8_t, 2> sampling_;
   Step step_;
   std::vector<ThreadPool::Program> ops_;
   bool selected_ = false;
   int page_size_ = 0;
-  int max_length_, max_tokens_ = kUnlimited, num_pages_ = kUnlimited, vocab_size_ = kUnlimited;
+  int max_length_, max_tokens_ = kUnlimited, vocab_size_ = kUnlimited;
 };
 
 }  // namespace
@@ -321,8 +334,8 @@ NB_MODULE(_native, module) {
                     Dense<const float, 1>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg().none())
-      .def_prop_ro("narrow_width",
-                   [](const PackedMatrix& self) { return self.matrix.narrow_width(); })
+      .def_prop_ro("scratch_width",
+                   [](const PackedMatrix& self) { return self.matrix.scratch_width(); })
       .def_prop_ro("num_inputs", [](const PackedMatrix& self) { return self.matrix.num_inputs; })
       .def_prop_ro("num_outputs", [](const PackedMatrix& self) { return self.matrix.num_outputs; });
   nb::class_<LayerCache>(module, "Cache")
@@ -332,13 +345,12 @@ NB_MODULE(_native, module) {
         return self.cache.num_heads * self.cache.head_size;
       });
   nb::class_<Program>(module, "Program")
-      .def(nb::init<Processor&, Dense<int32_t, 2>, Dense<const int32_t, 2>,
-                    Dense<const uint8_t, 2>>(),
+      .def(nb::init<Processor&, Dense<int32_t, 2>, Dense<const uint8_t, 2>>(),
            nb::keep_alive<1, 2>())
       .def("embed", &Program::embed)
       .def("rms_norm", &Program::rms_norm)
       .def("layer_norm", &Program::layer_norm)
-      .def("norm_parts", &Program::norm_parts)
+      .def("apply", &Program::apply, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("add", &Program::add)
       .def("add_positions", &Program::add_positions)
       .def("linear", &Program::linear, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())

@@ -1,1 +1,1 @@
-"""One set of ops, and the back ends that run them: `reference` (torch) and `cpu` (native)."""
+"""One set of ops, and the back ends that run them: `reference` (torch), `cpu` and `cuda`."""

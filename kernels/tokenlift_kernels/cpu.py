@@ -13,9 +13,9 @@ from torch.nn import functional
 from tokenlift_kernels import _native
 from tokenlift_kernels.memory import Arena
 from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Shape
-from tokenlift_kernels.quantizing import GROUP_INPUTS, in_groups, quantize, widened_parts
 from tokenlift_kernels.recording import Eager, Floats, Recorder
-from tokenlift_kernels.state import SAMPLE, Chunks, Masks, State
+from tokenlift_kernels.state import SAMPLE, ForwardBatch, Masks, State
+from tokenlift_kernels.weights import GROUP_INPUTS, Int8Weights, Weights, in_groups, widened_parts
 
 _FORMATS = {
     torch.float32: _native.Format.float32,
@@ -56,13 +56,12 @@ class CpuBackend(HostBackend):
 
     def matrix(
         self,
-        weights: torch.Tensor,
+        weights: Weights,
         gated: bool = False,
         gelu: bool = False,
         bias: torch.Tensor | None = None,
-        int8: bool = False,
     ) -> _native.Matrix:
-        if int8:
+        if isinstance(weights, Int8Weights):
             kind, source = _native.Format.int8, _int8_columns(weights)
         elif self._uses_pairs and weights.dtype == torch.bfloat16:
             kind, source = _native.Format.bfloat16_pairs, _in_whole_blocks(weights)
@@ -101,8 +100,7 @@ class CpuBackend(HostBackend):
             return memory.reshape(max_tokens, stride)[:, :width]
 
         def new_program() -> _native.Program:
-            tables = state.tokens, state.page_table, _bytes_of(state.sampling)
-            return _native.Program(self._processor, *tables)
+            return _native.Program(self._processor, state.tokens, _bytes_of(state.sampling))
 
         model: Eager | Recorder
         if shape and shape.is_eager:
@@ -113,13 +111,13 @@ class CpuBackend(HostBackend):
         samples = np.zeros(max_tokens, SAMPLE)
         model.last_program.sample(_bytes_of(samples), model.logits)
 
-        def run(chunks: Chunks, masks: Masks | None = None) -> Result:
-            model.run_to_last_program(chunks)
-            num_samples = model.last_program.run(chunks, state.abandon, masks)
+        def run(batch: ForwardBatch, masks: Masks | None = None) -> Result:
+            model.run_to_last_program(batch)
+            num_samples = model.last_program.run(batch.table, state.abandon, masks)
             state.check_not_abandoned()
             return Result(samples[:num_samples].copy())
 
-        return lambda chunks: partial(run, chunks)  # nothing could overlap, so it stays one call
+        return lambda batch: partial(run, batch)  # nothing could overlap, so it stays one call
 
 
 def _in_whole_blocks(weights: torch.Tensor) -> NDArray[np.uint8]:
@@ -128,11 +126,11 @@ def _in_whole_blocks(weights: torch.Tensor) -> NDArray[np.uint8]:
     return weights.contiguous().view(torch.uint8).numpy()
 
 
-def _int8_columns(weights: torch.Tensor) -> NDArray[np.uint8]:
+def _int8_columns(weights: Int8Weights) -> NDArray[np.uint8]:
     """As kernels.h describes them."""
-    values, scales = quantize(weights)
+    values, scales = weights
     scale_bytes = scales.unsqueeze(2).view(torch.int8)
-    columns = torch.cat([scale_bytes, in_groups(values).bitwise_xor_(-128)], dim=2).flatten(1)
+    columns = torch.cat([scale_bytes, in_groups(values).bitwise_xor(-128)], dim=2).flatten(1)
     num_spare = -weights.shape[1] % GROUP_INPUTS // _native.BLOCK_INPUTS * _native.BLOCK_INPUTS
     return columns[:, : columns.shape[1] - num_spare].contiguous().view(torch.uint8).numpy()
 

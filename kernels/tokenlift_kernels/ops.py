@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tokenlift_kernels.state import Chunks, Masks, Samples, State
+from tokenlift_kernels.row_ops import RowOp
+from tokenlift_kernels.state import ForwardBatch, Masks, Samples, State
+from tokenlift_kernels.weights import Weights
 
 # A back end chooses these types. A model only hands them back to it.
 Rows = Any  # activations, one row a token
@@ -15,7 +17,7 @@ Cache = Any
 
 
 class Shape(NamedTuple):
-    """Of a model, as far as it decides which kernels run."""
+    """The sizes and features of a model that decide which kernels run."""
 
     hidden_size: int
     mlp_size: int
@@ -26,11 +28,15 @@ class Shape(NamedTuple):
     is_gated: bool = True
     has_gelu: bool = False
     has_layer_norm: bool = False
-    has_part_norms: bool = False
+    row_ops: tuple[str, ...] = ()  # the names of those that it uses
     has_window: bool = False
     has_softcap: bool = False
     is_int8: bool = False
     is_eager: bool = False  # it is written against EagerOps
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.num_heads + 2 * self.num_kv_heads) * self.head_size
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,18 @@ class CacheShape:
 
 class Attending(Protocol):
     def attention(
-        self, qkv: Rows, cos_sin: torch.Tensor, cache: Cache, window: int = 0, softcap: float = 0.0
+        self,
+        qkv: Rows,
+        cos_sin: torch.Tensor,
+        cache: Cache,
+        window: int = 0,
+        softcap: float = 0.0,
+        group: int = 0,
     ) -> Rows:
         """Rotate queries and keys, store keys and values, and attend. `qkv` is used up.
 
         A query sees `window` keys, its own included. Scores become `softcap * tanh(s / softcap)`.
+        `group` picks the page table. Pages before the window are never read: they may be freed.
         """
 
 
@@ -65,11 +78,11 @@ class Ops(Attending, Protocol):
         self, x: Rows, weight: torch.Tensor, bias: torch.Tensor, epsilon: float
     ) -> Rows: ...
 
-    def norm_parts(self, x: Rows, weights: torch.Tensor, epsilon: float) -> Rows:
-        """An RMS norm of each of a row's first parts, by [parts, size] weights. `x` is used up."""
+    def apply(self, op: RowOp, x: Rows) -> Rows:
+        """`x` is used up. An op that reads positions must come before `select_logit_rows`."""
 
     def linear(self, x: Rows, weights: Matrix, add_to: Rows | None = None) -> Rows:
-        """`x @ weights.T`, finished as the matrix says. `add_to` is used up."""
+        """`x @ weights.T`, with the matrix's bias and activation. `add_to` is used up."""
 
     def add(self, x: Rows, add_to: Rows) -> Rows: ...
 
@@ -79,7 +92,7 @@ class Ops(Attending, Protocol):
     def call(
         self, function: Callable[[torch.Tensor], torch.Tensor], x: Rows, width: int | None = None
     ) -> Rows:
-        """Leave the kernels for a function of all rows, whose result has this width, or theirs.
+        """Run a torch function of all rows. Its result has `width` columns, or as many as `x`.
 
         `x` is used up. After the rows of logits are selected, this can only be the last op.
         """
@@ -113,7 +126,7 @@ class Sampler(Protocol):
 
 
 Forward = Callable[[Any], Rows]  # from Ops, or EagerOps, to the logits
-Pass = Callable[[Chunks], Sampler]
+Pass = Callable[[ForwardBatch], Sampler]
 
 
 class Backend(Protocol):
@@ -129,22 +142,23 @@ class Backend(Protocol):
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """Of all weights, if they can't stay as they are."""
+        """The dtype to which it converts all dense weights, or None if it keeps each one's."""
 
-    def state(self, num_rows: int, max_length: int, page_size: int) -> State: ...
+    def state(
+        self, num_rows: int, max_length: int, page_size: int, num_groups: int = 1
+    ) -> State: ...
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
-        """Take a norm's weights or a table of rotations, in fp32."""
+        """Take a norm's weights or a RoPE table, in fp32."""
 
     def matrix(
         self,
-        weights: torch.Tensor,
+        weights: Weights,
         gated: bool = False,
         gelu: bool = False,
         bias: torch.Tensor | None = None,
-        int8: bool = False,
     ) -> Matrix:
-        """Take [outputs, inputs] weights, and keep them as they are or in int8.
+        """Lay [outputs, inputs] weights out for `linear` and `embed`.
 
         A gated matrix has its gates, then its values, and no bias: it gives `silu(gates) * values`.
         GELU, in its form with tanh, takes SiLU's place or, without gates, acts on each output.
@@ -160,7 +174,7 @@ class Backend(Protocol):
 
 
 class HostBackend:
-    """What the back ends share that compute in the host's memory, while their caller waits."""
+    """The base of back ends that compute in host memory, and return when the pass is done."""
 
     gpu_uuid: str | None = None
     torch_device = torch.device("cpu")
@@ -168,8 +182,8 @@ class HostBackend:
     depth = 1
     fallbacks: tuple[str, ...] = ()
 
-    def state(self, num_rows: int, max_length: int, page_size: int) -> State:
-        return State(num_rows, max_length, page_size)
+    def state(self, num_rows: int, max_length: int, page_size: int, num_groups: int = 1) -> State:
+        return State(num_rows, max_length, page_size, num_groups)
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         return values

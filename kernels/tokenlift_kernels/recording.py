@@ -11,7 +11,8 @@ from torch import Tensor
 from tokenlift_kernels._native import Cache, Matrix, Program
 from tokenlift_kernels.ops import Forward, Shape
 from tokenlift_kernels.reference import ReferenceOps
-from tokenlift_kernels.state import Chunks, State
+from tokenlift_kernels.row_ops import RowOp
+from tokenlift_kernels.state import ForwardBatch, State
 
 Floats = NDArray[np.float32]
 
@@ -40,14 +41,14 @@ class Recorder:
     ) -> None:
         self._state, self._new_program, self._new_buffer = state, new_program, new_buffer
         self._free_by_width: dict[int, list[Floats]] = defaultdict(list)
-        self._stages: list[Callable[[Chunks], None]] = []
+        self._stages: list[Callable[[ForwardBatch], None]] = []
         self._has_selected = False
         self.last_program = new_program()
         self.logits: Floats = forward(self).array
 
-    def run_to_last_program(self, chunks: Chunks) -> None:
+    def run_to_last_program(self, batch: ForwardBatch) -> None:
         for stage in self._stages:
-            stage(chunks)
+            stage(batch)
 
     def embed(self, table: Matrix, scale: float = 1.0, positions: Matrix | None = None) -> _Rows:
         out = self._rows(table.num_inputs)
@@ -66,14 +67,17 @@ class Recorder:
         self.last_program.layer_norm(out.array, x.array, weight.numpy(), bias.numpy(), epsilon)
         return out
 
-    def norm_parts(self, x: _Rows, weights: Tensor, epsilon: float) -> _Rows:
-        self.last_program.norm_parts(x.array, weights.numpy(), epsilon)
+    def apply(self, op: RowOp, x: _Rows) -> _Rows:
+        fields = vars(op).values()
+        table = next((one.numpy() for one in fields if isinstance(one, Tensor)), None)
+        numbers = [float(one) for one in fields if not isinstance(one, Tensor)]
+        self.last_program.apply(op.name, x.array, table, numbers)
         return x
 
     def linear(self, x: _Rows, weights: Matrix, add_to: _Rows | None = None) -> _Rows:
         out = add_to or self._rows(weights.num_outputs)
-        narrow = self._rows(weights.narrow_width) if weights.narrow_width else None
-        room = narrow.array if narrow else None
+        scratch = self._rows(weights.scratch_width) if weights.scratch_width else None
+        room = scratch.array if scratch else None
         self.last_program.linear(out.array, x.array, room, weights, add_to is not None)
         return out
 
@@ -82,10 +86,19 @@ class Recorder:
         return add_to
 
     def attention(
-        self, qkv: _Rows, cos_sin: Tensor, cache: Cache, window: int = 0, softcap: float = 0.0
+        self,
+        qkv: _Rows,
+        cos_sin: Tensor,
+        cache: Cache,
+        window: int = 0,
+        softcap: float = 0.0,
+        group: int = 0,
     ) -> _Rows:
         out = self._rows(qkv.width - 2 * cache.width)
-        self.last_program.attention(out.array, qkv.array, cos_sin.numpy(), cache, window, softcap)
+        pages = self._state.page_tables[group]
+        self.last_program.attention(
+            out.array, qkv.array, cos_sin.numpy(), cache, pages, window, softcap
+        )
         return out
 
     def select_logit_rows(self, x: _Rows) -> _Rows:
@@ -100,10 +113,10 @@ class Recorder:
         source, target = torch.from_numpy(x.array), torch.from_numpy(out.array)
         program, state, has_selected = self.last_program, self._state, self._has_selected
 
-        def stage(chunks: Chunks) -> None:
-            num_logits = program.run(chunks, state.abandon, None)
+        def stage(batch: ForwardBatch) -> None:
+            num_logits = program.run(batch.table, state.abandon, None)
             state.check_not_abandoned()
-            if count := num_logits if has_selected else int(chunks[:, 2].sum()):
+            if count := num_logits if has_selected else batch.num_tokens:
                 target[:count] = function(source[:count])
 
         self._stages.append(stage)
@@ -132,22 +145,31 @@ class Eager:
         self._attended = new_buffer(shape.num_heads * shape.head_size)
         self.last_program, self.logits = new_program(), new_buffer(shape.vocab_size)
 
-    def run_to_last_program(self, chunks: Chunks) -> None:
-        self._chunks = chunks
-        if len(chunks):
+    def run_to_last_program(self, batch: ForwardBatch) -> None:
+        self._batch = batch
+        if len(batch):
             logits = self._forward(self)
             torch.from_numpy(self.logits)[: len(logits)] = logits
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
-        return ReferenceOps(self._state, self._chunks).inputs()
+        return ReferenceOps(self._state, self._batch).inputs()
 
     def attention(
-        self, qkv: Tensor, cos_sin: Tensor, cache: Cache, window: int = 0, softcap: float = 0.0
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        cache: Cache,
+        window: int = 0,
+        softcap: float = 0.0,
+        group: int = 0,
     ) -> Tensor:
         if not (program := self._programs.get(cache)):
             program = self._programs[cache] = self._new_program()
-            program.attention(self._attended, self._qkv, cos_sin.numpy(), cache, window, softcap)
+            pages = self._state.page_tables[group]
+            program.attention(
+                self._attended, self._qkv, cos_sin.numpy(), cache, pages, window, softcap
+            )
         torch.from_numpy(self._qkv)[: len(qkv)] = qkv
-        program.run(self._chunks, self._state.abandon, None)
+        program.run(self._batch.table, self._state.abandon, None)
         self._state.check_not_abandoned()
         return torch.from_numpy(self._attended)[: len(qkv)].clone()

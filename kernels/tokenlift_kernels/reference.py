@@ -11,8 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Sampler, Shape
-from tokenlift_kernels.quantizing import quantize
-from tokenlift_kernels.state import NONE_ALLOWED, NOT_FINITE, SAMPLE, Chunks, Masks, Samples, State
+from tokenlift_kernels.row_ops import RowOp
+from tokenlift_kernels.state import (
+    NONE_ALLOWED,
+    NOT_FINITE,
+    SAMPLE,
+    ForwardBatch,
+    Masks,
+    Samples,
+    State,
+)
+from tokenlift_kernels.weights import Int8Weights, Weights
 
 
 class _Matrix(NamedTuple):
@@ -27,13 +36,13 @@ class ReferenceBackend(HostBackend):
 
     def matrix(
         self,
-        weights: Tensor,
+        weights: Weights,
         gated: bool = False,
         gelu: bool = False,
         bias: Tensor | None = None,
-        int8: bool = False,
     ) -> _Matrix:
-        return _Matrix(quantize(weights).widened() if int8 else weights.float(), gated, gelu, bias)
+        wide = weights.widened() if isinstance(weights, Int8Weights) else weights.float()
+        return _Matrix(wide, gated, gelu, bias)
 
     def caches(self, shape: CacheShape) -> list[Tensor]:
         size = (2, shape.num_pages, shape.page_size, shape.num_heads, shape.head_size)
@@ -45,9 +54,9 @@ class ReferenceBackend(HostBackend):
     def record(
         self, forward: Forward, state: State, max_tokens: int, shape: Shape | None = None
     ) -> Pass:
-        def run(chunks: Chunks) -> Sampler:
+        def run(batch: ForwardBatch) -> Sampler:
             state.check_not_abandoned()
-            ops = ReferenceOps(state, chunks)
+            ops = ReferenceOps(state, batch)
             logits = forward(ops)
             return lambda masks=None: Result(ops.sample(logits, masks))
 
@@ -55,23 +64,23 @@ class ReferenceBackend(HostBackend):
 
 
 class ReferenceOps:
-    def __init__(self, state: State, chunks: Chunks) -> None:
+    def __init__(self, state: State, batch: ForwardBatch) -> None:
         self._state = state
-        self._chunks: list[list[int]] = chunks.tolist()
-        self._places: list[tuple[int, int]] = []
+        self._batch = batch
+        self._tokens: list[tuple[int, int]] = []
         self._logit_rows: list[int] = []
-        for row, start, count, num_logits in self._chunks:
-            self._places += [(row, position) for position in range(start, start + count)]
-            self._logit_rows += range(len(self._places) - num_logits, len(self._places))
+        for row, start, count, num_logits in self._batch:
+            self._tokens += [(row, position) for position in range(start, start + count)]
+            self._logit_rows += range(len(self._tokens) - num_logits, len(self._tokens))
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
-        rows, positions = np.array(self._places, np.int64).reshape(-1, 2).T
+        rows, positions = np.array(self._tokens, np.int64).reshape(-1, 2).T
         tokens = torch.from_numpy(self._state.tokens[rows, positions]).long()
         return tokens, torch.tensor(positions), torch.tensor(self._logit_rows, dtype=torch.int64)
 
     def embed(self, table: _Matrix, scale: float = 1.0, positions: _Matrix | None = None) -> Tensor:
-        tokens, places, _ = self.inputs()
-        return scale * table.weights[tokens] + (positions.weights[places] if positions else 0)
+        tokens, indices, _ = self.inputs()
+        return scale * table.weights[tokens] + (positions.weights[indices] if positions else 0)
 
     @staticmethod
     def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -81,10 +90,8 @@ class ReferenceOps:
     def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
 
-    @classmethod
-    def norm_parts(cls, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
-        parts = x[:, : weights.numel()].unflatten(1, weights.shape)
-        parts.copy_(cls.rms_norm(parts.float(), weights, epsilon))
+    def apply(self, op: RowOp, x: Tensor) -> Tensor:
+        op.reference(x, self.inputs()[1])
         return x
 
     def add(self, x: Tensor, add_to: Tensor) -> Tensor:
@@ -102,23 +109,30 @@ class ReferenceOps:
         return out if add_to is None else add_to + out
 
     def attention(
-        self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        cache: Tensor,
+        window: int = 0,
+        softcap: float = 0.0,
+        group: int = 0,
     ) -> Tensor:
         _, _, page_size, num_heads, head_size = cache.shape
         largest = torch.finfo(cache.dtype).max
         outputs, first = [], 0
-        for row, start, count, _ in self._chunks:
+        for row, start, count, _ in self._batch:
             heads = qkv[first : first + count].float().reshape(count, -1, head_size)
             first += count
-            positions = torch.arange(start + count)
-            rotated = rotate(heads[:, :-num_heads], cos_sin[positions[start:], None])
-            pages = torch.from_numpy(self._state.page_table[row])[positions // page_size]
+            first_seen = max(0, start + 1 - window) if window else 0
+            positions, own = torch.arange(first_seen, start + count), slice(-count, None)
+            rotated = rotate(heads[:, :-num_heads], cos_sin[positions[own], None])
+            pages = torch.from_numpy(self._state.page_tables[group, row])[positions // page_size]
             slots = positions % page_size
             new = torch.stack([rotated[:, -num_heads:], heads[:, -num_heads:]])
-            cache[:, pages[start:], slots[start:]] = new.clamp(-largest, largest).to(cache.dtype)
+            cache[:, pages[own], slots[own]] = new.clamp(-largest, largest).to(cache.dtype)
             keys, values = cache[:, pages, slots].float()
-            queries = rotated[:, :-num_heads]
-            outputs.append(attend(queries, keys, values, positions[start:], window, softcap))
+            queries, offsets = rotated[:, :-num_heads], positions[own] - first_seen
+            outputs.append(attend(queries, keys, values, offsets, window, softcap))
         return torch.cat(outputs)
 
     def select_logit_rows(self, x: Tensor) -> Tensor:
@@ -126,9 +140,9 @@ class ReferenceOps:
 
     def sample(self, all_logits: Tensor, masks: Masks | None = None) -> Samples:
         samples = np.zeros(len(all_logits), SAMPLE)
-        drafted = {row: self._state.tokens[row].copy() for row, *_ in self._chunks}
+        drafted = {row: self._state.tokens[row].copy() for row, *_ in self._batch}
         for index, (sample, logits) in enumerate(zip(samples, all_logits, strict=True)):
-            row, position = self._places[self._logit_rows[index]]
+            row, position = self._tokens[self._logit_rows[index]]
             rules, tokens, length = self._state.sampling[row], drafted[row], position + 1
             scores = _adjust(logits, rules, tokens[:length])
             if masks is not None:

@@ -1,6 +1,6 @@
 """What a recorded pass reads and writes: buffers at fixed addresses, one row a request."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,13 +44,51 @@ SAMPLE = np.dtype(
     ]
 )
 
-# A step's batch, as rows of (state row, start, count, num_logits). Logits are taken for the last
-# `num_logits` of a chunk's tokens.
-Chunks = NDArray[np.int32]
 # One SAMPLE for each row of logits, in the order of the chunks.
 Samples = NDArray[np.void]
 # For each row of logits, a bit for each token that may be chosen: bit `id % 32` of word `id // 32`.
 Masks = NDArray[np.uint32]
+
+
+class ForwardBatch:
+    """What one forward pass computes: a chunk of consecutive tokens for each of some requests.
+
+    A chunk is (row, start, count, num_logits): its request's row in the State, the position of its
+    first token, its tokens, and how many of the last of those yield logits.
+    """
+
+    def __init__(self, chunks: Iterable[Sequence[int]] = ()) -> None:
+        self.table = np.array(list(chunks), np.int32).reshape(-1, 4)  # as Chunk in kernels.h
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(self.table.tolist())
+
+    @property
+    def rows(self) -> NDArray[np.int64]:
+        return self.table[:, 0].astype(np.int64)
+
+    @property
+    def starts(self) -> NDArray[np.int64]:
+        return self.table[:, 1].astype(np.int64)
+
+    @property
+    def counts(self) -> NDArray[np.int64]:
+        return self.table[:, 2].astype(np.int64)
+
+    @property
+    def logit_counts(self) -> NDArray[np.int64]:
+        return self.table[:, 3].astype(np.int64)
+
+    @property
+    def num_tokens(self) -> int:
+        return int(self.table[:, 2].sum())
+
+    @property
+    def num_logits(self) -> int:
+        return int(self.table[:, 3].sum())
 
 
 class Abandoned(Exception):
@@ -58,15 +96,15 @@ class Abandoned(Exception):
 
 
 class State:
-    """Each running request's tokens, pages and sampling rules.
+    """Each running request's tokens, sampling rules, and pages in each cache group.
 
     The sampler appends the token it chooses to `tokens`, so that a step can be launched before
     the host has seen the one before.
     """
 
-    def __init__(self, num_rows: int, max_length: int, page_size: int) -> None:
+    def __init__(self, num_rows: int, max_length: int, page_size: int, num_groups: int = 1) -> None:
         self.tokens = np.zeros((num_rows, max_length + 1), np.int32)
-        self.page_table = np.zeros((num_rows, -(-max_length // page_size)), np.int32)
+        self.page_tables = np.zeros((num_groups, num_rows, -(-max_length // page_size)), np.int32)
         self.sampling = np.zeros(num_rows, SAMPLING_ROW)
         # Any thread may set this. A pass then stops as soon as its back end can.
         self.abandon = np.zeros(1, np.bool)
@@ -78,8 +116,8 @@ class State:
     def write_tokens(self, row: int, tokens: Sequence[int], first: int = 0) -> None:
         self.tokens[row, first : first + len(tokens)] = tokens
 
-    def write_pages(self, row: int, first: int, pages: Sequence[int]) -> None:
-        self.page_table[row, first : first + len(pages)] = pages
+    def write_pages(self, row: int, first: int, pages: Sequence[int], group: int = 0) -> None:
+        self.page_tables[group, row, first : first + len(pages)] = pages
 
     def write_sampling(
         self,

@@ -12,7 +12,7 @@ from tests.rig import LARGE
 from tokenlift.api.dialects.chat import ChatWriter
 from tokenlift.api.dialects.schemas import ChatBody
 from tokenlift.engine.cost import StepCost
-from tokenlift.engine.runner import Runner
+from tokenlift.engine.worker.runner import Runner
 from tokenlift.frontend.events import Delta
 from tokenlift.frontend.served import ServedModel
 

@@ -11,7 +11,7 @@ import yaml
 from tests import tiny
 from tests.servers import serve_run
 from tokenlift.config.settings import DEFAULT_MODEL
-from tokenlift.models.files import find_model
+from tokenlift.models.checkpoint.files import find_model
 
 BIN = Path(__file__).parents[2] / "build/clients/bin"
 # Some of these clients call out by default.

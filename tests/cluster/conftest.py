@@ -2,6 +2,7 @@ import pytest
 
 from tests.client import Stream, eventually
 from tests.generate import generate, request
+from tokenlift.models.checkpoint.tokenizer_files import load_tokenizer
 from tokenlift.text.detokenizer import Detokenizer
 from tokenlift.text.tokenizer import Tokenizer
 
@@ -33,7 +34,7 @@ class Witnesses:
 @pytest.fixture(scope="session")
 def undisturbed(make_engine, tiny_model):
     """The reply of an engine in this process."""
-    engine, vocabulary = make_engine(), Tokenizer(tiny_model, 317).vocabulary
+    engine, vocabulary = make_engine(), Tokenizer(load_tokenizer(tiny_model), 317).vocabulary
 
     def reply(prompt, seed, length):
         one = request(0, prompt, length, seed=seed, temperature=1.0)

@@ -22,6 +22,7 @@ from tokenlift_kernels.cuda.attention import TritonAttention
 from tokenlift_kernels.cuda.matmul import TritonLinear
 from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.ops import Shape
+from tokenlift_kernels.row_ops import NormParts
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 # Heads are padded to a power of two. A size below each of those has masks, and so its own code.
@@ -36,8 +37,8 @@ def meta(*size, dtype=torch.int64):
 
 def launch_everything(dtype, device):
     floats, words = torch.float32, meta(8, 999, dtype=torch.int32)
-    state = SimpleNamespace(device_pages=words, device_tokens=words, device_rules=words)
-    tables = {"logit_rows": meta(8), "logit_lengths": meta(8)}
+    state = SimpleNamespace(device_tokens=words, device_rules=words)
+    tables = {"page_table": words, "logit_rows": meta(8), "logit_lengths": meta(8)}
     step = SimpleNamespace(state=state, attention_tables=[meta(8, 7), meta(8, 4)] * 2, **tables)
     for size in HEAD_SIZES:
         heads, cache = meta(8, 48, size, dtype=dtype), meta(2, 9, 64, 8, size, dtype=dtype)
@@ -47,12 +48,12 @@ def launch_everything(dtype, device):
         if dtype == torch.bfloat16 and size in (96, 128, 256):  # Phi, Mistral, Gemma
             attention.prepare(step)(heads[:, :32], cache, 512)
             attention.prepare(step)(heads[:, :32], cache, 512, 50.0 * (size == 256))
-        fused.norm_parts(heads.flatten(1), meta(40, size, dtype=floats), 1e-5)
+        fused.norm_parts(NormParts(meta(40, size, dtype=floats), 1e-5), heads.flatten(1), None)
     for size in HIDDEN_SIZES:
         delta = meta(8, size, dtype=dtype)
         fused.add_and_norm(delta.float(), delta, weight := meta(size, dtype=floats), 1e-5)
         fused.add_and_norm(delta.float(), delta, weight, 1e-5, weight)
-        fused.norm_parts(delta, weight[None], 1e-5)
+        fused.norm_parts(NormParts(weight[None], 1e-5), delta, None)
     for size in (14_336, 1000):
         for gated, gelu in [(True, False), (True, True), (False, True)]:
             fused.activate(meta(8, 2 * size, dtype=dtype), gated, gelu)

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tokenlift.engine.gpu import check_collectives
+from tokenlift.engine.worker.gpu import check_collectives
 from tokenlift.models import shards
 from tokenlift.models.shards import Shards
 from tokenlift.protocol.errors import SetupError

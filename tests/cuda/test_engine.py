@@ -17,9 +17,9 @@ from tests.engine.test_speculation import FEW, steady_costs  # noqa: F401
 from tests.generate import generate, random_tokens, request
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import parse_settings
-from tokenlift.engine import gpu
 from tokenlift.engine.loop import EngineLoop
 from tokenlift.engine.start import backend_for, start_engine
+from tokenlift.engine.worker import gpu
 from tokenlift.protocol.errors import SetupError
 from tokenlift.protocol.request import Ban
 from tokenlift_kernels.cuda import attention, fused, matmul, passes, sampling

@@ -10,8 +10,8 @@ from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import parse_settings
-from tokenlift.engine import gpu
 from tokenlift.engine.start import start_engine
+from tokenlift.engine.worker import gpu
 from tokenlift_kernels.reference import ReferenceBackend
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": 128}
@@ -43,13 +43,13 @@ def assert_matches(engine, folder):
     assert found == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("family", [*variants.NATIVE[1:], "mixtral", "gemma2"])
+@pytest.mark.parametrize("family", [*variants.NATIVE[1:], "mixtral", "vaultgemma"])
 def test_each_family_matches_past_its_window(tmp_path, monkeypatch, family):
     monkeypatch.setattr(gpu, "find_device", CountingDevice)
     assert_matches(start_engine(plan_of(tmp_path, family, strict_kernels=True)), tmp_path)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "gemma2"])
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "gemma2", "olmo3"])
 def test_the_torch_kernels_carry_each_feature_too(tmp_path, family):
     assert_matches(start_engine(plan_of(tmp_path, family, gpu_kernels="torch")), tmp_path)
 

@@ -4,7 +4,6 @@ import math
 import mmap
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -16,7 +15,7 @@ from tokenlift_kernels.cuda import flash, fused, matmul, plain
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
 from tokenlift_kernels.cuda.bench import Bench, Mismatch
 from tokenlift_kernels.cuda.check import check
-from tokenlift_kernels.cuda.kernels import Kernels, candidates
+from tokenlift_kernels.cuda.kernels import Kernels, candidates, ops_of
 from tokenlift_kernels.cuda.pass_trial import PassTrial
 from tokenlift_kernels.cuda.plain import GatheredAttention
 from tokenlift_kernels.cuda.state import DeviceState
@@ -25,18 +24,20 @@ from tokenlift_kernels.cuda.tiles import Tiling
 from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.reference import ReferenceOps, activate
+from tokenlift_kernels.row_ops import ROW_OPS
+from tokenlift_kernels.state import ForwardBatch
+from tokenlift_kernels.weights import quantize
 
 # Query heads, heads of keys and values, and their size.
 HEADS = [(4, 1, 128), (2, 2, 64), (14, 2, 80), (3, 1, 256), (20, 1, 16)]
 
 
-def kernel(place, source, shape, dtype, device=None):
-    return candidates(place, source, shape, dtype)[source](device or CountingDevice())
+def kernel(op, source, shape, dtype, device=None):
+    return candidates(op, source, shape, dtype)[source](device or CountingDevice())
 
 
-def try_out(place, source, shape, dtype):
-    kernels = Kernels(**{place: kernel(place, source, shape, dtype)})
-    getattr(Trials(CountingDevice(), dtype, shape), place)(kernels)
+def try_out(op, source, shape, dtype):
+    Trials(CountingDevice(), dtype, shape).run(op, kernel(op, source, shape, dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -44,6 +45,9 @@ class TestTritonMatchesTheReference:
     @pytest.mark.parametrize("size", [16, 1000, 4096])
     def test_row_by_row(self, size, dtype):
         try_out("add_and_norm", "triton", Shape(size, size, 0, 1, 1, 16), dtype)
+
+    def test_in_norms_of_parts(self, dtype):
+        try_out("norm_parts", "triton", Shape(1008, 0, 0, 6, 2, 80), dtype)
 
     @pytest.mark.parametrize(("gated", "gelu"), [(True, False), (True, True), (False, True)])
     @pytest.mark.parametrize("size", [16, 1000, 4096])
@@ -60,10 +64,10 @@ class TestTritonMatchesTheReference:
         shape = Shape(*sizes, 0, 1, 1, 16, is_gated, has_gelu=not is_gated, is_int8=is_int8)
         try_out("linear", "triton", shape, dtype)
 
-    @pytest.mark.parametrize("place", ["rotate_and_store", "decode_attention", "prompt_attention"])
+    @pytest.mark.parametrize("op", ["rotate_and_store", "decode_attention", "prompt_attention"])
     @pytest.mark.parametrize("heads", HEADS, ids=str)
-    def test_on_shuffled_pages_with_poisoned_slots(self, place, heads, dtype):
-        try_out(place, "triton", Shape(0, 0, 0, *heads), dtype)
+    def test_on_shuffled_pages_with_poisoned_slots(self, op, heads, dtype):
+        try_out(op, "triton", Shape(0, 0, 0, *heads), dtype)
 
 
 @pytest.mark.parametrize("heads", [(4, 1, 128), (2, 2, 64)], ids=str)
@@ -98,7 +102,7 @@ def test_int8_in_parts_gives_the_whole_product(monkeypatch, gated, has_bias, num
     device.num_processors = 132
     x, weights, bias = (torch.randn(n, generator=dice) for n in [(num_rows, 1700), (20, 1700), 20])
     backend = CudaBackend(device, torch.float16, {})
-    matrix = backend.matrix(weights / 40, gated, bias=bias if has_bias else None, int8=True)
+    matrix = backend.matrix(quantize(weights / 40), gated, bias=bias if has_bias else None)
     linear, x = matmul.TritonLinear(device), x.to(device.torch_device, torch.float16)
     assert linear.grid(2, 20, 1700).num_splits == 3
     torch.testing.assert_close(linear(x, matrix), plain.linear(x, matrix), atol=5e-3, rtol=5e-3)
@@ -113,17 +117,17 @@ def test_each_int8_matrix_of_an_8b_model_fills_an_h100(size, num_rows):
 
 def test_decoding_beside_a_prompt_keeps_its_narrow_tiles():
     attention = kernel("prompt_attention", "triton", Shape(0, 0, 0, 32, 8, 128), torch.float16)
-    chunks = np.array([(0, 99, 1, 1), (1, 0, 40, 1), (2, 99, 3, 3)], np.int32)
+    chunks = ForwardBatch([(0, 99, 1, 1), (1, 0, 40, 1), (2, 99, 3, 3)])
     narrow, _, wide, _ = attention.tables(chunks, None)
     assert (set(narrow[:, 2]), set(wide[:, 2])) == ({0, 2}, {1})
 
 
-@pytest.mark.parametrize("place", Kernels._fields)
+@pytest.mark.parametrize("op", ops_of(Shape(0, 0, 0, 0, 0, 0, row_ops=tuple(ROW_OPS))))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_the_torch_kernels_pass_at_the_shape_of_an_8b_model(place, dtype):
+def test_the_torch_kernels_pass_at_the_shape_of_an_8b_model(op, dtype):
     mlp_size = 14_336 if ON_A_GPU else 256  # a CPU can take minutes over such a matmul in 16 bits
-    hidden_size = 4096 if ON_A_GPU or place != "linear" else 256
-    try_out(place, "torch", Shape(hidden_size, mlp_size, 128_256, 32, 8, 128), dtype)
+    hidden_size = 4096 if ON_A_GPU or op != "linear" else 256
+    try_out(op, "torch", Shape(hidden_size, mlp_size, 128_256, 32, 8, 128), dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -153,27 +157,27 @@ def test_the_check_of_a_large_device_has_both_long_items_and_many_parts(monkeypa
     assert max(merges[:, 3].max() for _, merges in seen) > 16
 
 
-def attend_both_ways(source, place, cache, pages, chunks, device):
+def attend_both_ways(source, op, cache, pages, chunks, device):
     """The reference works on a copy of just the pages in use."""
     shape, dice = Shape(0, 0, 0, 2, 1, 64), torch.Generator().manual_seed(0)
     state = DeviceState(device, 1, len(pages) * PAGE_SIZE, PAGE_SIZE)
     state.write_pages(0, 0, pages)
     state.send_changes()
-    used = torch.from_numpy(state.page_table[0]).long()
+    used = torch.from_numpy(state.page_tables[0][0]).long()
     small = torch.randn(cache[:, used].shape, generator=dice).half()
     cache[:, used] = small.to(there := device.torch_device)
-    chunks = np.array(chunks, np.int32)
-    qkv = torch.randn(chunks[0, 2], 4, 64, generator=dice).half()
+    chunks = ForwardBatch(chunks)
+    qkv = torch.randn(chunks.num_tokens, 4, 64, generator=dice).half()
     cos_sin = torch.rand(len(pages) * PAGE_SIZE, 64, generator=dice)
     heads = qkv.to(there, copy=True)
 
-    attention = kernel(place, source, shape, torch.float16, device)
+    attention = kernel(op, source, shape, torch.float16, device)
     step = new_step(device, state, chunks, Size(len(qkv), 1), attention)
     store = kernel("rotate_and_store", "triton", shape, torch.float16)
     store(heads, cos_sin.to(there), step.positions, step.slots, cache)
     found = attention.prepare(step)(heads[:, :2], cache)
 
-    state.page_table[0] = range(len(pages))
+    state.page_tables[0][0] = range(len(pages))
     expected = ReferenceOps(state, chunks).attention(qkv.flatten(1).float(), cos_sin, small)
     torch.testing.assert_close(cache[:, used].cpu(), small, atol=2e-3, rtol=1e-3)
     torch.testing.assert_close(found.cpu().float(), expected, atol=2e-3, rtol=1e-3)
@@ -181,14 +185,14 @@ def attend_both_ways(source, place, cache, pages, chunks, device):
 
 
 @pytest.mark.parametrize(
-    ("source", "place"),
+    ("source", "op"),
     [
         ("triton", "decode_attention"),
         ("triton", "prompt_attention"),
         ("xformers", "decode_attention"),
     ],
 )
-def test_pages_past_two_to_the_31_elements(source, place):
+def test_pages_past_two_to_the_31_elements(source, op):
     pytest.importorskip(source)
     num_pages = 2**31 // (PAGE_SIZE * 64) + 9
     size = 2, num_pages, PAGE_SIZE, 1, 64
@@ -199,7 +203,7 @@ def test_pages_past_two_to_the_31_elements(source, place):
         memory = mmap.mmap(-1, 2 * math.prod(size), flags)
         cache = torch.frombuffer(memory, dtype=torch.float16).view(size)
     pages = [num_pages - 2, 5, num_pages - 7]
-    attend_both_ways(source, place, cache, pages, [(0, 126, 5, 1)], CountingDevice())
+    attend_both_ways(source, op, cache, pages, [(0, 126, 5, 1)], CountingDevice())
 
 
 def test_one_long_context_is_split_over_a_large_device():
@@ -219,7 +223,7 @@ def test_one_long_context_is_split_over_a_large_device():
     least_count=st.sampled_from([1, 17]),
 )
 def test_the_items_cover_each_tokens_keys_once(spans, tile_tokens, num_shares, least_count):
-    chunks = np.array([(row, *span, 0) for row, span in enumerate(spans)], np.int32).reshape(-1, 4)
+    chunks = ForwardBatch([(row, *span, 0) for row, span in enumerate(spans)])
     places = [(row, at) for row, start, count, _ in chunks for at in range(start, start + count)]
     tiling = Tiling(tile_tokens, num_shares, least_count)
     items, merges = (table.tolist() for table in tiling.tables(chunks, len(places)))

@@ -7,15 +7,15 @@ import torch
 from tests.cuda.stand_ins import CountingDevice, HostSync, MetaDevice, without_a_gpu
 from tests.generate import random_tokens
 from tests.kernels.test_sampling import some_masks
+from tokenlift.config.checkpoints import find_target
 from tokenlift.config.settings import ModelSettings
-from tokenlift.models.spec import describe_model
 from tokenlift.models.transformer import Transformer
-from tokenlift.models.weights import Weights
 from tokenlift_kernels.cuda import passes
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
-from tokenlift_kernels.cuda.kernels import Kernels, candidates
+from tokenlift_kernels.cuda.kernels import Kernels, candidates, ops_of
 from tokenlift_kernels.cuda.step import PAGE_SIZE
 from tokenlift_kernels.reference import ReferenceBackend
+from tokenlift_kernels.state import ForwardBatch
 
 # Graphs of 32 and of 4 tokens are replayed on smaller steps, whose padding must not repeat a token.
 STEPS = [
@@ -30,17 +30,18 @@ STEPS = [
 
 class Bench:
     def __init__(self, folder, device, preference="triton", dtype=torch.float32):
-        spec = describe_model(ModelSettings(id=str(folder), dtype="float32"))
+        checkpoint = find_target(ModelSettings(id=str(folder), dtype="float32"))
         choices = {}
         backend = CudaBackend(device, dtype, choices) if device else ReferenceBackend()
-        model = Transformer(spec, Weights(spec), backend, 2 * PAGE_SIZE, spec.vocab_size)
+        model = Transformer(checkpoint, backend, 2 * PAGE_SIZE, checkpoint.spec.vocab_size)
         if device:
-            found = [candidates(p, preference, model.shape, dtype) for p in Kernels._fields]
+            found = [candidates(p, preference, model.shape, dtype) for p in ops_of(model.shape)]
             choices[model.shape] = Choice(
                 Kernels(*(next(iter(one.values()))(device) for one in found))
             )
-        self.caches, self.state = model.new_caches(6, PAGE_SIZE), backend.state(3, 128, PAGE_SIZE)
-        self.forward = lambda ops: model.forward(ops, self.caches)
+        layers = model.new_caches([0, 0], [6], PAGE_SIZE)
+        self.caches, self.state = [one.cache for one in layers], backend.state(3, 128, PAGE_SIZE)
+        self.forward = lambda ops: model.forward(ops, layers)
         self.record = lambda: backend.record(
             lambda ops: self.forward(ops), self.state, 64, model.shape
         )
@@ -53,7 +54,7 @@ class Bench:
             rules = {"temperature": 0.5 * row, "frequency_penalty": 0.3, "num_logprobs": 0}
             self.state.write_sampling(row, key=row, prompt_length=length, **rules)
         masks = [None, some_masks(6, 317)[:4], None, None, some_masks(6, 317)[:3], None]
-        return [run(np.array(step, np.int32))(own) for step, own in zip(STEPS, masks, strict=True)]
+        return [run(ForwardBatch(step))(own) for step, own in zip(STEPS, masks, strict=True)]
 
 
 @pytest.mark.parametrize("preference", ["triton", "torch"])
@@ -81,7 +82,7 @@ def test_a_prompts_graph_has_few_logits_and_a_scored_prompt_goes_without_it(
     bench.state.write_pages(0, 0, [0])
     bench.state.write_tokens(0, random_tokens(21, seed=0))
     bench.state.write_sampling(0, key=0, prompt_length=21, num_logprobs=0)
-    few, many = (run(np.array([(0, 0, 20, n)], np.int32))().wait().samples for n in (3, 4))
+    few, many = (run(ForwardBatch([(0, 0, 20, n)]))().wait().samples for n in (3, 4))
     assert device.num_replays == 1
     np.testing.assert_allclose(few["logprob"], many["logprob"][1:], atol=1e-4)
 

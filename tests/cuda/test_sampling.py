@@ -11,7 +11,7 @@ from tokenlift_kernels.cuda import plain_sampling, sampling
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
 from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.step import PAGE_SIZE
-from tokenlift_kernels.state import NONE_ALLOWED
+from tokenlift_kernels.state import NONE_ALLOWED, ForwardBatch
 
 
 @pytest.fixture(params=[sampling, plain_sampling], ids=["triton", "torch"])
@@ -34,7 +34,7 @@ def draw(backend, logits, all_rules, history=(0, 0, 4, 2, 2, 3), num_logits=1, m
 
     run = backend.record(forward, state, len(all_rules) * num_logits, None)
     span = len(history) - num_logits, num_logits, num_logits
-    chunks = np.array([(row, *span) for row in range(len(all_rules))], np.int32)
+    chunks = ForwardBatch([(row, *span) for row in range(len(all_rules))])
     samples = run(chunks)(masks).wait().samples
     return samples, torch.as_tensor(getattr(state, "device_tokens", state.tokens)).cpu().numpy()
 

@@ -12,9 +12,9 @@ from tests.cuda.stand_ins import CountingDevice, without_a_gpu
 from tests.gpu_or_interpreter import ON_A_GPU
 from tests.servers import ROOT
 from tokenlift.cli.main import main
-from tokenlift.engine import gpu
-from tokenlift.engine.batcher import Batcher
-from tokenlift.engine.launched import Launched
+from tokenlift.engine.kv_cache.manager import Group
+from tokenlift.engine.worker import gpu
+from tokenlift.engine.worker.runner import LaunchedStep
 from tokenlift.selftest.profile import IDLE, time_by_kernel
 from tokenlift.selftest.speed import Speed
 from tokenlift_kernels.cuda.backend import CudaBackend
@@ -65,19 +65,18 @@ def test_rounding_alone_raises_no_alarm(run, flags):
 
 
 def forget_the_cache(monkeypatch):
-    right = Batcher._reuse_pages
+    right = Group.take_hit
 
-    def reuse_other_pages(self, sequence):
-        right(self, sequence)
-        if sequence.num_cached and sequence.row < 0:
-            self.pool.release(sequence.pages)
-            sequence.pages = [self.pool.allocate() for _ in sequence.pages]
+    def take_other_pages(self, table, *others):
+        right(self, table, *others)
+        shared, table.pages = table.pages, [self.pool.allocate() for _ in table.pages]
+        self.pool.release(shared)
 
-    monkeypatch.setattr(Batcher, "_reuse_pages", reuse_other_pages)
+    monkeypatch.setattr(Group, "take_hit", take_other_pages)
 
 
 def drop_the_masks(monkeypatch):
-    monkeypatch.setattr(Launched, "_masks", lambda _: None)
+    monkeypatch.setattr(LaunchedStep, "_masks", lambda _: None)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +105,7 @@ def test_a_check_that_cannot_go_on_leaves_its_verdicts(run, monkeypatch):
     monkeypatch.setattr(CudaBackend, "record", None)
     code, sections = run()
     assert (code, list(sections)) == (1, ["kernels"])
-    assert [row["place"] for row in sections["kernels"]["rows"] if row["fault"]] == ["whole_pass"]
+    assert [row["op"] for row in sections["kernels"]["rows"] if row["fault"]] == ["whole_pass"]
 
 
 @without_a_gpu

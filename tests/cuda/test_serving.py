@@ -5,6 +5,7 @@ from tests.client import eventually, whole
 from tests.cuda.stand_ins import without_a_gpu
 from tests.generate import generate, request
 from tests.servers import serve_run
+from tokenlift.models.checkpoint.tokenizer_files import load_tokenizer
 from tokenlift.text.tokenizer import Tokenizer
 
 
@@ -22,7 +23,7 @@ def test_it_serves_and_reports_the_kernels_that_failed(tmp_path, make_engine):
         (expected,) = generate(make_engine(folder), [request(0, [5, 6, 7], 3)])
         reply = server.complete([5, 6, 7], max_tokens=3, temperature=0).json
         assert whole(reply) == [
-            (Tokenizer(folder, 317).pretrained.decode(expected.tokens), "length")
+            (Tokenizer(load_tokenizer(folder), 317).pretrained.decode(expected.tokens), "length")
         ]
         assert "KERNEL CHECK FAILED: prompt_attention (triton)" in server.log
         gauge = (

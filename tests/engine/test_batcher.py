@@ -12,10 +12,10 @@ from tokenlift.engine.cost import StepCost
 DRAFTS = {"cost": LARGE, "lookup": True, "draft_cost": SMALL}
 
 
-@settings(max_examples=1200)
+@settings(max_examples=2000)
 @given(
     seed=st.integers(0, 2**32),
-    places=st.integers(1, 6),
+    rows=st.integers(1, 6),
     spare_pages=st.sampled_from([0, 0, 1, 3, 10, 100]),
     page_size=st.sampled_from([1, 2, 4, 16]),
     spare_tokens=st.sampled_from([0, 1, 5, 100]),
@@ -24,9 +24,20 @@ DRAFTS = {"cost": LARGE, "lookup": True, "draft_cost": SMALL}
     num_priorities=st.sampled_from([1, 3]),
     policy=st.sampled_from([{}, {}, {"is_static": True}, {"follows_slo": True}]),
     drafts=st.sampled_from([{}, {}, DRAFTS, {**DRAFTS, "abandon_rate": 0.3}]),
+    windows=st.sampled_from([(0,), (0,), (0, 1), (0, 6), (0, 16, 3), (5,), (17, 4)]),
 )
 def test_every_request_ends_with_the_right_tokens_and_no_page_leaks(
-    seed, places, spare_pages, page_size, spare_tokens, cache, depth, num_priorities, policy, drafts
+    seed,
+    rows,
+    spare_pages,
+    page_size,
+    spare_tokens,
+    cache,
+    depth,
+    num_priorities,
+    policy,
+    drafts,
+    windows,
 ):
     dice = random.Random(seed)
     stems = [random_tokens(40, seed=stem) for stem in range(2)]
@@ -42,7 +53,8 @@ def test_every_request_ends_with_the_right_tokens_and_no_page_leaks(
     ]
     longest = max(len(one.prompt) + one.sampling.max_tokens for one in requests)
     num_pages = -(-longest // page_size) + spare_pages
-    rig = Rig(places, num_pages, page_size, places + spare_tokens, cache, depth, **policy, **drafts)
+    sizes = rows, num_pages, page_size, rows + spare_tokens
+    rig = Rig(*sizes, cache, depth, windows=windows, **policy, **drafts)
 
     cancelled = set()
     for count, one in enumerate(requests, 1):
@@ -61,15 +73,17 @@ def test_every_request_ends_with_the_right_tokens_and_no_page_leaks(
             scored = [-logprobs.chosen for logprobs in result.prompt_logprobs]
             assert scored == list(range(len(one.prompt) - 1) if one.sampling.score_prompt else [])
             assert result.num_cached_tokens < len(one.prompt)
-    assert rig.batcher.pool.num_free_pages == num_pages
-    assert len({rig.batcher.pool.allocate() for _ in range(num_pages)}) == num_pages
-    assert sorted(rig.batcher._free_rows) == list(range(places))
+    for pool in (group.pool for group in rig.cache.groups):
+        assert pool.num_free_pages == pool.num_pages
+        assert len({pool.allocate() for _ in range(pool.num_pages)}) == pool.num_pages
+    assert sorted(rig.batcher._free_rows) == list(range(rows))
 
 
+@pytest.mark.parametrize("windows", [(0,), (0, 40), (40,)], ids=str)
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("beside_a_stream", [False, True])
-def test_requests_that_arrive_together_compute_their_prefix_once(depth, beside_a_stream):
-    rig, prefix = Rig(depth=depth), random_tokens(640, seed=0)
+def test_requests_that_arrive_together_compute_their_prefix_once(depth, beside_a_stream, windows):
+    rig, prefix = Rig(depth=depth, windows=windows), random_tokens(640, seed=0)
     if beside_a_stream:
         rig.add(request("stream", [1], 100))
         rig.step()
@@ -77,6 +91,26 @@ def test_requests_that_arrive_together_compute_their_prefix_once(depth, beside_a
     rig.finish()
     tails = sum(20 - i for i in range(8))
     assert rig.batcher.stats.num_computed_tokens == 640 + tails + 100 * beside_a_stream
+
+
+def test_a_prefix_is_found_as_far_as_every_group_still_has_its_pages():
+    rig, prompt = Rig(rows=1, pages=40, step_tokens=16, windows=(0, 32)), random_tokens(480, seed=0)
+    assert [group.pool.num_pages for group in rig.cache.groups] == [40, 20]
+    for name, length in [("first", 480), ("same", 480), ("recent", 400), ("evicted", 100)]:
+        rig.add(one := request(name, [*prompt[:length], 1], 1))
+        rig.finish()
+        assert rig.results[name].tokens == expected_output(one)
+    found = [result.num_cached_tokens for result in rig.results.values()]
+    assert found == [0, 480, 400, 0]
+
+
+def test_requests_longer_than_their_window_run_together_in_a_pool_that_holds_one_of_them():
+    rig = Rig(rows=4, pages=40, step_tokens=32, windows=(64,))
+    rig.add(*(request(i, random_tokens(400, seed=i), 200) for i in range(4)))
+    sizes = []
+    while rig.batcher.has_work:
+        sizes.append(len(rig.step()))
+    assert max(sizes) == 4 and rig.batcher.stats.num_preemptions == 0
 
 
 def steps_beside_a_long_prompt(num_streams, cost=COST):
@@ -131,8 +165,8 @@ def test_a_flood_of_short_prompts_does_not_starve_a_long_one():
     assert "long" in rig.results
 
 
-def test_the_load_tells_what_is_unread_and_what_is_free():
-    rig = Rig(places=1, pages=100, step_tokens=100)
+def test_the_load_tells_what_awaits_prefill_and_what_is_free():
+    rig = Rig(rows=1, pages=100, step_tokens=100)
     rig.add(request(0, random_tokens(320, seed=0)), request(1, random_tokens(160, seed=1)))
     rig.step()
     load = rig.batcher.load()

@@ -8,6 +8,7 @@ from transformers import LlamaForCausalLM
 
 from tests.banned import has_phrase
 from tests.generate import generate, random_tokens, request
+from tokenlift.models.checkpoint.tokenizer_files import load_tokenizer
 from tokenlift.protocol.request import Ban, Search, Tenant
 from tokenlift.text.tokenizer import Tokenizer
 
@@ -88,7 +89,9 @@ def test_it_returns_transformers_sequences_in_any_crowd(make_engine, expected, o
 
 
 def test_it_returns_transformers_sequences_on_a_real_model(make_engine, smol_model):
-    prompt = Tokenizer(smol_model, 49152).encode("The three largest cities in France are")
+    prompt = Tokenizer(load_tokenizer(smol_model), 49152).encode(
+        "The three largest cities in France are"
+    )
     one = search(0, prompt, 4, max_tokens=20, bias={})
     engine = make_engine(smol_model, "float32", kv_cache_tokens=8192)
     assert beams_of(engine, [one]) == [by_transformers(smol_model, one)]
@@ -108,7 +111,7 @@ def test_beams_compute_no_token_twice_and_the_tenant_pays_for_each(make_engine):
 
 
 def test_it_obeys_bans(make_engine, tiny_model):
-    engine, tokenizer = make_engine(), Tokenizer(tiny_model, 317)
+    engine, tokenizer = make_engine(), Tokenizer(load_tokenizer(tiny_model), 317)
     bias = {token: 9.0 for letter in "abAB" for token in tokenizer.encode(letter)}
     free = search(0, [5, 6], 4, bias=bias)
     beams = beams_of(engine, [free, replace(free, id="1", ban=Ban(("ab", "bbb", "aaaa")))])

@@ -16,6 +16,7 @@ from tokenlift.engine.constraints import grammar
 from tokenlift.engine.constraints.grammar import Grammar
 from tokenlift.engine.loop import EngineLoop
 from tokenlift.frontend.grammar_check import check
+from tokenlift.models.checkpoint.tokenizer_files import load_tokenizer
 from tokenlift.protocol.request import Ban
 from tokenlift.text.tokenizer import Tokenizer
 from tokenlift_kernels.reference import ReferenceBackend
@@ -31,7 +32,7 @@ phrase_lists = st.lists(
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny_model):
-    return Tokenizer(tiny_model, 317)
+    return Tokenizer(load_tokenizer(tiny_model), 317)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.generate import random_tokens, request
 from tests.rig import LARGE, SMALL, Rig, expected_output
-from tokenlift.engine.speculation.suffixes import Suffixes
+from tokenlift.engine.speculation.ngram import SuffixAutomaton
 
 WITH_A_MODEL = {"cost": LARGE, "lookup": True, "draft_cost": SMALL}
 
@@ -42,7 +42,7 @@ def num_drafts(batch):
 
 @given(st.lists(st.integers(0, 3), max_size=60))
 def test_the_longest_repeated_end_is_found(tokens):
-    suffixes = Suffixes()
+    suffixes = SuffixAutomaton()
     for end, token in enumerate(tokens, 1):
         suffixes.add(token)
         text = bytes(tokens[:end])
@@ -145,7 +145,7 @@ def test_text_without_repeats_never_gives_up_the_overlap(num_requests):
 
 
 def test_a_compute_bound_batch_is_not_looked_at(monkeypatch):
-    monkeypatch.setattr(Suffixes, "add", pytest.fail)
+    monkeypatch.setattr(SuffixAutomaton, "add", pytest.fail)
     rig = Rig(cost=LARGE, lookup=True, depth=2, next_token=unpredictable)
     rig.add(*(request(i, [i], 30) for i in range(12)))
     for _ in range(25):

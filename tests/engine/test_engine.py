@@ -7,7 +7,7 @@ from transformers import LlamaForCausalLM
 
 from tests import tiny
 from tests.generate import collect, generate, random_tokens, request
-from tokenlift.engine.runner import Runner
+from tokenlift.engine.worker.runner import Runner
 from tokenlift.protocol.request import Tenant
 
 RULES = [

@@ -16,7 +16,7 @@ def names(batch):
 
 
 def test_a_static_batch_waits_for_its_longest_member():
-    rig = Rig(places=3, is_static=True)
+    rig = Rig(rows=3, is_static=True)
     rig.add(request("a", [1, 2], 2), request("b", [3] * 400, 6))
     steps = [names(rig.step()) for _ in range(4)]
     assert rig.results["a"].tokens and steps[1:3] == [["b"], ["b"]], "all is read, then decoded"
@@ -28,7 +28,7 @@ def test_a_static_batch_waits_for_its_longest_member():
 
 @pytest.mark.parametrize(("count", "hold_s"), [(1, 0.07), (2, 0), (3, 0.07), (4, 0), (5, 0)])
 def test_a_dynamic_batch_starts_at_a_preferred_size_or_after_the_delay(count, hold_s):
-    batcher = Rig(delay_s=0.1, preferred_sizes=(2, 4)).batcher
+    batcher = Rig(max_queue_delay_s=0.1, preferred_batch_sizes=(2, 4)).batcher
     for index in range(count):
         batcher.add(request(index, [index]), now=index / 1000)
     assert batcher.hold_s(0.03) == pytest.approx(hold_s)
@@ -36,7 +36,7 @@ def test_a_dynamic_batch_starts_at_a_preferred_size_or_after_the_delay(count, ho
 
 
 def test_once_a_dynamic_batch_runs_others_join_at_once():
-    rig = Rig(delay_s=0.1, preferred_sizes=(2,))
+    rig = Rig(max_queue_delay_s=0.1, preferred_batch_sizes=(2,))
     rig.add(request(0, [0]), request(1, [1]))
     rig.step()
     rig.add(request(2, [2]))
@@ -44,7 +44,7 @@ def test_once_a_dynamic_batch_runs_others_join_at_once():
 
 
 def test_only_requests_without_a_place_are_given_back():
-    rig = Rig(places=2)
+    rig = Rig(rows=2)
     rig.add(*(request(index, [index]) for index in range(4)))
     assert rig.batcher.requeue_waiting() == [], "none waits behind another yet"
     rig.step()
@@ -69,7 +69,7 @@ def test_the_loop_holds_a_batch_for_its_delay_and_no_longer(make_engine):
 
 @pytest.mark.parametrize(("weights_s", "size"), [(0.010, 38), (0.045, 34), (0.2, 100)])
 def test_slo_holds_the_largest_batch_within_tpot_but_no_less_than_is_nearly_free(weights_s, size):
-    rig = Rig(places=100, cost=COST._replace(step=weights_s), follows_slo=True)
+    rig = Rig(rows=100, cost=COST._replace(step=weights_s), follows_slo=True)
     rig.add(*(request(index, [index], 10) for index in range(120)))
     batch = [rig.step() for _ in range(5)][-1]
     assert len(batch) == rig.batcher.load().num_rows == size
@@ -77,7 +77,7 @@ def test_slo_holds_the_largest_batch_within_tpot_but_no_less_than_is_nearly_free
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-@pytest.mark.parametrize("short_of", [{"places": 3}, {"pages": 17}])
+@pytest.mark.parametrize("short_of", [{"rows": 3}, {"pages": 17}])
 def test_a_higher_priority_evicts_the_youngest_of_the_lowest(depth, short_of):
     rig = Rig(depth=depth, **short_of)
     priorities = {"old": 0, "young": 0, "middle": 1, "urgent": 2}

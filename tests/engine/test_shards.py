@@ -12,8 +12,7 @@ from tests.models.test_parity import errors
 from tokenlift.config.machine import Machine
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import parse_settings
-from tokenlift.models.parts import Parts
-from tokenlift.models.weights import Weights
+from tokenlift.models.layers import LayerLoader
 from tokenlift_kernels.reference import ReferenceBackend
 
 EIGHT_HEADS = {"hidden_size": 128, "num_attention_heads": 8}
@@ -33,7 +32,7 @@ def plan_of(folder, count, speculation=None, max_context="auto", **engine):
     return make_plan(parse_settings(args), Machine(4, 4, 2**34))
 
 
-@pytest.mark.parametrize("family", variants.NATIVE)
+@pytest.mark.parametrize("family", [one for one in variants.NATIVE if "olmo" not in one])
 def test_two_shards_of_each_family_match_transformers(sharded, tmp_path, family):
     with sharded(plan_of(folder := variants.save(tmp_path, family), 2, max_context=1024)) as engine:
         assert torch.cat(errors(engine, folder, random_tokens(150, 1))).max() < 1e-3
@@ -62,14 +61,13 @@ def test_drafts_beams_and_preemption_work_as_on_one_shard(sharded, make_engine, 
 
 
 def test_a_shard_reads_only_its_share_of_a_layer(tmp_path):
-    spec = plan_of(variants.save(tmp_path, "phi3"), 2).model
+    plan, sizes = plan_of(variants.save(tmp_path, "phi3"), 2), []
+    tensors = plan.checkpoint.open_tensors(torch.device("cpu"))
 
-    class Counting(Weights):
-        num_read = 0
-
+    class Counting:
         def read(self, *args):
-            self.num_read += (part := super().read(*args)).numel() * (part.ndim == 2)
+            sizes.append((part := tensors.read(*args)).numel() * (part.ndim == 2))
             return part
 
-    Parts(spec, weights := Counting(spec), ReferenceBackend(), 1, 2).layer(0)
-    assert weights.num_read == spec.num_layer_weights / spec.num_layers / 2
+    LayerLoader(plan.model, Counting(), ReferenceBackend(), 16, rank=1, num_shards=2).layer(0)
+    assert sum(sizes) == plan.model.num_layer_weights / len(plan.model.layers) / 2

@@ -15,8 +15,7 @@ from tests.rig import LARGE, SMALL
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.cost import StepCost
-from tokenlift.engine.doorbell import Doorbell
-from tokenlift.engine.runner import Runner
+from tokenlift.engine.worker.runner import Interrupt, Runner
 from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.reference import ReferenceBackend
 from tokenlift_kernels.state import State
@@ -128,10 +127,10 @@ def test_a_newcomer_waits_for_no_step_with_drafts(make_engine, speculation, requ
 
 @pytest.mark.parametrize(("seconds", "is_heard"), [(math.inf, True), (0, False)])
 def test_a_ring_in_mid_step_is_heard_only_in_the_time_that_drafts_add(seconds, is_heard):
-    doorbell = Doorbell(state := State(1, 1, 1))
-    with doorbell.listening(seconds):
+    interrupt = Interrupt(state := State(1, 1, 1))
+    with interrupt.armed(seconds):
         assert not state.abandon[0]
-        doorbell.ring("new")
+        interrupt.raise_for("new")
         assert state.abandon[0] == is_heard
     assert not state.abandon[0]
 

@@ -4,8 +4,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from tokenlift.engine.hardware import Hardware
-from tokenlift.engine.utilization import Share, Utilization
+from tokenlift.engine.hardware import Hardware, Share, Utilization
 
 
 class Nvml:

@@ -50,7 +50,7 @@ struct Weights {
 };
 
 Result run(const Kernels& kernels, Format format, Format stored, int chunk_size, int num_threads,
-           Reach reach) {
+           AttentionLimits limits) {
   ThreadPool pool(num_threads);
   const Weights table(kernels, pool, format, kVocab, false);
   const Weights to_qkv(kernels, pool, format, kHidden + 2 * kHeadSize, false);
@@ -60,17 +60,18 @@ Result run(const Kernels& kernels, Format format, Format stored, int chunk_size,
   std::vector<float> memory(pages.size() * 2 * 16 * kHeadSize), cos_sin, ones(kHidden, 1);
   for (int i = 0; i < kLength * kHeadSize; ++i) cos_sin.push_back(std::sin(static_cast<float>(i)));
   const Table<uint8_t> layer{reinterpret_cast<uint8_t*>(memory.data()), 0, 2 * 16 * kHeadSize * 4};
-  const Cache cache{layer, stored, 1, kHeadSize, 16};
+  const Cache cache{layer, stored, 1, kHeadSize, 16, {pages.data(), 0, 0}};
   SamplingRow rules{};
   rules.temperature = rules.repetition_penalty = 1;
   rules.top_p = 0.9f;
   rules.top_k = 50;
-  Step step{{tokens.data(), kLength + 1, 0}, {pages.data(), 0, 0}, &rules};
+  Step step{{tokens.data(), kLength + 1, 0}, &rules};
 
   std::vector<float> buffers(3 * kLength * kStride);
   const auto rows = [&](int index, int width) {
     return Rows{buffers.data() + index * kLength * kStride, width, kStride};
   };
+  const RowArguments head_norms{{ones.data(), kHeadSize, 0}, 2, {1e-5f, 0}};
   Result result;
   for (int start = 0; start < kLength; start += chunk_size) {
     const int count = std::min(chunk_size, kLength - start);
@@ -86,9 +87,9 @@ Result run(const Kernels& kernels, Format format, Format stored, int chunk_size,
       kernels.add(team, count, a, b);
       kernels.rms_norm(team, count, b, a, ones.data(), 1e-5f);
       kernels.linear(team, count, qkv, b, {}, to_qkv.matrix, false);
-      kernels.norm_parts(team, count, qkv, 2, {ones.data(), kHeadSize, 0}, 1e-5f);
+      kernels.apply(team, step, count, qkv, kernels.row_ops[0], head_norms);
       kernels.rope_and_store(team, step, qkv, {cos_sin.data(), kHeadSize, kHeadSize}, cache);
-      kernels.attend(team, step, a, qkv, cache, reach);
+      kernels.attend(team, step, a, qkv, cache, limits);
       kernels.linear(team, count, b, a, {}, mlp.matrix, false);
       kernels.linear(team, count, logits, b, {}, table.matrix, false);
       kernels.sample(team, step, samples.data(), logits);
@@ -109,7 +110,7 @@ std::vector<float> run_int8(const Kernels& kernels, int chunk_size) {
   for (size_t i = 0; i < x.size(); ++i) x[i] = std::sin(static_cast<float>(i));
   for (int start = 0; start < kLength; start += chunk_size) {
     const int count = std::min(chunk_size, kLength - start), first = start * kStride;
-    const Rows bytes{&narrow[first], weights.matrix.narrow_width(), kStride};
+    const Rows bytes{&narrow[first], weights.matrix.scratch_width(), kStride};
     pool.run([&](Member& team) {
       kernels.linear(team, count, {&out[first], kVocab, kStride}, {&x[first], kHidden, kStride},
                      bytes, weights.matrix, false);
@@ -131,10 +132,11 @@ int main(int argc, char** argv) {
                              {Format::kBFloat16, Format::kFloat32},
                              {Format::kBFloat16, Format::kFloat16}};
   for (const auto& [format, stored] : cases) {
-    const Reach reach = format == Format::kFloat16 ? Reach{40, 3.f} : Reach{};
-    const Result expected = run(*all.back(), format, stored, kLength, 1, reach);
-    const Result whole = run(chosen, format, stored, kLength, 3, reach),
-                 parts = run(chosen, format, stored, 7, 1, reach);
+    const AttentionLimits limits =
+        format == Format::kFloat16 ? AttentionLimits{40, 3.f} : AttentionLimits{};
+    const Result expected = run(*all.back(), format, stored, kLength, 1, limits);
+    const Result whole = run(chosen, format, stored, kLength, 3, limits),
+                 parts = run(chosen, format, stored, 7, 1, limits);
     int num_far = 0, num_other_tokens = 0;
     for (size_t i = 0; i < whole.logits.size(); ++i) {
       const float error = std::fabs(whole.logits[i] - expected.logits[i]);

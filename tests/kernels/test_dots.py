@@ -7,8 +7,8 @@ from torch.nn import functional
 from tests.kernels.conftest import poisoned
 from tests.kernels.test_ops import Probe, randn
 from tokenlift_kernels.cpu import CpuBackend, instruction_sets
-from tokenlift_kernels.quantizing import quantize
 from tokenlift_kernels.reference import activate
+from tokenlift_kernels.weights import quantize
 
 SHAPES = [(1, 7, False), (101, 96, False), (74, 2500, True)]
 
@@ -23,8 +23,8 @@ def in_int16(request):
     return CpuBackend(3, request.param, poisoned, multiplies_in_int16=True)
 
 
-def probe(backend, x, weights, **options):
-    matrix = backend.matrix(weights, **options)
+def probe(backend, x, weights, int8=False, **options):
+    matrix = backend.matrix(quantize(weights) if int8 else weights, **options)
     return Probe(backend, x, lambda ops, rows: ops.linear(rows, matrix))
 
 
@@ -102,8 +102,8 @@ class TestInt16:
 
     def test_it_is_used_where_it_is_faster_and_never_for_fp32(self, in_int16):
         is_faster = "vnni" in in_int16.name or "avx2" in in_int16.name
-        assert bool(in_int16.matrix(randn(5, 70).bfloat16()).narrow_width) == is_faster
-        assert not in_int16.matrix(randn(5, 70)).narrow_width
+        assert bool(in_int16.matrix(randn(5, 70).bfloat16()).scratch_width) == is_faster
+        assert not in_int16.matrix(randn(5, 70)).scratch_width
 
     @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 127, 128, 512])
     def test_inputs_in_line_with_the_weights_overflow_nothing(self, in_int16, count):
@@ -152,6 +152,7 @@ class TestEitherFormat:
         assert torch.equal(probe(backend, x, weights, int8=int8)((0, 0, 3)).isfinite(), expected)
 
     def test_embeddings_come_back_as_they_are_kept(self, backend, int8):
-        matrix = backend.matrix(table := randn(77, 300).bfloat16(), int8=int8)
+        table = randn(77, 300).bfloat16()
+        matrix = backend.matrix(quantize(table) if int8 else table)
         out = Probe(backend, randn(77, 1), lambda ops, _: ops.embed(matrix))((0, 0, 77))
         assert torch.equal(out, quantize(table).widened() if int8 else table.float())

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from tokenlift_kernels.ops import CacheShape
+from tokenlift_kernels.ops import CacheShape, Shape
 from tokenlift_kernels.reference import ReferenceBackend
-from tokenlift_kernels.state import Abandoned, State
+from tokenlift_kernels.row_ops import EXAMPLE_POSITIONS, ROW_OPS, NormParts, ScaleByPosition
+from tokenlift_kernels.state import Abandoned, ForwardBatch, State
 
 LENGTH = 600
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -22,14 +23,16 @@ def randn(*shape, seed=0):
 class Probe:
     """Runs `forward(ops, x)` where x is row r * LENGTH + p of `inputs` for position p of row r."""
 
-    def __init__(self, backend, inputs, forward, page_size=16, max_tokens=2 * LENGTH):
+    def __init__(
+        self, backend, inputs, forward, page_size=16, max_tokens=2 * LENGTH, length=LENGTH
+    ):
         num_rows = -(-len(inputs) // LENGTH)
-        self.state = State(num_rows, LENGTH, page_size)
-        pages = list(range(self.state.page_table.size))
+        self.state = State(num_rows, length, page_size)
+        pages = list(range(self.state.page_tables[0].size))
         random.Random(0).shuffle(pages)
-        self.state.page_table[:] = np.reshape(pages, self.state.page_table.shape)
+        self.state.page_tables[0][:] = np.reshape(pages, self.state.page_tables[0].shape)
         for row in range(num_rows):
-            self.state.write_tokens(row, range(row * LENGTH, (row + 1) * LENGTH))
+            self.state.write_tokens(row, range(row * LENGTH, row * LENGTH + length))
         table = backend.matrix(inputs)
 
         def recorded(ops):
@@ -42,7 +45,7 @@ class Probe:
         self.run = backend.record(recorded, self.state, max_tokens)
 
     def __call__(self, *chunks):
-        self.run(np.array([(*chunk, 0) for chunk in chunks], np.int32))()
+        self.run(ForwardBatch([(*chunk, 0) for chunk in chunks]))()
         out = torch.as_tensor(getattr(self.out, "array", self.out))
         return out[: sum(count for _, _, count in chunks)].clone()
 
@@ -165,7 +168,7 @@ def test_a_later_nan_does_not_reach_earlier_tokens(make_native):
 def test_an_index_out_of_range_is_an_error_not_a_crash(make_native, chunks, complaint):
     probe = attention_probe(make_native(), 1, 1, 16, torch.float16)
     probe.state.tokens[1, 0] = 10**6
-    probe.state.page_table[2, 0] = 10**6
+    probe.state.page_tables[0][2, 0] = 10**6
     with pytest.raises(ValueError, match=complaint):
         probe(*chunks)
 
@@ -205,3 +208,48 @@ def test_a_loop_with_more_tasks_than_the_pool_tracks_runs_whole(make_native):
     matrix = backend.matrix(weights)
     out = Probe(backend, torch.ones(1, 1), lambda ops, x: ops.linear(x, matrix), max_tokens=1)
     assert torch.equal(out((0, 0, 1)), weights.T)
+
+
+def row_op_probe(backend, op, width):
+    inputs = randn(EXAMPLE_POSITIONS, width)
+    return Probe(backend, inputs, lambda ops, x: ops.apply(op, x), length=EXAMPLE_POSITIONS)
+
+
+@pytest.mark.parametrize("name", ROW_OPS)
+def test_each_row_op_matches_its_reference(make_native, name):
+    for op, width in ROW_OPS[name].examples(Shape(96, 0, 317, 6, 2, 16), randn):
+        found, expected = (
+            row_op_probe(backend, op, width)((0, 3, 11))
+            for backend in (make_native(), ReferenceBackend())
+        )
+        torch.testing.assert_close(found, expected)
+        assert not torch.equal(found, randn(EXAMPLE_POSITIONS, width)[3:14])
+
+
+@pytest.mark.parametrize(
+    "op",
+    [NormParts(randn(2, 32), 1.0, 48), ScaleByPosition(randn(15, 1), 8)],
+    ids=["past the row", "too few positions"],
+)
+def test_a_row_op_that_does_not_fit_is_an_error_not_a_crash(make_native, op):
+    with pytest.raises(ValueError, match="don't fit"):
+        row_op_probe(make_native(), op, 96)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_pages_that_have_left_the_window_may_hold_anything(make_native, dtype):
+    inputs = randn(2 * LENGTH, 4 * 16)
+    inputs[LENGTH:] = torch.nan
+
+    def last_tokens(reuses_pages):
+        backend = make_native()
+        (cache,) = backend.caches(CacheShape(1, 2 * 38, 16, 1, 16, dtype))
+        cos_sin = randn(LENGTH, 16, seed=1)
+        probe = Probe(backend, inputs, lambda ops, x: ops.attention(x, cos_sin, cache, 40))
+        probe((0, 0, 400))
+        if reuses_pages:  # position 400 sees from 361 on, which is in page 22
+            probe.state.page_tables[0, 1, :22] = probe.state.page_tables[0, 0, :22]
+            probe((1, 0, 22 * 16))
+        return probe((0, 400, 30))
+
+    assert torch.equal(last_tokens(True), last_tokens(False))

@@ -6,7 +6,7 @@ import torch
 from transformers.generation import logits_process as filters
 
 from tokenlift_kernels.reference import ReferenceBackend, gumbel_noise
-from tokenlift_kernels.state import NONE_ALLOWED, State
+from tokenlift_kernels.state import NONE_ALLOWED, ForwardBatch, State
 
 RULES = [
     {},
@@ -40,7 +40,7 @@ def draw(backend, logits, count, history=(0,), prompt_length=None, masks=None, *
     run = backend.record(
         lambda ops: ops.linear(ops.select_logit_rows(ops.embed(ones)), output), state, count
     )
-    chunks = np.array([(row, len(history) - 1, 1, 1) for row in range(count)], np.int32)
+    chunks = ForwardBatch([(row, len(history) - 1, 1, 1) for row in range(count)])
     samples = run(chunks)(masks).wait().samples
     assert np.array_equal(state.tokens[:, len(history)], samples["token"].clip(0))
     return samples

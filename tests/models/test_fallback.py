@@ -15,7 +15,7 @@ from tokenlift.cli.main import main
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.start import start_engine
-from tokenlift.models.probe import Refusal, probe
+from tokenlift.models.fallback.probe import Refusal, probe
 from tokenlift.protocol.errors import SetupError
 
 OWN_CODE = """

@@ -1,21 +1,25 @@
 """Each native family, against transformers in fp32."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
+from transformers.models.phi3 import modeling_phi3
+from transformers.models.qwen3 import modeling_qwen3
 
 from tests import tiny
 from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tests.models.test_parity import STORY, errors
+from tokenlift.config.checkpoints import find_target
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import ModelSettings, parse_settings
 from tokenlift.engine.start import start_engine
-from tokenlift.models.files import find_model
-from tokenlift.models.spec import describe_model
+from tokenlift.models.checkpoint.files import find_model
+from tokenlift.models.families import options
 from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.cpu import CpuBackend, instruction_sets
 from tokenlift_kernels.reference import ReferenceBackend
@@ -24,8 +28,7 @@ from tokenlift_kernels.reference import ReferenceBackend
 @pytest.mark.parametrize("family", variants.NATIVE)
 def test_each_family_matches_past_its_window(make_engine, tmp_path, family):
     folder, prompt = variants.save(tmp_path, family, max_shard_size="200KB"), random_tokens(400, 1)
-    spec = describe_model(ModelSettings(id=str(folder)))
-    assert spec.family_name == family
+    assert not find_target(ModelSettings(id=str(folder))).spec.why_fallback
     for backend in [ReferenceBackend(), *(CpuBackend(2, name) for name in instruction_sets())]:
         engine = make_engine(folder, "float32", backend, max_context=1024, kv_cache_tokens=1024)
         assert torch.cat(errors(engine, folder, prompt)).max() < 1e-3
@@ -48,12 +51,13 @@ def test_a_mistral_may_have_windows_in_some_layers_only(make_engine, tmp_path):
     tiny.save_model(tmp_path, family="ministral", head_dim=16, sliding_window=20, layer_types=kinds)
     config = json.loads((file := tmp_path / "config.json").read_text())
     file.write_text(json.dumps({**config, "model_type": "mistral"}))
-    assert describe_model(ModelSettings(id=str(tmp_path))).windows == (0, 20)
+    layers = find_target(ModelSettings(id=str(tmp_path))).spec.layers
+    assert [layer.attention.window for layer in layers] == [0, 20]
     engine = make_engine(tmp_path, "float32")
     assert torch.cat(errors(engine, tmp_path, random_tokens(100, 1))).max() < 1e-3
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt2"])
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma2", "olmo3", "mistral3", "gpt2"])
 def test_output_is_identical_however_it_is_batched(make_engine, tmp_path, family):
     folder = variants.save(tmp_path, family)
     requests = [
@@ -71,8 +75,31 @@ def test_the_text_model_of_a_gemma_that_sees_images_is_served(make_engine, tmp_p
     (whole / "config.json").write_text(json.dumps({**config, "eos_token_id": [1, 7]}))
     tensors = {f"language_model.{k}": v for k, v in load_file(text / "model.safetensors").items()}
     save_file({**tensors, "vision_tower.x": torch.ones(1)}, whole / "model.safetensors")
-    assert describe_model(ModelSettings(id=str(whole))).eos_tokens == (1, 2, 7)
+    assert find_target(ModelSettings(id=str(whole))).eos_tokens == (1, 2, 7)
     assert errors(make_engine(whole, "float32"), text, random_tokens(120, 1))[0].max() < 1e-3
+
+
+def test_mistral_small_is_a_mistral_inside_a_multimodal_config(make_engine, tmp_path):
+    folder = tiny.save_model(
+        tmp_path, family="mistral3", model_type="mistral", head_dim=16, sliding_window=None
+    )
+    assert not find_target(ModelSettings(id=str(folder))).spec.why_fallback
+    assert errors(make_engine(folder, "float32"), folder, random_tokens(60, 1))[0].max() < 1e-3
+
+
+def test_partial_rope_goes_with_norms_of_heads(make_engine, tmp_path, monkeypatch):
+    """No family has both yet, so Qwen3 is given Phi's RoPE, here and in transformers."""
+    rope = {"rope_type": "linear", "factor": 1.0, "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    folder = variants.save(tmp_path, "qwen3", rope_parameters=rope)
+    monkeypatch.setattr(options, "rope", partial(options.rope, may_be_partial=True))
+    monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", modeling_phi3.apply_rotary_pos_emb)
+    assert errors(make_engine(folder, "float32"), folder, random_tokens(60, 1))[0].max() < 1e-3
+
+
+def test_a_model_that_normalizes_all_heads_together_is_not_split(tmp_path):
+    model = {"id": str(variants.save(tmp_path, "olmo2")), "tensor_parallel": 2}
+    with pytest.raises(SetupError, match="normalizes all of its heads together"):
+        make_plan(parse_settings({"model": model}))
 
 
 def test_the_real_gpt2_matches(make_engine):

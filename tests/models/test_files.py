@@ -15,12 +15,12 @@ import pytest
 HELD, ANNOUNCED = "a" * 40, "b" * 40
 TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 DESCRIPTION = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
-DESCRIPTION += ["chat_template.jinja", TOOLS_TEMPLATE]
+DESCRIPTION += ["chat_template.jinja", "tekken.json", TOOLS_TEMPLATE]
 NEEDED = [*DESCRIPTION, "model.safetensors"]
 FILES = [*NEEDED, "pytorch_model.bin", "onnx/config.json"]
 FIND = """
 import sys
-from tokenlift.models.files import find_model
+from tokenlift.models.checkpoint.files import find_model
 files = find_model("some/model", None)
 print(files.weights()[0].parent if sys.argv[1] == "True" else files.folder())
 """

@@ -8,7 +8,7 @@ from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tests.models.test_parity import errors
 from tokenlift.bench.quality import PROSE
-from tokenlift.config.draft_model import describe_draft_model
+from tokenlift.config.checkpoints import find_draft
 from tokenlift.config.machine import Machine
 from tokenlift.config.resolve import make_plan
 from tokenlift.config.settings import parse_settings
@@ -85,7 +85,7 @@ def test_a_cpu_drafts_in_int8_for_any_target_and_a_gpu_only_for_one_in_int8(tiny
     for quantization in ("none", "int8"):
         model = {"id": str(tiny_model), "quantization": quantization}
         on_gpu = {"model": model, "engine": {"device": "cuda"}, "speculation": drafts}
-        assert describe_draft_model(parse_settings(on_gpu), plan.model).quantization == quantization
+        assert find_draft(parse_settings(on_gpu), plan.checkpoint).spec.quantization == quantization
 
 
 def test_a_draft_model_on_the_fallback_keeps_its_weights(tiny_model, tmp_path):

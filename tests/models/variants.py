@@ -37,6 +37,58 @@ def native(window, trained):
                 "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
             },
         },
+        "gemma2": {
+            "head_dim": 32,
+            "sliding_window": window,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 3.0,
+            "query_pre_attn_scalar": 20,
+        },
+        "smollm3": {
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": window,
+            "pad_token_id": 0,
+            "bos_token_id": 0,
+        },
+        "granite": {
+            "embedding_multiplier": 1.7,
+            "attention_multiplier": 0.11,
+            "residual_multiplier": 0.22,
+            "logits_scaling": 1.5,
+            "rms_norm_eps": 0.01,  # large enough to matter
+        },
+        "olmo2": {"attention_bias": True},
+        "olmo3": {
+            "sliding_window": window,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+                "full_attention": {"rope_type": "yarn", "factor": 4.0, **stretched},
+            },
+        },
+        # These two are the text configs of multimodal models.
+        "mistral3": {
+            "model_type": "ministral3",
+            "head_dim": 16,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 4.0,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+                "llama_4_scaling_beta": 0.3,
+                **stretched,
+            },
+        },
+        "qwen3_vl": {
+            "head_dim": 32,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [6, 5, 5],
+                "mrope_interleaved": True,
+            },
+        },
         "gpt2": {"bos_token_id": 0},  # it must ignore Llama's keys for sizes
     }
 
@@ -44,7 +96,7 @@ def native(window, trained):
 def foreign(window):
     return {
         "mixtral": {"num_local_experts": 4, "sliding_window": window},
-        "gemma2": {
+        "vaultgemma": {
             "head_dim": 24,
             "sliding_window": window,
             "attn_logit_softcapping": 2.0,

@@ -16,7 +16,9 @@ from tokenlift.models.shapes import SHAPES
 from tokenlift.planner.calibration import calibrate, settings_of
 from tokenlift.planner.devices import DEVICES
 from tokenlift.planner.replica import Fit, Replica
+from tokenlift.planner.shape import find_shape
 from tokenlift.planner.simulation import Simulation
+from tokenlift.protocol.errors import SetupError
 
 H100 = "--model llama-3-8b --device h100"
 ON_H100 = Replica(SHAPES["llama-3-8b"], DEVICES["h100"])
@@ -181,3 +183,41 @@ def test_a_simulated_prefill_leaves_out_the_way_to_the_engine():
     replica = replace(ON_H100, fit=Fit(*ON_H100.roofline, 0.02))
     latency_ms = simulate(replica, {}, prompt_tokens=3000, output_tokens=2).latency_ms
     assert latency_ms["ttft"].mean - latency_ms["prefill"].mean == pytest.approx(20, abs=0.01)
+
+
+def folder_with(tmp_path, **config):
+    sizes = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+    sizes |= {"num_hidden_layers": 6, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = {**sizes, "max_position_embeddings": 8192, "dtype": "bfloat16", **config}
+    (tmp_path / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v}))
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "num_tables"),
+    [("gemma3_text", 1), ("llama", 2), ("vaultgemma", 1), ("unheard_of", 2)],
+)
+def test_embeddings_are_tied_if_the_family_ties_them_by_default(tmp_path, model_type, num_tables):
+    spec = find_shape(folder_with(tmp_path, model_type=model_type))
+    in_a_layer = 64 * (64 + 32 + 32 + 64) + 3 * 64 * 128
+    assert spec.weight_bytes == pytest.approx(2 * (6 * in_a_layer + num_tables * 64_000), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("config", "complaint"),
+    [
+        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
+        ({"hidden_size": None}, "not built like Llama: its config has no 'hidden_size'"),
+        ({"model_type": "llama", "hidden_size": "wide"}, "config.json is not valid"),
+    ],
+)
+def test_a_config_that_the_planner_cannot_use_is_refused(tmp_path, config, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        find_shape(folder_with(tmp_path, **config))
+
+
+def test_a_layer_with_a_window_holds_only_that_window(tmp_path):
+    spec = find_shape(folder_with(tmp_path, model_type="gemma3_text", sliding_window=100))
+    replica, layer_bytes = Replica(spec, DEVICES["h100"]), 2 * 2 * 16 * 2
+    assert replica.cache_bytes(50) == 6 * 50 * layer_bytes
+    assert replica.cache_bytes(800) == (800 + 5 * 100) * layer_bytes

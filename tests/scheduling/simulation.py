@@ -5,12 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from tests.generate import random_tokens, request
-from tests.rig import COST
+from tests.rig import COST, make_batcher
+from tokenlift.config.resolve import batching_fields
 from tokenlift.config.settings import parse_settings
-from tokenlift.engine.batcher import Batcher
-from tokenlift.engine.budget import Pace
 from tokenlift.engine.cost import StepCost
-from tokenlift.engine.policy import Policy
 from tokenlift.engine.sequence import Sample
 from tokenlift.protocol.request import Request
 from tokenlift.protocol.scheduling import Report, Ticket
@@ -44,8 +42,8 @@ class Simulation:
 
     def add_decoder(self):
         name = f"decoder {next(self._numbers)}"
-        pace = Pace(self.cost, *self.settings.slo.seconds, max_step_tokens=512)
-        self.batchers[name] = Batcher(pace, Policy.of(self.settings), self._num_pages, 16, True)
+        fields = batching_fields(self.settings) | {"page_size": 16, "max_step_tokens": 512}
+        self.batchers[name], _, _ = make_batcher(self.cost, self._num_pages, **fields)
         self._free_at[name], self._arrived[name] = self.now, []
         self._report(name, is_busy=False)
 

@@ -6,16 +6,15 @@ import pytest
 from tokenlift.config.settings import parse_settings
 from tokenlift.protocol.errors import Refused, Unavailable
 from tokenlift.protocol.request import Tenant
-from tokenlift.protocol.scheduling import Build, Load, Report, TenantLoad, Ticket
+from tokenlift.protocol.scheduling import Build, CacheLoad, Load, Report, TenantLoad, Ticket
 from tokenlift.scheduling.placement import LEASE_S
 from tokenlift.scheduling.queue import Queue
 
 
-def load(num_requests=0, pending_prefill_s=(), **changes):
+def load(num_requests=0, pending_prefill_s=(), num_free_tokens=100_000, **changes):
     groups = (TenantLoad("", 0, num_requests, 0, pending_prefill_s),)
-    idle = Load(
-        4, groups, {}, 100_000, 100_000, 0.011, 0.014, 0.001, prompt_token_s=0.001, step_s=0.05
-    )
+    cache = (CacheLoad(100_000, num_free_tokens),)
+    idle = Load(4, groups, {}, cache, 0.011, 0.014, 0.001, prompt_token_s=0.001, step_s=0.05)
     return replace(idle, **changes)
 
 
@@ -239,3 +238,10 @@ def test_without_a_decoder_requests_wait_for_a_start_and_learn_why_it_fails():
     errors = queue.tick(602)
     assert all(isinstance(errors[name], Unavailable) for name in "12")
     assert "no memory" in str(errors["2"]) and "no memory" not in str(errors["1"])
+
+
+@pytest.mark.parametrize(("num_free", "expected"), [(1200, [0, 1]), (1000, [0]), (500, [])])
+def test_a_long_prompt_needs_only_a_window_of_a_windowed_pool(num_free, expected):
+    cache = CacheLoad(100_000, 100_000), CacheLoad(5000, num_free, max_held_tokens=600)
+    queue = make_queue([4000, 4000], num_requests=1, cache=cache, prompt_token_s=1e-6)
+    assert granted(queue) == expected

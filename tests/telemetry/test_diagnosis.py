@@ -10,7 +10,7 @@ from tests.rig import COST
 from tests.scheduling.simulation import Simulation
 from tokenlift.config.settings import Settings
 from tokenlift.engine.cost import Terms
-from tokenlift.engine.meter import Meter
+from tokenlift.engine.metrics import Meter
 from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Counts

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 from tests import templates
 from tokenlift.engine.constraints.grammar import Matchers
 from tokenlift.frontend.grammar_check import check
+from tokenlift.models.checkpoint.tokenizer_files import load_tokenizer
 from tokenlift.text.chat import load_template
 from tokenlift.text.reply.format import Call
 from tokenlift.text.reply.grammar import calls_grammar
@@ -22,7 +23,7 @@ class Model:
 
     def __init__(self, folder):
         self.theirs = AutoTokenizer.from_pretrained(folder)
-        self.tokenizer = Tokenizer(folder, len(self.theirs))
+        self.tokenizer = Tokenizer(load_tokenizer(folder), len(self.theirs))
         self.template = load_template(self.tokenizer, None)
         self.variant = self.template.variant(has_tools=True)
         self.format = self.variant.format

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer, TokenizersBackend
 
 from tests import tiny
+from tokenlift.models.checkpoint.tokenizer_files import load_tokenizer
 from tokenlift.text.chat import load_template
 from tokenlift.text.tokenizer import Tokenizer
 
@@ -27,7 +28,9 @@ def pair(tmp_path_factory):
     tokenizer, folder = tiny.byte_level_tokenizer(TEMPLATE), tmp_path_factory.mktemp("markers")
     tokenizer.add_tokens([*UNFLAGGED, "<table>", "    "])
     tokenizer.save_pretrained(folder)
-    return load_template(Tokenizer(folder, 0), None), AutoTokenizer.from_pretrained(folder)
+    return load_template(Tokenizer(load_tokenizer(folder), 0), None), AutoTokenizer.from_pretrained(
+        folder
+    )
 
 
 def markers_in(tokens, theirs):
@@ -81,11 +84,11 @@ def test_neither_the_vocabulary_nor_the_normalizer_makes_a_marker_of_text(tmp_pa
     backend.add_tokens([AddedToken("<t>", normalized=True)])
     source = "<t>{{ messages[0].content }}"
     TokenizersBackend(tokenizer_object=backend, chat_template=source).save_pretrained(tmp_path)
-    template = load_template(Tokenizer(tmp_path, 0), None)
+    template = load_template(Tokenizer(load_tokenizer(tmp_path), 0), None)
     assert template.encode([{"role": "user", "content": typed}], {}) == [0, 1, 2, 3]
 
 
 def test_a_template_is_found_where_a_processor_saves_it(tmp_path):
     tiny.byte_level_tokenizer(None).save_pretrained(tmp_path)
     (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ 1 }}"}')
-    assert load_template(Tokenizer(tmp_path, 0), None).source == "{{ 1 }}"
+    assert load_template(Tokenizer(load_tokenizer(tmp_path), 0), None).source == "{{ 1 }}"

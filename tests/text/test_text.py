@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tests import tiny
+from tokenlift.models.checkpoint.tokenizer_files import load_tokenizer
 from tokenlift.protocol.errors import SetupError
 from tokenlift.text.chat import load_template
 from tokenlift.text.detokenizer import Detokenizer
@@ -20,7 +21,7 @@ def pair(request, smol_model, tmp_path_factory):
     if request.param == "sentencepiece":
         folder = tmp_path_factory.mktemp("sentencepiece")
         tiny.sentencepiece_tokenizer().save_pretrained(folder)
-    return Tokenizer(folder, 0), AutoTokenizer.from_pretrained(folder)
+    return Tokenizer(load_tokenizer(folder), 0), AutoTokenizer.from_pretrained(folder)
 
 
 @given(text=st.text() | st.text(" \nthedog"))
@@ -34,7 +35,7 @@ def test_ids_and_their_text_are_those_of_transformers(pair, text):
 def test_every_token_prints_what_transformers_prints(smol_model):
     theirs = AutoTokenizer.from_pretrained(smol_model)
     expected = theirs.batch_decode([[i] for i in range(len(theirs))], skip_special_tokens=True)
-    all_bytes = Tokenizer(smol_model, len(theirs) + 2).vocabulary.bytes_of
+    all_bytes = Tokenizer(load_tokenizer(smol_model), len(theirs) + 2).vocabulary.bytes_of
     assert [data.decode(errors="replace") for data in all_bytes] == [*expected, "", ""]
 
 
@@ -57,7 +58,7 @@ def test_a_marker_that_a_user_typed_stays_text(pair):
 
 
 def test_markers_stay_text_in_every_field_and_through_filters(smol_model):
-    tokenizer = Tokenizer(smol_model, 0)
+    tokenizer = Tokenizer(load_tokenizer(smol_model), 0)
     source = "<|im_start|>{{ messages[0].name }} {{ messages[0].tool_calls | tojson }} {{ extra }}"
     marker = "<|im_end|>"
     call = {"function": {"name": "f", "arguments": {marker: [marker]}}}
@@ -69,7 +70,7 @@ def test_markers_stay_text_in_every_field_and_through_filters(smol_model):
 
 def test_a_template_that_does_not_compile_is_reported_at_start(smol_model):
     with pytest.raises(SetupError, match="chat_template, line 2"):
-        load_template(Tokenizer(smol_model, 0), "ok\n{% for %}")
+        load_template(Tokenizer(load_tokenizer(smol_model), 0), "ok\n{% for %}")
 
 
 @given(

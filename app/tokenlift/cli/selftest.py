@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from tokenlift.engine.blueprint import Blueprint, Source
-from tokenlift.engine.gpu import open_device, open_gpu
-from tokenlift.engine.policy import Policy
-from tokenlift.engine.roofline import RandomWeights, Roofline
+from tokenlift.config.engine_config import EngineConfig
+from tokenlift.engine.roofline import Roofline
+from tokenlift.engine.worker.gpu import open_device, open_gpu
+from tokenlift.models.checkpoint.random_weights import RandomCheckpoint
 from tokenlift.models.model import shape_of
 from tokenlift.models.shapes import SHAPES
 from tokenlift.protocol.errors import SetupError
@@ -36,35 +36,35 @@ def selftest(
     shape: str, dtype: str | None, quantization: str, kernels: str, report: Path | None
 ) -> None:
     device, spec = open_device(), SHAPES[shape]
-    spec = replace(spec, weight_dtype=dtype or spec.weight_dtype, quantization=quantization)
+    spec = replace(spec, weight_dtype=dtype or spec.weight_dtype).quantized(quantization)
     model = f"{shape} in {spec.weight_dtype}" + " with int8 weights" * spec.is_int8
     file = report or Path(time.strftime("selftest-%Y%m%d-%H%M%S.json"))
     results = Report(file, {"model": model, "kernels": kernels, **_environment(device)})
     print(f"{model} on {device.name}, torch {torch.__version__}", flush=True)
     is_tiny = shape == "tiny"
     sizes = _TINY_SIZES if is_tiny else _SIZES
-    plan = Blueprint(
-        Source(spec, lambda: RandomWeights(spec, device)),
-        Policy(sizes.batches[-1][0]),
+    config = EngineConfig(
+        checkpoint=RandomCheckpoint(spec),
+        num_rows=sizes.batches[-1][0],
         max_context=max(sizes.prompts) + GPU_PAGE_SIZE,
         max_step_tokens=8 if is_tiny else GPU_STEP_TOKENS,
         page_size=GPU_PAGE_SIZE,
         num_pages=None,
-        ttft_s=0.4,
-        tpot_s=0.05,
     )
     backends: list[CudaBackend] = []
-    results.run("kernels", "The check at start-up", _check(plan, kernels, device, backends))
-    for backend in backends:  # none, if no kernel can take a failed one's place
+    results.run("kernels", "The check at start-up", _check(config, kernels, device, backends))
+    for backend in backends:  # none, if no kernel can replace a failed one
         title = "Logprobs, against transformers in fp32"
-        results.run("parity", title, parity(plan, backend, num_output=3 if is_tiny else 48))
-        _time(results, plan, backend, device, sizes)
+        results.run("parity", title, parity(config, backend, num_output=3 if is_tiny else 48))
+        _time(results, config, backend, device, sizes)
         # After the timings: a kernel that a server would never load may leave CUDA unusable.
         batch, widths = sizes.batches[len(sizes.batches) // 2], shape_of(spec, spec.vocab_size)
         choices = attention_choices(device, backend.dtype, widths, batch, sizes.prompts[0])
         results.run("attention", "Each choice of attention, in one layer", choices)
         # Last, because the profiler's hooks stay, and slow every later launch.
-        results.run("profile", "The GPU's time, by kernel", Speed(plan, backend, sizes).profiles())
+        results.run(
+            "profile", "The GPU's time, by kernel", Speed(config, backend, sizes).profiles()
+        )
 
     print(f"\nThe report is in {file}.")
     if failed := results.names("failed"):
@@ -73,17 +73,17 @@ def selftest(
 
 
 def _check(
-    plan: Blueprint, kernels: str, device: Device, backends: list[CudaBackend]
+    config: EngineConfig, kernels: str, device: Device, backends: list[CudaBackend]
 ) -> Iterator[Row]:
     verdicts: list[Verdict] = []
     try:
-        backends.append(open_gpu(plan, kernels, False, device, note=verdicts.append))
+        backends.append(open_gpu(config, kernels, False, device, note=verdicts.append))
     finally:
         yield from (verdict._asdict() for verdict in verdicts)
 
 
 def _time(
-    results: Report, plan: Blueprint, backend: CudaBackend, device: Device, sizes: Sizes
+    results: Report, config: EngineConfig, backend: CudaBackend, device: Device, sizes: Sizes
 ) -> None:
     def release() -> None:
         """Gives back the last engine's memory, since the next one takes all that is free."""
@@ -94,7 +94,7 @@ def _time(
 
     def limits() -> Iterator[Row]:
         release()
-        rooflines.append(roofline := Roofline.measure(device, plan.model.spec))
+        rooflines.append(roofline := Roofline.measure(device, config.model))
         yield {
             "copy_gb_per_s": roofline.bytes_per_s / 1e9,
             "tflop_per_s": roofline.flops_per_s / 1e12,
@@ -103,12 +103,12 @@ def _time(
     results.run("roofline", "A large copy, and a large matmul", limits())
     for roofline in rooflines:
         gc.freeze()  # as a Decoder does: a full collection would take as long as many steps
-        speed = Speed(plan, backend, sizes)
+        speed = Speed(config, backend, sizes)
         results.run("decode", "Decoding, with top_p 0.95 and no drafts", speed.decode(roofline))
         results.run("prefill", "One prompt", speed.prefill())
         results.run("saturated", "Requests of mixed lengths, all at once", speed.saturated())
         results.run("nvml", "NVML's readings", speed.nvml())
-        speed = Speed(replace(plan, max_drafts=8), backend, sizes)
+        speed = Speed(replace(config, max_drafts=8), backend, sizes)
         release()
         results.run("ngram_decode", "Decoding, with ngram drafts", speed.decode(roofline))
         results.run("ngram_saturated", "Mixed lengths, with ngram drafts", speed.saturated())

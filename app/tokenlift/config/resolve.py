@@ -1,37 +1,33 @@
-"""Settles every `auto` against the model and the machine, or says what doesn't fit."""
+"""Resolves every `auto` against the model and the machine, or says what doesn't fit."""
 
 import hashlib
 import time
 from dataclasses import dataclass
+from typing import Any
 
-from tokenlift.config.draft_model import describe_draft_model
+from tokenlift.config.checkpoints import find_draft, find_target
+from tokenlift.config.engine_config import EngineConfig
 from tokenlift.config.machine import Machine, this_machine
 from tokenlift.config.settings import Settings
 from tokenlift.config.sizing.cpu import size_for_cpus
+from tokenlift.config.sizing.footprint import Footprint, gib, step_tokens
 from tokenlift.config.sizing.gpu import size_for_gpus
-from tokenlift.config.sizing.sizes import Footprint, gib
 from tokenlift.config.text_files import operators_ban, read_template_setting
-from tokenlift.models.spec import ModelSpec, describe_model
+from tokenlift.models.spec import ModelSpec
 from tokenlift.protocol.errors import SetupError
 from tokenlift.protocol.request import Ban
 from tokenlift.protocol.scheduling import Build
 
 
-@dataclass(frozen=True)
-class Plan:
-    """The settings with nothing left open. Every process of a server works from the same one."""
+@dataclass(frozen=True, kw_only=True)
+class Plan(EngineConfig):
+    """The engine's config, and what the rest of a server needs. Every process has the same one."""
 
     settings: Settings
-    model: ModelSpec
     build: Build
     max_replicas: int
     threads: int
-    max_context: int
-    max_step_tokens: int
-    page_size: int
-    num_pages: int | None  # None: each Decoder takes what its GPU has left
     chat_template: str | None = None  # in place of the model's own
-    draft_model: ModelSpec | None = None
     ban: Ban | None = None
 
     @property
@@ -44,17 +40,16 @@ class Plan:
 
     def summary(self) -> str:
         counts = dict.fromkeys([self.settings.autoscaling.min_replicas, self.max_replicas])
-        size = Footprint.of(
-            self.model, self.draft_model, device := self.settings.engine.device, self.num_shards
-        )
-        cache = "its free memory"
-        if num_tokens := (self.num_pages or 0) * self.page_size:
-            cache = f"{num_tokens:,} tokens (up to {gib(num_tokens * size.cache_bytes_per_token)})"
+        size = Footprint.of(self.settings, self.model, self.draft_model)
+        cache, device = "its free memory", self.settings.engine.device
+        if self.num_pages:
+            num_bytes = size.cache.num_bytes(self.num_pages)
+            cache = f"{self.num_pages * self.page_size:,} tokens (up to {gib(num_bytes)})"
         each = "a GPU" if device == "cuda" else f"{self.threads} thread(s)"
         each = f"{self.num_shards} shards, each with {each}," if self.num_shards > 1 else each
         where = " on a GPU at most" if device == "cuda" and self.num_shards > 1 else ""
         why, kind = self.model.why_fallback, "int8 " * self.model.is_int8 + "weights"
-        ignored = ", ".join(self.model.generation.ignored_keys)
+        ignored = ", ".join(self.checkpoint.generation.ignored_keys)
         return (
             f"{self.settings.model.id}: {gib(size.weight_bytes)} of {kind}{where}, a context of "
             f"{self.max_context:,} tokens; {' to '.join(map(str, counts))} Decoder(s) "
@@ -84,31 +79,52 @@ def make_plan(settings: Settings, machine: Machine | None = None, num_machines: 
         )
     engine = settings.engine.model_copy(update={"device": device})
     settings = settings.model_copy(update={"engine": engine})
-    model = describe_model(settings.model)
-    _check_shards(model, num_shards := settings.model.tensor_parallel)
-    draft_model = describe_draft_model(settings, model)
+    checkpoint = find_target(settings.model)
+    _check_shards(model := checkpoint.spec, num_shards := settings.model.tensor_parallel)
+    draft = find_draft(settings, checkpoint)
     if device == "cuda" and model.weight_dtype == "float16":
-        for one in (model, draft_model):
-            if one and one.family.overflows_float16:
-                name = settings.model.id if one is model else settings.speculation.draft_model
+        for one in (checkpoint, draft):
+            if one and one.spec.overflows_float16:
+                name = settings.model.id if one is checkpoint else settings.speculation.draft_model
                 raise SetupError(f"{name} overflows float16 on a GPU: set model.dtype to bfloat16.")
     size = size_for_gpus if device == "cuda" else size_for_cpus
-    sizes = size(
-        settings, Footprint.of(model, draft_model, device, num_shards), machine, num_machines
-    )
-    identity = f"{model.files_identity}/{model.dtype}" + f"/{num_shards} shards" * (num_shards > 1)
-    identity += "/int8" * model.is_int8 + "/long" * model.takes_long_factors(sizes.max_context)
+    footprint = Footprint.of(settings, model, draft.spec if draft else None)
+    sizes = size(settings, footprint, machine, num_machines)
+    max_context = sizes["max_context"]
+    identity = f"{checkpoint.identity}/{model.dtype}" + f"/{num_shards} shards" * (num_shards > 1)
+    identity += "/int8" * model.is_int8 + "/long" * model.takes_long_factors(max_context)
     if ban := operators_ban(settings.safety):  # in a redeploy, no request may meet an older list
         identity += f"/{hashlib.sha256(repr(ban).encode()).hexdigest()[:16]}"
     return Plan(
-        settings,
-        model,
-        Build(identity, time.time(), sizes.max_context),
-        *sizes,
+        settings=settings,
+        checkpoint=checkpoint,
+        draft_checkpoint=draft,
+        build=Build(identity, time.time(), max_context),
+        page_size=footprint.cache.page_size,
         chat_template=read_template_setting(settings.model.chat_template),
-        draft_model=draft_model,
         ban=ban,
+        **sizes,
+        **batching_fields(settings),
     )
+
+
+def batching_fields(settings: Settings) -> dict[str, Any]:
+    """The fields of EngineConfig that depend on neither the model nor the machine's size."""
+    engine, scheduling, speculation = settings.engine, settings.scheduling, settings.speculation
+    ttft_s, tpot_s = settings.slo.seconds
+    return {
+        "prefix_cache": engine.prefix_cache,
+        "num_rows": engine.num_rows,
+        "max_step_tokens": step_tokens(settings),
+        "max_drafts": 0 if speculation.method == "none" else speculation.max_tokens,
+        "ttft_s": ttft_s,
+        "tpot_s": tpot_s,
+        "follows_slo": engine.max_batch_size == "slo",
+        "is_static": scheduling.batching == "static",
+        "max_queue_delay_s": scheduling.max_queue_delay_ms / 1000,
+        "preferred_batch_sizes": scheduling.preferred_batch_sizes,
+        "ageing_s": scheduling.ageing_s,
+    }
 
 
 def _check_shards(model: ModelSpec, count: int) -> None:
@@ -117,10 +133,16 @@ def _check_shards(model: ModelSpec, count: int) -> None:
             f"model.tensor_parallel is for the native families, and {model.why_fallback}: "
             "set it to 1."
         )
-    if not model.splits_into(count):
-        counts = (str(one) for one in range(1, model.num_heads + 1) if model.splits_into(one))
+    attention, feed_forward = model.layers[0]
+    if count > 1 and attention.has_norms_across_heads:
         raise SetupError(
-            f"model.tensor_parallel ({count}) doesn't divide the model's {model.num_heads} heads, "
-            f"{model.num_kv_heads} heads of keys and MLP of {model.mlp_size}. "
+            "model.tensor_parallel splits a model by its heads, and this one normalizes all of "
+            "its heads together: set it to 1."
+        )
+    if not model.splits_into(count):
+        counts = (str(one) for one in range(1, attention.num_heads + 1) if model.splits_into(one))
+        raise SetupError(
+            f"model.tensor_parallel ({count}) doesn't divide the model's {attention.num_heads} "
+            f"heads, {attention.num_kv_heads} heads of keys and MLP of {feed_forward.size}. "
             f"Choose one of {', '.join(counts)}."
         )

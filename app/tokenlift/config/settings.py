@@ -74,7 +74,7 @@ class EngineSettings(Section):
         return 256 if self.max_batch_size == "slo" else self.max_batch_size or 64
 
     @model_validator(mode="after")
-    def _every_place_can_decode(self) -> Self:
+    def _every_row_can_decode(self) -> Self:
         if self.max_step_tokens != "auto" and self.max_step_tokens < self.num_rows:
             raise ValueError(
                 f"max_step_tokens ({self.max_step_tokens}) can't give a token to each request of "

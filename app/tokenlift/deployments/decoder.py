@@ -16,8 +16,7 @@ from tokenlift.deployments.link import Channel
 from tokenlift.deployments.logs import log_as_replica
 from tokenlift.deployments.ray_internals import WANTED_DECODERS, own_replica_id, wait_for_death
 from tokenlift.deployments.shards import Followers
-from tokenlift.engine.hardware import Hardware
-from tokenlift.engine.utilization import Share, Utilization
+from tokenlift.engine.hardware import Hardware, Share, Utilization
 from tokenlift.protocol.metrics import RequestTimeline
 from tokenlift.protocol.request import Request
 from tokenlift.protocol.scheduling import HEARTBEAT_S, Report, StepOutput

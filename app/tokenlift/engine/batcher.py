@@ -1,15 +1,17 @@
-"""Decides what each step computes. Policy alone: no tensors, no I/O and no clock."""
+"""Continuous batching: which sequences each step runs, and how their prefill is chunked.
+
+This is policy alone, with no tensors, I/O or clock. The KVCache decides about pages.
+"""
 
 import bisect
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tokenlift.engine.budget import Pace
-from tokenlift.engine.ledger import Ledger, tenant_loads
-from tokenlift.engine.pages import PagePool
-from tokenlift.engine.policy import Policy
+from tokenlift.engine.cost import StepPacer
+from tokenlift.engine.kv_cache.manager import KVCache, PageCopy
 from tokenlift.engine.sequence import Batch, Chunk, Constraint, Outcomes, Sample, Sequence, failure
+from tokenlift.engine.tenant_loads import TenantTotals, tenant_loads
 from tokenlift.protocol.request import Progress, Request
 from tokenlift.protocol.scheduling import Load
 
@@ -33,24 +35,18 @@ class Batcher:
     were planned.
     """
 
-    def __init__(
-        self, pace: Pace, policy: Policy, num_pages: int, page_size: int, prefix_cache: bool
-    ) -> None:
-        self.pool = PagePool(num_pages)
+    def __init__(self, pacer: StepPacer, cache: KVCache) -> None:
         self.stats = Stats()
-        self._pace = pace
-        self._policy = policy
-        self._page_size = page_size
-        self._prefix_cache = prefix_cache
+        self._pacer, self._config, self._cache = pacer, pacer.config, cache
         self._sequences: dict[str, Sequence] = {}
         self._waiting: list[Sequence] = []  # both in order of rank, then of age
         self._running: list[Sequence] = []
         self._evicted: list[Progress] = []
-        self._free_rows = list(reversed(range(policy.num_rows)))
+        self._free_rows = list(reversed(range(self._config.num_rows)))
         self._in_flight: deque[Batch] = deque()
         self._is_sealed = False  # a static batch has begun to decode
-        self._step_s = pace.step_s([])
-        self._ledger = Ledger()
+        self._step_s = pacer.step_s([])
+        self._totals = TenantTotals()
 
     @property
     def has_work(self) -> bool:
@@ -65,33 +61,30 @@ class Batcher:
     ) -> None:
         if request.id in self._sequences:
             raise ValueError(f"request {request.id} is already running")
-        sequence = Sequence(request, self._page_size, now, constraints)
+        sequence = Sequence(request, self._cache.page_size, now, constraints)
         self._sequences[request.id] = sequence
         bisect.insort_right(self._waiting, sequence, key=_rank)
 
     def branch(
         self, parent_id: str, request: Request, now: float, constraints: list[Constraint]
-    ) -> tuple[int, int] | None:
-        """Go on from a paused beam with one more token: in its place, or on its pages in another.
+    ) -> list[PageCopy]:
+        """Continues a paused beam with one more token: as the same sequence, or as a fork of it.
 
-        Returns a page to copy, and where to. With no room, the beam waits as a new request does.
+        A fork that finds no row or no page waits, as a new request does.
         """
         parent = self._sequences.get(parent_id)
         if parent and parent_id == request.id:
             parent.tokens.append(request.output[-1])
             parent.request, parent.constraints = request, constraints
-            return None
+            return []
         self.add(request, now, constraints)
-        has_place = self._free_rows and len(self._running) < self._num_rows()
-        if not (parent and has_place and self.pool.num_free_pages):
-            return None
         child = self._sequences[request.id]
-        num_full, num_left = divmod(parent.num_computed, self._page_size)
-        self.pool.hold(parent.pages[:num_full])
-        child.pages = [*parent.pages[:num_full], self.pool.allocate()]
-        child.inherit(parent)
+        if not (parent and self._has_free_row(self._num_rows())):
+            return []
+        if (copies := self._cache.fork(parent, child)) is None:
+            return []
         self._start(child)
-        return (parent.pages[num_full], child.pages[num_full]) if num_left else None
+        return copies
 
     def cancel(self, request_id: str) -> None:
         if sequence := self._sequences.get(request_id):
@@ -103,22 +96,30 @@ class Batcher:
         return [self._evict(sequence) for sequence in movable if self._running]
 
     def hold_s(self, now: float) -> float:
-        """The time until the waiting requests start, unless more arrive."""
+        """How much longer an idle engine waits for more requests, to start a better batch."""
         if self._running or self._in_flight or not self._waiting:
             return 0.0
+        num_waiting, num_rows = len(self._waiting), self._num_rows()
+        preferred = self._config.preferred_batch_sizes
+        if num_waiting in preferred or num_waiting >= min(
+            num_rows, max(preferred, default=num_rows)
+        ):
+            return 0.0
         waited_s = now - min(sequence.arrived_at for sequence in self._waiting)
-        return self._policy.hold_s(len(self._waiting), self._num_rows(), waited_s)
+        return max(0.0, self._config.max_queue_delay_s - waited_s)
 
     def plan(self, now: float = 0.0) -> Batch:
-        """The next step: a token for all that decode, then prompts as far as the budget goes."""
+        """The next step: a token for each sequence that decodes, then chunks of prefill."""
         if self.hold_s(now):
             return []
-        self._evict_overtaken(now)
-        batch = self._plan_static() if self._policy.is_static else self._plan_continuous()
+        self._requeue_starved(now)
+        batch = self._plan_static() if self._config.is_static else self._plan_continuous()
         if batch:
             self._in_flight.append(batch)
         elif not self._in_flight and (paused := [s for s in self._running if s.is_paused]):
-            self._remove(paused[-1])  # it waits for a beam that waits for its room
+            # All running beams are paused for a sibling that has no pages. Preempt one, or none
+            # can go on.
+            self._remove(paused[-1])
             return self.plan(now)
         return batch
 
@@ -127,12 +128,11 @@ class Batcher:
         for chunk in self._in_flight.pop():
             chunk.sequence.withdraw(chunk)
 
-    def make_room(self, sequence: Sequence, num_drafts: int) -> int:
-        """Pages for as many of the drafts as can have them at no other request's expense."""
-        num_missing = self._pages_for(sequence.num_launched + num_drafts) - len(sequence.pages)
-        num_spare = self.pool.num_free_pages - len(self._running) + 1
-        sequence.pages += [self.pool.allocate() for _ in range(min(num_missing, num_spare))]
-        return min(num_drafts, len(sequence.pages) * self._page_size - sequence.num_launched)
+    def reserve_drafts(self, sequence: Sequence, num_drafts: int) -> int:
+        """Returns how many of the drafts got slots. Each other sequence keeps a spare page."""
+        if sequence.num_launched + num_drafts > sequence.num_slots:
+            self._cache.grow(sequence, sequence.num_launched + num_drafts, len(self._running) - 1)
+        return min(num_drafts, sequence.num_slots - sequence.num_launched)
 
     def take_evictions(self) -> list[Progress]:
         """The requests that planning has evicted since the last call."""
@@ -147,25 +147,23 @@ class Batcher:
             sequence.num_computed += chunk.count
             self.stats.num_computed_tokens += chunk.count
             if sequence.has_ended:
-                self._vacate(sequence)
+                self._free(sequence)
             elif update := self._advance(chunk, outcome):
                 progress.append(update)
-                self._ledger.output[sequence.request.tenant.name] += len(update.tokens)
+                self._totals.output[sequence.request.tenant.name] += len(update.tokens)
                 if update.finish:
                     self._end(sequence)
         return progress
 
     def load(self) -> Load:
-        cost, length = self._pace.cost, self._mean_length()
-        num_wanted = sum(self._pages_for(len(sequence.tokens)) for sequence in self._waiting)
+        cost, length = self._pacer.cost, self._mean_length()
         is_sealed = self._is_sealed and self._running
         num_rows = len(self._running) if is_sealed else self._num_rows()
         return Load(
             num_rows=num_rows,
             groups=tenant_loads(self._sequences.values(), cost),
-            totals=self._ledger.totals(),
-            num_cache_tokens=self.pool.num_pages * self._page_size,
-            num_free_tokens=(self.pool.num_free_pages - num_wanted) * self._page_size,
+            totals=self._totals.totals(),
+            cache=self._cache.load(len(sequence.tokens) for sequence in self._waiting),
             one_row_s=cost.decode_s(1, length),
             full_step_s=cost.decode_s(num_rows, num_rows * length),
             row_s=cost.row_s(length),
@@ -176,45 +174,48 @@ class Batcher:
         )
 
     def _num_rows(self) -> int:
-        if not self._policy.follows_slo:
-            return self._policy.num_rows
-        return min(self._policy.num_rows, self._pace.num_rows_within_tpot(self._mean_length()))
+        if not self._config.follows_slo:
+            return self._config.num_rows
+        return min(self._config.num_rows, self._pacer.num_rows_within_tpot(self._mean_length()))
 
     def _mean_length(self) -> int:
         return sum(len(s.tokens) for s in self._sequences.values()) // max(1, len(self._sequences))
 
     def _plan_continuous(self) -> Batch:
-        self._make_way()
+        self._preempt_for_priority()
         decodes = self._plan_decodes()
         self._admit()
-        readers = [sequence for sequence in self._running if self._has_unread(sequence)]
-        return decodes + self._plan_prompts(readers, decodes)
+        pending = [one for one in self._running if one.num_launched < len(one.tokens)]
+        return decodes + self._chunk_prefills(pending, decodes)
 
     def _plan_static(self) -> Batch:
-        """Read every member's prompt, then decode until the longest member ends."""
+        """Prefills every member's prompt, then decodes until the longest member ends."""
         if not (self._is_sealed and self._running):
             self._admit()
-            readers = [sequence for sequence in self._running if sequence.gap > 1]
-            self._is_sealed = not readers
-            if readers:
-                return self._plan_prompts(readers, [])
+            for sequence in self._running:
+                if sequence.num_uncomputed > 1:
+                    self._prepare_prefill(sequence)
+            pending = [sequence for sequence in self._running if sequence.num_uncomputed > 1]
+            self._is_sealed = not pending
+            if pending:
+                return self._chunk_prefills(pending, [])
         return self._plan_decodes()
 
-    def _evict_overtaken(self, now: float) -> None:
-        """Higher priorities could pass a waiting request for ever. In the queue, it ages."""
+    def _requeue_starved(self, now: float) -> None:
+        """Higher priorities could pass a request here for ever. In the Scheduler, it ages."""
         while self._waiting and _rank(last := self._waiting[-1]) > _rank(self._waiting[0]):
-            if now - last.arrived_at < self._policy.ageing_s:
+            if now - last.arrived_at < self._config.ageing_s:
                 return
             self._evicted.append(self._evict(last))
 
-    def _make_way(self) -> None:
-        """Evict lower priorities for a higher one, the youngest first."""
+    def _preempt_for_priority(self) -> None:
+        """Evicts running requests for a waiting one of a higher priority, the youngest first."""
         while (
             self._waiting and self._running and _rank(self._waiting[0]) < _rank(self._running[-1])
         ):
             if self._admit_first(self._num_rows()):
                 continue
-            if len(self._running) + len(self._free_rows) < self._policy.num_rows:
+            if len(self._running) + len(self._free_rows) < self._config.num_rows:
                 return  # a step in flight is about to free a row, and its pages
             self._evicted.append(self._evict(self._running[-1]))
             self.stats.num_preemptions += 1
@@ -225,24 +226,35 @@ class Batcher:
         return Progress(sequence.request.id, (), "evicted")
 
     def _plan_decodes(self) -> Batch:
+        """Also prepares the sequences in prefill, so that all get their pages in order of rank."""
         batch = []
         # Preemption shortens the list from its end, and so spares those already planned.
         for sequence in self._running:
-            if sequence.gap == 1 and sequence.is_ready and self._has_room_to_grow(sequence):
+            if (num_uncomputed := sequence.num_uncomputed) > 1:
+                self._prepare_prefill(sequence)
+            elif num_uncomputed and sequence.is_ready and self._reserve_next_slot(sequence):
                 batch.append(sequence.launch(1))
         return batch
 
-    def _has_room_to_grow(self, sequence: Sequence) -> bool:
-        if sequence.num_launched < len(sequence.pages) * self._page_size:
-            return True
-        while self.pool.num_free_pages == 0:
+    def _prepare_prefill(self, sequence: Sequence) -> None:
+        """Others may have computed more of its prefix, and a windowed group needs new pages."""
+        self._cache.reuse_prefix(sequence)
+        if sequence.num_slots < len(sequence.tokens):
+            self._cache.grow(sequence, len(sequence.tokens), len(self._running) - 1)
+            self._reserve_next_slot(sequence)
+
+    def _reserve_next_slot(self, sequence: Sequence) -> bool:
+        """Preempts the last running sequences if it has to, down to this one itself."""
+        while sequence.num_launched >= sequence.num_slots:
+            self._cache.grow(sequence, sequence.num_launched + 1)
+            if sequence.num_launched < sequence.num_slots:
+                break
             # A step in flight may write to the victim's pages, or free some: let it land.
             if self._in_flight:
                 return False
             self._preempt(victim := self._running[-1])
             if victim is sequence:
                 return False
-        sequence.pages.append(self.pool.allocate())
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -250,7 +262,7 @@ class Batcher:
             self._remove(sequence)
             return
         self._running.remove(sequence)
-        self._vacate(sequence)
+        self._free(sequence)
         sequence.was_preempted = True
         bisect.insort_left(self._waiting, sequence, key=_rank)
         self.stats.num_preemptions += 1
@@ -261,70 +273,48 @@ class Batcher:
             pass
 
     def _admit_first(self, num_rows: int) -> bool:
-        """Give the first waiting request a row, and pages for all the tokens that it has."""
-        if not self._free_rows or len(self._running) >= num_rows:
+        """Gives the first waiting request a row and its pages, if both are free."""
+        if not self._has_free_row(num_rows):
             return False
         sequence = self._waiting[0]
-        self._reuse_pages(sequence)
-        num_missing = self._pages_for(len(sequence.tokens)) - len(sequence.pages)
-        # A spare page for each running request, or the newcomer is preempted at once.
-        if num_missing + len(self._running) > self.pool.num_free_pages:
-            self._vacate(sequence)
+        # Each running request needs a spare page, or the newcomer would be preempted at once.
+        if not self._cache.admit(sequence, num_spare=len(self._running)):
             if not sequence.was_preempted:
                 sequence.num_cached = 0
             return False
-        sequence.pages += [self.pool.allocate() for _ in range(num_missing)]
         self._start(sequence)
         return True
+
+    def _has_free_row(self, num_rows: int) -> bool:
+        return bool(self._free_rows) and len(self._running) < num_rows
 
     def _start(self, sequence: Sequence) -> None:
         sequence.row = self._free_rows.pop()
         self._waiting.remove(sequence)
         bisect.insort_right(self._running, sequence, key=_rank)
 
-    def _reuse_pages(self, sequence: Sequence) -> None:
-        """Skip ahead over pages that others have computed, in place of the sequence's own."""
-        if not self._prefix_cache or sequence.is_in_flight:
-            return
-        for index in range(sequence.num_computed // self._page_size, sequence.num_reusable_pages):
-            page = self.pool.share(sequence.page_name(index))
-            if page is None:
-                return
-            self.pool.release(sequence.pages[index : index + 1])
-            sequence.pages[index : index + 1] = [page]
-            sequence.num_sent_pages = min(sequence.num_sent_pages, index)
-            end = (index + 1) * self._page_size
-            if not sequence.was_preempted:
-                sequence.num_cached += end - sequence.num_computed
-            sequence.num_computed = sequence.num_launched = end
+    def _chunk_prefills(self, pending: list[Sequence], decodes: Batch) -> Batch:
+        """Chunked prefill: cuts each prompt to what is left of the step's budget.
 
-    def _has_unread(self, sequence: Sequence) -> bool:
-        """Known tokens that no step has taken yet, and that have their pages."""
-        return sequence.num_launched < len(sequence.tokens) <= len(sequence.pages) * self._page_size
-
-    def _plan_prompts(self, candidates: list[Sequence], decodes: Batch) -> Batch:
-        """The oldest prompt is sure of half the budget; the rest goes to the shortest first."""
-        if not (candidates := [sequence for sequence in candidates if sequence.is_ready]):
+        The oldest prompt is sure of half the budget. The rest goes to the shortest first.
+        """
+        if not (pending := [one for one in pending if one.is_ready and one.num_computable]):
             return []
-        self._step_s, budget = self._pace.step_s(decodes), self._pace.prompt_budget(decodes)
+        self._step_s, budget = self._pacer.step_s(decodes), self._pacer.prefill_budget(decodes)
         claims: dict[bytes, Sequence] = {}
         for chunk in (chunk for batch in self._in_flight for chunk in batch):
             self._claim(claims, chunk.sequence, chunk.start, chunk.count)
-        readers = []
-        for sequence in candidates:
-            self._reuse_pages(sequence)
-            if not self._follows_another(claims, sequence):
-                readers.append(sequence)
-        if not readers or budget.num_tokens == 0:
+        pending = [one for one in pending if not self._waits_for_prefix(claims, one)]
+        if not pending or budget.num_tokens == 0:
             return []
 
-        oldest, *others = readers
+        oldest, *others = pending
         reserved = max(1, budget.affordable(oldest, share=0.5))
         budget.spend(oldest, reserved)
         self._claim(claims, oldest, oldest.num_launched, reserved)
         batch = []
-        for sequence in sorted(others, key=lambda other: (_rank(other), other.gap)):
-            if self._follows_another(claims, sequence):
+        for sequence in sorted(others, key=lambda other: (_rank(other), other.num_uncomputed)):
+            if self._waits_for_prefix(claims, sequence):
                 continue
             if count := budget.affordable(sequence):
                 budget.spend(sequence, count)
@@ -336,17 +326,19 @@ class Batcher:
     def _claim(
         self, claims: dict[bytes, Sequence], sequence: Sequence, start: int, count: int
     ) -> None:
-        """Note the full pages that a chunk works on, which others will be able to reuse."""
-        if self._prefix_cache:
-            end = min(self._pages_for(start + count), len(sequence.tokens) // self._page_size)
-            for index in range(start // self._page_size, end):
-                claims.setdefault(sequence.page_name(index), sequence)
+        """Notes the full pages that a chunk works on, which others will be able to reuse."""
+        if self._cache.caches_prefixes:
+            size = self._cache.page_size
+            end = min(-(-(start + count) // size), len(sequence.tokens) // size)
+            for index in range(start // size, end):
+                claims.setdefault(sequence.prefix_hash(index), sequence)
 
-    def _follows_another(self, claims: dict[bytes, Sequence], sequence: Sequence) -> bool:
-        index = sequence.num_launched // self._page_size
+    def _waits_for_prefix(self, claims: dict[bytes, Sequence], sequence: Sequence) -> bool:
+        """Whether another sequence is computing this one's next page, which will then be cached."""
+        index = sequence.num_launched // self._cache.page_size
         if not claims or index >= sequence.num_reusable_pages:
             return False
-        return claims.get(sequence.page_name(index), sequence) is not sequence
+        return claims.get(sequence.prefix_hash(index), sequence) is not sequence
 
     def _advance(self, chunk: Chunk, outcome: list[Sample] | Exception) -> Progress | None:
         """Whatever goes wrong with one request's step ends that request, and no other."""
@@ -355,10 +347,7 @@ class Batcher:
             if isinstance(outcome, Exception):
                 raise outcome
             progress = sequence.advance(chunk, outcome)  # it rolls back rejected drafts
-            if self._prefix_cache:
-                size = self._page_size
-                for index in range(chunk.start // size, sequence.num_computed // size):
-                    self.pool.publish(sequence.pages[index], sequence.page_name(index))
+            self._cache.commit(sequence, chunk.start)
             return progress
         except Exception as error:
             return failure(sequence.request.id, error)
@@ -366,25 +355,20 @@ class Batcher:
     def _end(self, sequence: Sequence) -> None:
         num_output = len(sequence.tokens) - len(sequence.request.prompt)
         if num_output and not sequence.is_beam:
-            self._ledger.end(sequence.request.tenant.name, num_output)
+            self._totals.end(sequence.request.tenant.name, num_output)
         self._remove(sequence)
 
     def _remove(self, sequence: Sequence) -> None:
         del self._sequences[sequence.request.id]
         (self._running if sequence.row >= 0 else self._waiting).remove(sequence)
         sequence.has_ended = True
-        self._vacate(sequence)
+        self._free(sequence)
 
-    def _vacate(self, sequence: Sequence) -> None:
+    def _free(self, sequence: Sequence) -> None:
         """Free a sequence's row and pages, unless a step in flight still uses them."""
         if sequence.is_in_flight:
             return
-        self.pool.release(sequence.pages)
+        self._cache.free(sequence)
         if sequence.row >= 0:
             self._free_rows.append(sequence.row)
-        sequence.row, sequence.pages, sequence.is_row_written = -1, [], False
-        sequence.num_computed = sequence.num_launched = sequence.num_sent_pages = 0
-        sequence.num_draft_computed = 0
-
-    def _pages_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._page_size)
+        sequence.row, sequence.is_row_written = -1, False

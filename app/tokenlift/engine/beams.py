@@ -37,7 +37,7 @@ class _Search:
         self._ended: list[tuple[float, Progress]] = []  # the best first
 
     def choose(self) -> list[_Candidate]:
-        """Those that go on. There are none once no beam promises more than the ended ones."""
+        """The candidates that go on: none, once no beam scores better than the ended ones."""
         candidates = [
             _Candidate(beam.logprob + logprob, beam, token)
             for beam in self.beams
@@ -66,8 +66,8 @@ class _Search:
         return Progress(name, (), "stop", beams=endings[: self._width])
 
 
-class Searches:
-    def __init__(self, batcher: Batcher, copy_page: Callable[[int, int], None]) -> None:
+class BeamSearches:
+    def __init__(self, batcher: Batcher, copy_page: Callable[[int, int, int], None]) -> None:
         self._batcher = batcher
         self._copy_page = copy_page
         self._searches: dict[str, _Search] = {}
@@ -115,7 +115,7 @@ class Searches:
         return None
 
     def _branch(self, search: _Search, candidates: list[_Candidate], now: float) -> None:
-        """A beam's best child takes its place. The others fork it, where the childless were."""
+        """A beam's best child continues it. The others fork it, into the rows of dropped beams."""
         heirs = {one.beam.id: one for one in reversed(candidates)}
         for beam in search.beams:
             if beam.id not in heirs:
@@ -129,7 +129,7 @@ class Searches:
             name = parent.id if one is heirs[parent.id] else None
             beam = self._new_beam(search, (*parent.tokens, token), logprob, constraints, name)
             request = replace(search.request, id=beam.id, output=beam.tokens)
-            if copied := self._batcher.branch(parent.id, request, now, constraints):
+            for copied in self._batcher.branch(parent.id, request, now, constraints):
                 self._copy_page(*copied)
 
     def _new_beam(

@@ -1,7 +1,12 @@
-"""Predicts the time of a step, and learns from the steps that run."""
+"""The cost model: it predicts a step's time, and so how many prefill tokens a step can take."""
 
+import bisect
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+
+from tokenlift.config.engine_config import EngineConfig
+from tokenlift.engine.sequence import Batch, Sequence
 
 _LEARNING_RATE = 0.3
 _MAX_SURPRISE = 2.0  # one stalled step says little about the next
@@ -28,7 +33,7 @@ class Terms(NamedTuple):
     pair: float  # one token attending to one position
 
     def with_rows(self, count: int, length: float) -> "Terms":
-        """This work, and more tokens at the end of requests that are part of it."""
+        """This work with `count` more tokens, such as drafts, at the ends of its requests."""
         step, tokens, logit_rows, keys, pairs = self
         return Terms(step, tokens + count, logit_rows + count, keys, pairs + count * length)
 
@@ -82,7 +87,7 @@ class StepCost:
     def observe(self, batch: Iterable[Span], elapsed_s: float) -> None:
         """Scale each term toward the measured time, as far as it decided the prediction.
 
-        Terms stay positive, and one that a run of steps doesn't exercise keeps its value.
+        Terms use positive, and one that a run of steps doesn't exercise keeps its value.
         """
         shares = self._shares_s(work := work_of(batch))
         predicted = sum(shares)
@@ -118,3 +123,64 @@ class StepCost:
         weights_s = layers_s / (1 + (arithmetic_s / step) ** _OVERLAP)
         scale = (layers_s - weights_s) / arithmetic_s
         return [weights_s, token * scale, logit_row * scale, *attention]
+
+
+# Steps shorter than this many one-row steps spend too much of their time reading weights.
+_EFFICIENT_STEP = 8
+
+
+@dataclass
+class PrefillBudget:
+    """The time and the tokens that a step has left for prefill."""
+
+    cost: StepCost
+    seconds: float
+    num_tokens: int
+
+    def seconds_for(self, sequence: Sequence, count: int) -> float:
+        return self.cost.chunk_s(sequence.num_launched, count, sequence.num_logits(count))
+
+    def affordable(self, sequence: Sequence, share: float = 1.0) -> int:
+        """The longest chunk of the sequence that fits in a share of what is left."""
+        counts = range(1, min(sequence.num_computable, int(self.num_tokens * share)) + 1)
+        return bisect.bisect_right(
+            counts, self.seconds * share, key=lambda count: self.seconds_for(sequence, count)
+        )
+
+    def spend(self, sequence: Sequence, count: int) -> None:
+        self.seconds -= self.seconds_for(sequence, count)
+        self.num_tokens -= count
+
+    def refund(self, sequence: Sequence, count: int) -> None:
+        self.seconds += self.seconds_for(sequence, count)
+        self.num_tokens += count
+
+
+@dataclass(frozen=True)
+class StepPacer:
+    """Turns the latency targets into each step's prefill budget."""
+
+    cost: StepCost
+    config: EngineConfig
+
+    @property
+    def is_tpot_in_reach(self) -> bool:
+        return self.cost.one_row_s <= self.config.tpot_s
+
+    def num_rows_within_tpot(self, length: int) -> int:
+        """It always allows the rows whose arithmetic hides behind the reading of the weights."""
+        seconds = max(self.cost.spare_s([], self.config.tpot_s), self.cost.seconds.step)
+        return max(1, int(seconds / self.cost.row_s(length)))
+
+    def step_s(self, decodes: Batch) -> float:
+        """The time to aim at, for a step that adds prompt tokens to these decoded ones."""
+        if not decodes:
+            # Nobody waits between tokens, but a new arrival waits for the step to end.
+            return max(self.config.ttft_s / 2, _EFFICIENT_STEP * self.cost.one_row_s)
+        target = self.config.tpot_s if self.is_tpot_in_reach else 2 * self.cost.one_row_s
+        # Prompts get at least half of the step, however many requests decode.
+        return max(target, 2 * self.cost.step_s(decodes))
+
+    def prefill_budget(self, decodes: Batch) -> PrefillBudget:
+        seconds = self.cost.spare_s(decodes, self.step_s(decodes))
+        return PrefillBudget(self.cost, seconds, self.config.max_step_tokens - len(decodes))

@@ -5,21 +5,21 @@ import time
 from collections import deque
 from typing import Protocol
 
+from tokenlift.config.engine_config import EngineConfig
 from tokenlift.engine.batcher import Batcher, Stats
-from tokenlift.engine.beams import Searches
-from tokenlift.engine.blueprint import Blueprint
-from tokenlift.engine.budget import Pace
-from tokenlift.engine.cost import StepCost
-from tokenlift.engine.launched import Launched
-from tokenlift.engine.loading import load
-from tokenlift.engine.meter import Meter
-from tokenlift.engine.mirror import lead
-from tokenlift.engine.runner import Runner
+from tokenlift.engine.beams import BeamSearches
+from tokenlift.engine.cost import StepCost, StepPacer
+from tokenlift.engine.kv_cache.manager import KVCache
+from tokenlift.engine.metrics import StepMetrics
 from tokenlift.engine.sequence import Constraint
-from tokenlift.engine.speculation.lookup import LookupDrafter
-from tokenlift.engine.speculation.market import Drafter
-from tokenlift.engine.speculation.model import ModelDrafter
+from tokenlift.engine.speculation.draft_budget import Drafter
+from tokenlift.engine.speculation.draft_model import ModelDrafter
+from tokenlift.engine.speculation.ngram import NgramDrafter
 from tokenlift.engine.speculation.speculator import Speculator
+from tokenlift.engine.worker.load import load
+from tokenlift.engine.worker.runner import LaunchedStep, Runner
+from tokenlift.engine.worker.tensor_parallel import lead
+from tokenlift.models.shards import Shards
 from tokenlift.protocol.metrics import RequestTimeline
 from tokenlift.protocol.request import Progress, Request
 from tokenlift.protocol.scheduling import Load
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _MASK_POLL_S = 0.001
 
 
-class Maker(Protocol):
+class ConstraintSource(Protocol):
     def is_needed(self, request: Request) -> bool: ...
 
     def make(self, request: Request) -> list[Constraint]: ...
@@ -42,31 +42,31 @@ class Engine:
 
     def __init__(
         self,
-        plan: Blueprint,
+        config: EngineConfig,
         backend: Backend,
         depth: int | None = None,
-        maker: Maker | None = None,
+        factory: ConstraintSource | None = None,
+        shards: Shards | None = None,
     ) -> None:
-        self._plan = plan
-        self._maker = maker
+        self._config = config
+        self._factory = factory
         self._depth = depth or backend.depth
         self._numerics = backend.numerics
-        loaded = load(plan, backend)
-        loaded = lead(loaded, plan.shards) if plan.shards else loaded
-        self._runner = Runner(plan, loaded)
+        loaded = load(config, backend, shards)
+        loaded = lead(loaded, shards) if shards else loaded
+        self._runner = Runner(config, loaded)
         cost = StepCost(self._runner.measure())
-        self._pace = Pace(cost, plan.ttft_s, plan.tpot_s, plan.max_step_tokens)
-        self._batcher = Batcher(
-            self._pace, plan.policy, loaded.num_pages, plan.page_size, plan.prefix_cache
-        )
+        self._pacer = StepPacer(cost, config)
+        self.cache = KVCache(config.cache_layout, loaded.num_pages, config.prefix_cache)
+        self._batcher = Batcher(self._pacer, self.cache)
         self._speculator = Speculator(
-            self._drafters(), self._pace, plan.max_drafts, self._batcher.make_room
+            self._drafters(), self._pacer, config.max_drafts, self._batcher.reserve_drafts
         )
-        self._searches = Searches(self._batcher, loaded.copy_page)
-        self.meter = Meter()
+        self._searches = BeamSearches(self._batcher, loaded.copy_page)
+        self.meter = StepMetrics()
         self._step_ended_at = 0.0
         self._host_times_s = deque([0.0], maxlen=4)  # from a step's end to the next launch's
-        self._launched: deque[Launched] = deque()
+        self._launched: deque[LaunchedStep] = deque()
         self.work_s = 0.0  # spent on tokens so far, beyond reading the weights
         self._has_warned = self._was_idle = False
         log.info("On %s, one row takes %.1f ms a step", backend.name, 1000 * cost.one_row_s)
@@ -94,19 +94,19 @@ class Engine:
 
     def announce(self, request_id: str) -> None:
         """From any thread: the request is about to be added, and must not wait for drafts."""
-        self._runner.doorbell.ring(request_id)
+        self._runner.interrupt.raise_for(request_id)
 
     def is_constrained(self, request: Request) -> bool:
-        return bool(self._maker and self._maker.is_needed(request))
+        return bool(self._factory and self._factory.is_needed(request))
 
     def prepare(self, request: Request) -> list[Constraint]:
         """From any thread, since it may be slow. Raises ValueError for a request that can't run."""
         self._check(request)
-        return self._maker.make(request) if self._maker else []
+        return self._factory.make(request) if self._factory else []
 
     def add(self, request: Request, constraints: list[Constraint] | None = None) -> None:
-        """It is prepared here, unless that has been done."""
-        self._runner.doorbell.answer(request.id)
+        """`constraints` is what `prepare` returned. Without it, the request is prepared here."""
+        self._runner.interrupt.clear(request.id)
         constraints = self.prepare(request) if constraints is None else constraints
         if request.search:
             self._searches.add(request, constraints, time.monotonic())
@@ -136,9 +136,9 @@ class Engine:
         launched = self._launched.popleft()
         outcomes, elapsed_s = launched.wait()
         self._step_ended_at = time.perf_counter()
-        self._pace.cost.observe(launched.batch, elapsed_s)
+        self._pacer.cost.observe(launched.batch, elapsed_s)
         if not any(chunk.drafts for chunk in launched.batch):  # those fill time that is spare
-            self.work_s += max(0.0, elapsed_s - self._pace.cost.seconds.step)
+            self.work_s += max(0.0, elapsed_s - self._pacer.cost.seconds.step)
         self._warn_if_slow()
         progress, now = self._batcher.commit(outcomes), time.monotonic()
         for following in self._launched:  # its masks may have waited for these tokens
@@ -160,34 +160,34 @@ class Engine:
     def _stall_s(self) -> float:
         """How long a device that could overlap steps stands idle before one that has drafts.
 
-        The least of the last few: the others include a prompt's launches, or a wait for requests.
+        It is the least of the last few gaps: others include prefill, or a wait for requests.
         """
         return min(self._host_times_s) if self._depth > 1 else 0.0
 
     def _drafters(self) -> list[Drafter]:
-        plan = self._plan
-        if not plan.draft_model:
-            return [LookupDrafter()] if plan.max_drafts else []
+        config = self._config
+        if not config.draft_model:
+            return [NgramDrafter()] if config.max_drafts else []
         cost = StepCost(self._runner.measure(of_draft=True))
         log.info("The draft model takes %.0f ms a token", 1000 * cost.one_row_s)
-        model = ModelDrafter(self._runner.draft, cost, plan.page_size, plan.max_step_tokens)
-        return [LookupDrafter(), model]
+        model = ModelDrafter(self._runner.draft, cost, self.cache, config.max_step_tokens)
+        return [NgramDrafter(), model]
 
     def _warn_if_slow(self) -> None:
-        if not self._has_warned and not self._pace.is_tpot_in_reach:
+        if not self._has_warned and not self._pacer.is_tpot_in_reach:
             self._has_warned = True
             log.warning(
-                "One row takes %.0f ms a step, which misses slo.tpot_ms (%g). Steps that read a "
-                "prompt beside other streams will aim at twice that time.",
-                1000 * self._pace.cost.one_row_s,
-                1000 * self._plan.tpot_s,
+                "One row takes %.0f ms a step, which misses slo.tpot_ms (%g). Steps that prefill "
+                "a prompt beside other streams will aim at twice that time.",
+                1000 * self._pacer.cost.one_row_s,
+                1000 * self._config.tpot_s,
             )
 
     def _check(self, request: Request) -> None:
-        sampling, vocab_size = request.sampling, self._plan.model.spec.vocab_size
+        sampling, vocab_size = request.sampling, self._config.model.vocab_size
         if not request.prompt or len(request.output) >= sampling.max_tokens:
             raise ValueError("the request has no prompt, or nothing left to generate")
-        if len(request.prompt) + sampling.max_tokens > self._plan.max_context:
+        if len(request.prompt) + sampling.max_tokens > self._config.max_context:
             raise ValueError("the request is longer than model.max_context")
         tokens = [*request.prompt, *request.output, *sampling.stop_tokens, *sampling.logit_bias]
         if min(tokens) < 0 or max(tokens) >= vocab_size:

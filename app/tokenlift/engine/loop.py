@@ -44,8 +44,8 @@ class EngineLoop:
         # A request to start, the id of one to cancel, or None to stop.
         self._inbox: queue.SimpleQueue[_Arrival | str | None] = queue.SimpleQueue()
         # Constraints are built in other threads, where a ban never waits for a grammar.
-        self._ban_lane = ThreadPoolExecutor(1, "bans")
-        self._grammar_lanes = ThreadPoolExecutor(4, "grammars")
+        self._ban_executor = ThreadPoolExecutor(1, "bans")
+        self._grammar_executor = ThreadPoolExecutor(4, "grammars")
         self._preparing: dict[str, Future[list[Constraint]]] = {}
         self._lock = threading.RLock()
         self.current_step: int | None = None  # its number, while one runs
@@ -64,8 +64,8 @@ class EngineLoop:
         if not self._engine.is_constrained(request):
             self._post(_Arrival(request))
             return
-        lane = self._grammar_lanes if request.grammar else self._ban_lane
-        future = self._preparing[request.id] = lane.submit(self._engine.prepare, request)
+        executor = self._grammar_executor if request.grammar else self._ban_executor
+        future = self._preparing[request.id] = executor.submit(self._engine.prepare, request)
         future.add_done_callback(lambda done: self._post_prepared(_Arrival(request, done)))
 
     def cancel(self, request_id: str) -> None:
@@ -81,8 +81,8 @@ class EngineLoop:
     def stop(self) -> None:
         self._inbox.put(None)
         self._thread.join()
-        self._ban_lane.shutdown(cancel_futures=True)
-        self._grammar_lanes.shutdown(cancel_futures=True)
+        self._ban_executor.shutdown(cancel_futures=True)
+        self._grammar_executor.shutdown(cancel_futures=True)
 
     def _post_prepared(self, arrival: _Arrival) -> None:
         with self._lock:
@@ -105,10 +105,10 @@ class EngineLoop:
             self._crash(error)
 
     def _serve(self) -> None:
-        was_reading, reported_at = False, 0.0
+        was_prefilling, reported_at = False, 0.0
         for number in itertools.count():
-            progress, arrived, mail = [], [], self._take_mail()
-            for message in mail:
+            progress, arrived, messages = [], [], self._take_messages()
+            for message in messages:
                 if message is None:
                     return
                 if isinstance(message, str):
@@ -129,23 +129,23 @@ class EngineLoop:
                 progress += self._engine.requeue_waiting()
 
             load, now = None, time.monotonic()
-            is_stale = was_reading or now - reported_at > HEARTBEAT_S
-            if mail or is_stale or any(update.finish for update in progress):
+            is_stale = was_prefilling or now - reported_at > HEARTBEAT_S
+            if messages or is_stale or any(update.finish for update in progress):
                 load, reported_at = self._engine.load(), now
-                was_reading = any(group.pending_prefill_s for group in load.groups)
+                was_prefilling = any(group.pending_prefill_s for group in load.groups)
             if progress or load:
                 self._publish(Update(progress, load, arrived))
 
-    def _take_mail(self) -> list[_Arrival | str | None]:
+    def _take_messages(self) -> list[_Arrival | str | None]:
         """All that is in the inbox, after waiting for some if no step is due."""
-        mail = []
+        messages = []
         timeout_s = self._engine.hold_s if self._engine.has_work else None
         if timeout_s != 0:
             idle_s, since = self._idle[0], time.monotonic()
             self._idle = idle_s, since
             with contextlib.suppress(queue.Empty):
-                mail.append(self._inbox.get(timeout=timeout_s))
+                messages.append(self._inbox.get(timeout=timeout_s))
             self._idle = idle_s + time.monotonic() - since, None
         while not self._inbox.empty():
-            mail.append(self._inbox.get())
-        return mail
+            messages.append(self._inbox.get())
+        return messages

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from tokenlift.engine.pages import page_name, root_name
+from tokenlift.protocol.prefix_hash import PrefixHashes
 from tokenlift.protocol.request import Finish, Logprobs, Progress, Request
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Constraint(Protocol):
 
     @property
     def is_complete(self) -> bool:
-        """Nothing may follow it."""
+        """No token may follow the reply."""
 
     @property
     def is_ready(self) -> bool:
@@ -40,7 +40,7 @@ class Constraint(Protocol):
 
     @property
     def may_overlap(self) -> bool:
-        """Nor would the one after the token that is being chosen."""
+        """Its mask after the token that is being chosen would hold up no step either."""
 
     def masks(self, drafts: list[int]) -> Iterator[bytes]:
         """A bit for each token that may come next, then the same after each of the drafts."""
@@ -53,8 +53,20 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
 
+@dataclass(slots=True)
+class PageTable:
+    """A sequence's pages in one group of the KV cache, in the order of their positions."""
+
+    pages: list[int] = field(default_factory=list)
+    num_freed: int = 0  # leading pages that have left the window; their entries are -1
+    num_sent: int = 0  # leading pages that the worker's table is known to have
+
+
 class Sequence:
-    """Tokens, and a count of those whose keys and values are in the cache. Steps close the gap."""
+    """A request's tokens, and a count of those whose keys and values are in the cache.
+
+    Each step computes some of the rest. Prefill and decoding differ only in how many are left.
+    """
 
     def __init__(
         self,
@@ -78,20 +90,26 @@ class Sequence:
         self.has_ended = False
 
         self.row = -1  # in the runner's state, while running
-        self.pages: list[int] = []
-        self.num_sent_pages = 0  # leading pages that the row is known to have
+        self.tables: list[PageTable] = []  # one for each cache group, while running
+        self.num_slots = 0  # leading positions that every group has given a page
+        self.has_unsent_pages = False
         self.is_row_written = False
 
         self._page_size = page_size
-        self._names = [root_name(request.cache_scope)]
+        self._hashes = PrefixHashes(request.cache_scope, page_size)
         self._prompt_logprobs: list[Logprobs] = []
         self._is_scoring = request.sampling.score_prompt and not request.output
 
     @property
-    def gap(self) -> int:
+    def num_uncomputed(self) -> int:
         """Tokens to compute before the next one can be chosen."""
         length = len(self.tokens) + self.num_awaited
         return length - self.num_launched if length < self.max_length else 0
+
+    @property
+    def num_computable(self) -> int:
+        """The uncomputed tokens that have slots in the cache."""
+        return min(self.num_uncomputed, self.num_slots - self.num_launched)
 
     @property
     def is_in_flight(self) -> bool:
@@ -114,44 +132,36 @@ class Sequence:
         reusable = len(self._prompt_logprobs) if self._is_scoring else len(self.tokens) - 1
         return reusable // self._page_size
 
-    def page_name(self, index: int) -> bytes:
-        while len(self._names) <= index + 1:
-            start = (len(self._names) - 1) * self._page_size
-            tokens = self.tokens[start : start + self._page_size]
-            self._names.append(page_name(self._names[-1], tokens))
-        return self._names[index + 1]
+    def prefix_hash(self, page_index: int) -> bytes:
+        return self._hashes.of_block(page_index, self.tokens)
+
+    def skip_to(self, position: int) -> None:
+        """The tokens before this position were found in the prefix cache."""
+        if not self.was_preempted:
+            self.num_cached += position - self.num_computed
+        self.num_computed = self.num_launched = position
 
     def inherit(self, parent: "Sequence") -> None:
-        self._names = list(parent._names)
+        self._hashes = parent._hashes.copy()
         self.num_computed = self.num_launched = parent.num_computed
 
     def num_logits(self, count: int) -> int:
         """How many of the next `count` tokens, from the last, must yield logits."""
         if self._is_scoring:
             return max(0, min(count, self.num_launched + count - len(self._prompt_logprobs)))
-        return int(count == self.gap)
+        return int(count == self.num_uncomputed)
 
     def launch(self, count: int) -> "Chunk":
-        chooses, is_first = count == self.gap, not self.is_row_written
+        chooses, is_first = count == self.num_uncomputed, not self.is_row_written
         num_logits = self.num_logits(count) if self._is_scoring else int(chooses)
-        chunk = Chunk(
-            self,
-            self.row,
-            self.num_launched,
-            count,
-            num_logits,
-            chooses,
-            is_first,
-            self.num_sent_pages,
-        )
+        chunk = Chunk(self, self.row, self.num_launched, count, num_logits, chooses, is_first)
         self.num_launched += count
         self.num_awaited += chooses and not self.is_beam
-        self.num_sent_pages = len(self.pages)
         self.is_row_written = True
         return chunk
 
     def add_drafts(self, chunk: "Chunk", drafts: list[int]) -> None:
-        """The gap stays closed until the chunk is committed: only then is the length known."""
+        """Nothing more is launched until the chunk is committed: only then is the length known."""
         chunk.drafts = drafts
         chunk.count += len(drafts)
         chunk.num_logits += len(drafts)
@@ -161,7 +171,6 @@ class Sequence:
         """Undo the last launch."""
         self.num_launched = chunk.start
         self.num_awaited -= chunk.chooses and not self.is_beam
-        self.num_sent_pages = chunk.first_new_page
         self.is_row_written = not chunk.is_first
 
     def advance(self, chunk: "Chunk", samples: list[Sample]) -> Progress | None:
@@ -195,7 +204,7 @@ class Sequence:
     def _accept(
         self, samples: list[Sample], drafts: list[int]
     ) -> tuple[list[Sample], Finish | None]:
-        """A sample counts only if every draft before it equals the sample in its place."""
+        """A sample counts only if every draft before it equals the sample at its position."""
         for count, sample in enumerate(samples, 1):
             if sample.is_dead_end:
                 is_whole = any(constraint.is_satisfied for constraint in self.constraints)
@@ -218,6 +227,8 @@ class Sequence:
 
 @dataclass(slots=True)
 class Chunk:
+    """The tokens of one sequence that one step computes."""
+
     sequence: Sequence
     row: int
     start: int
@@ -225,7 +236,6 @@ class Chunk:
     num_logits: int
     chooses: bool  # it reaches the last token, and so chooses the next
     is_first: bool  # the row still holds another request
-    first_new_page: int  # the row's page table is current before this index
     drafts: list[int] = field(default_factory=list)  # its last tokens, which are only guesses
 
     @property

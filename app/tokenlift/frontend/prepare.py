@@ -128,14 +128,14 @@ def _sampling(request: GenerationRequest, model: ServedModel) -> Sampling:
 
 
 def _sampling_defaults(request: GenerationRequest, model: ServedModel) -> Mapping[str, Any]:
-    recommended, defaults = model.plan.model.generation, _PROMPT_DEFAULTS
+    recommended, defaults = model.plan.checkpoint.generation, _PROMPT_DEFAULTS
     if isinstance(request.input, Conversation):
         defaults = {**_CHAT_DEFAULTS, **recommended.chat_sampling}
     return {**defaults, "temperature": 0.0} if recommended.is_greedy else defaults
 
 
 def _stop_strings(request: GenerationRequest, model: ServedModel) -> tuple[str, ...]:
-    own = () if request.stops.ignores_eos else model.plan.model.generation.stop_strings
+    own = () if request.stops.ignores_eos else model.plan.checkpoint.generation.stop_strings
     return tuple(filter(None, [*request.stops.strings, *own]))
 
 
@@ -173,7 +173,7 @@ def _common_request(
         (),
         sampling,
         ban=request.ban,
-        banned_tokens=(*model.plan.model.generation.banned_tokens, *((one,) for one in named)),
+        banned_tokens=(*model.plan.checkpoint.generation.banned_tokens, *((one,) for one in named)),
         cache_salt=request.cache_salt,
         wants_notices=request.wants_notices,
     )

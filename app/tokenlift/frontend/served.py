@@ -21,10 +21,10 @@ class ServedModel:
         settings = plan.settings.model
         self.plan = plan
         self.names = list(dict.fromkeys([plan.served_name, *settings.aliases]))
-        self.tokenizer = Tokenizer(plan.model.files.folder(), plan.model.vocab_size)
+        self.tokenizer = Tokenizer(plan.checkpoint.load_tokenizer(), plan.model.vocab_size)
         self.vocabulary = self.tokenizer.vocabulary
         self.template = load_template(
-            self.tokenizer, plan.chat_template, plan.model.eos_tokens, settings.reply_format
+            self.tokenizer, plan.chat_template, plan.checkpoint.eos_tokens, settings.reply_format
         )
         self.tokenizer.check_fit(
             plan.model.vocab_size, self.template.sample_prompt() if self.template else []
@@ -38,7 +38,7 @@ class ServedModel:
         self._operators_bans = [(plan.ban, compile_ban(plan.ban))] if plan.ban else []
         self._facts = _facts_behind_a_reply(plan)
         # Some checkpoints end a turn with a token that only their tokenizer names.
-        eos = {*plan.model.eos_tokens, self.tokenizer.pretrained.eos_token_id} - {None}
+        eos = {*plan.checkpoint.eos_tokens, self.tokenizer.pretrained.eos_token_id} - {None}
         self.eos_tokens = {token for token in eos if token < plan.model.vocab_size}
 
     def describe_format(self, tenant: Tenant | None = None) -> dict[str, Any] | None:
@@ -99,7 +99,7 @@ def _facts_behind_a_reply(plan: Plan) -> str:
     engine = plan.settings.engine
     facts = [
         plan.build.weights,
-        plan.model.files.description_digest(),
+        plan.checkpoint.description_digest(),
         plan.chat_template,
         plan.settings.model.reply_format,
         plan.max_context,

@@ -1,48 +1,65 @@
-"""What the engine needs of any model: its pass, its shape and its caches."""
+"""What the engine needs of any model: its forward pass, its shape and its caches."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from tokenlift.models.architecture import FALLBACK, Architecture
+from tokenlift.models.spec import ModelSpec
 from tokenlift_kernels.ops import Backend, Cache, CacheShape, Rows, Shape
+from tokenlift_kernels.row_ops import NormParts, ScaleByPosition, Softcap
 
 
-def shape_of(spec: Architecture, vocab_size: int) -> Shape:
-    family, is_eager = spec.family, spec.family_name == FALLBACK
+class LayerCache(NamedTuple):
+    cache: Cache
+    group: int  # the cache group, whose page table the layer reads
+
+
+def shape_of(spec: ModelSpec, vocab_size: int) -> Shape:
+    (attention, feed_forward), is_eager = spec.layers[0], bool(spec.why_fallback)
+    attentions = [layer.attention for layer in spec.layers]
+    row_ops = {
+        NormParts.name: attention.query_norm or attention.output_norm or feed_forward.output_norm,
+        ScaleByPosition.name: attention.query_growth,
+        Softcap.name: spec.logit_softcap,
+    }
     return Shape(
         spec.hidden_size,
-        spec.hidden_size if is_eager else spec.mlp_size,
+        spec.hidden_size if is_eager else feed_forward.size,
         vocab_size,
-        spec.num_heads,
-        spec.num_kv_heads,
-        spec.head_size,
-        is_gated=family.is_gated,
-        has_gelu=family.has_gelu,
-        has_layer_norm=family.has_layer_norm,
-        has_part_norms=bool(family.head_norms or family.result_norms),
-        has_window=any(spec.windows),
-        has_softcap=bool(spec.softcap),
+        attention.num_heads,
+        attention.num_kv_heads,
+        attention.head_size,
+        is_gated=feed_forward.is_gated,
+        has_gelu=feed_forward.activation == "gelu",
+        has_layer_norm=spec.final_norm.has_bias,
+        row_ops=tuple(name for name, is_used in row_ops.items() if is_used),
+        has_window=any(one.window for one in attentions),
+        has_softcap=any(one.softcap for one in attentions),
         is_int8=spec.is_int8,
         is_eager=is_eager,
     )
 
 
 class Model(ABC):
-    def __init__(self, spec: Architecture, backend: Backend, vocab_size: int) -> None:
+    def __init__(self, spec: ModelSpec, backend: Backend, vocab_size: int) -> None:
         """`spec` is this shard's. `vocab_size` is the target's, which a draft model must match."""
         self.spec, self.shape, self._backend = spec, shape_of(spec, vocab_size), backend
 
     @abstractmethod
-    def forward(self, ops: Any, caches: list[Cache]) -> Rows:
-        """The logits."""
+    def forward(self, ops: Any, caches: list[LayerCache]) -> Rows:
+        """Returns the logits."""
 
-    def new_caches(self, num_pages: int, page_size: int) -> list[Cache]:
-        spec = self.spec
-        dtype = getattr(torch, spec.cache_dtype)
-        return self._backend.caches(
-            CacheShape(
-                spec.num_layers, num_pages, page_size, spec.num_kv_heads, spec.head_size, dtype
+    def new_caches(
+        self, group_of_layer: Sequence[int], pool_sizes: Sequence[int], page_size: int
+    ) -> list[LayerCache]:
+        """A cache for each layer, with as many pages as the pool of that layer's group."""
+        heads = self.shape.num_kv_heads, self.shape.head_size, getattr(torch, self.spec.cache_dtype)
+        by_group = {
+            group: self._backend.caches(
+                CacheShape(group_of_layer.count(group), pool_sizes[group], page_size, *heads)
             )
-        )
+            for group in sorted(set(group_of_layer))
+        }
+        return [LayerCache(by_group[group].pop(0), group) for group in group_of_layer]

@@ -2,48 +2,37 @@
 
 from dataclasses import replace
 
-from tokenlift.models.architecture import Architecture
+from tokenlift.models.families import llama
 
-_LLAMA_3_8B = Architecture(
-    dtype="auto",
-    weight_dtype="bfloat16",
-    vocab_size=128_256,
-    hidden_size=4096,
-    mlp_size=14_336,
-    num_layers=32,
-    num_heads=32,
-    num_kv_heads=8,
-    head_size=128,
-    norm_epsilon=1e-5,
-    max_positions=8192,
-    rope={"rope_type": "default", "rope_theta": 500_000.0},
-    tied_embeddings=False,
+_LLAMA_3_8B = {
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+_70B = {
+    "hidden_size": 8192,
+    "intermediate_size": 28_672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+_TINY = llama.of_sizes(
+    vocab_size=512,
+    hidden_size=128,
+    intermediate_size=256,
+    num_hidden_layers=1,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    max_position_embeddings=64,
 )
-
 SHAPES = {
-    "llama-3-8b": _LLAMA_3_8B,
-    "llama-3-70b": replace(
-        _LLAMA_3_8B, hidden_size=8192, mlp_size=28_672, num_layers=80, num_heads=64
-    ),
-    "llama-3-1b": replace(
-        _LLAMA_3_8B,
-        hidden_size=2048,
-        mlp_size=8192,
-        num_layers=16,
-        head_size=64,
-        tied_embeddings=True,
-    ),
+    "llama-3-8b": llama.of_sizes(**_LLAMA_3_8B),
+    "llama-3-70b": llama.of_sizes(**_LLAMA_3_8B | _70B),
+    "llama-3-1b": llama.of_sizes(**_LLAMA_3_8B | _1B, tie_word_embeddings=True),
     # For Triton's interpreter, which is slow, and gets bfloat16 wrong.
-    "tiny": replace(
-        _LLAMA_3_8B,
-        weight_dtype="float16",
-        vocab_size=512,
-        hidden_size=128,
-        mlp_size=256,
-        num_layers=1,
-        num_heads=2,
-        num_kv_heads=1,
-        head_size=64,
-        max_positions=64,
-    ),
+    "tiny": replace(_TINY, weight_dtype="float16"),
 }

@@ -1,4 +1,4 @@
-"""The processes that share one model, all on one machine. The first of them leads."""
+"""Collectives between the shards of one model, all on one machine. The first shard leads."""
 
 import os
 import sys
@@ -44,7 +44,7 @@ def within_deadline(collective: Callable[[], _T]) -> _T:
 
 class Shards:
     def __init__(self, rank: int, count: int, meeting: Path, device: torch.device) -> None:
-        """Waits for the others, which name the same new file."""
+        """Waits for the other shards. All name the same new file as their `meeting`."""
         self.rank, self.count = rank, count
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # no port faces a network
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
@@ -54,7 +54,7 @@ class Shards:
         distributed.init_process_group(
             backends, meeting.as_uri(), timeout=_PATIENCE, world_size=count, rank=rank
         )
-        self.numbers(0)  # all have met, so none is late for the trial
+        self.gather_numbers(0)  # all have met, so none is late for the trial
         total = within_deadline(lambda: float(self.sum(torch.tensor([1.0 + rank], device=device))))
         if total != count * (count + 1) / 2:
             raise SetupError(f"A trial sum over the shards came out wrong. {_ADVICE}")
@@ -67,33 +67,33 @@ class Shards:
             distributed.all_reduce(own)
             return own
         # gloo's own sum takes an order that depends on the row, which would break identical output.
-        total, *others = self._of_each(own)
+        total, *others = self._all_gather(own)
         for other in others:
             total += other
         return total
 
-    def side_by_side(self, own: Tensor) -> Tensor:
-        return torch.cat(self._of_each(own), dim=1)
+    def concatenate(self, own: Tensor) -> Tensor:
+        return torch.cat(self._all_gather(own), dim=1)
 
-    def leaders(self, own: Tensor) -> Tensor:
+    def broadcast(self, own: Tensor) -> Tensor:
         distributed.broadcast(own := own.contiguous(), 0)
         return own
 
-    def numbers(self, own: int) -> list[int]:
-        return [int(one) for one in self._of_each(torch.tensor([own]))]
+    def gather_numbers(self, own: int) -> list[int]:
+        return [int(one) for one in self._all_gather(torch.tensor([own]))]
 
-    def say(self, message: bytes = b"") -> bytes:
+    def broadcast_message(self, message: bytes = b"") -> bytes:
         """The leader's message, for which the others wait."""
         data = (len(message).to_bytes(8, "little") + message).ljust(_FIRST_BYTES)
-        heard = self._leaders_bytes(data[:_FIRST_BYTES])
+        heard = self._broadcast_bytes(data[:_FIRST_BYTES])
         if (end := 8 + int.from_bytes(heard[:8], "little")) > _FIRST_BYTES:
-            heard += self._leaders_bytes(data.ljust(end)[_FIRST_BYTES:])
+            heard += self._broadcast_bytes(data.ljust(end)[_FIRST_BYTES:])
         return heard[8:end]
 
-    def _leaders_bytes(self, own: bytes) -> bytes:
-        return self.leaders(torch.frombuffer(bytearray(own), dtype=torch.uint8)).numpy().tobytes()
+    def _broadcast_bytes(self, own: bytes) -> bytes:
+        return self.broadcast(torch.frombuffer(bytearray(own), dtype=torch.uint8)).numpy().tobytes()
 
-    def _of_each(self, own: Tensor) -> list[Tensor]:
+    def _all_gather(self, own: Tensor) -> list[Tensor]:
         parts = [own.new_empty(own.shape) for _ in range(self.count)]
         distributed.all_gather(parts, own.contiguous())
         return parts

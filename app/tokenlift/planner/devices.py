@@ -38,8 +38,8 @@ def measure_this_machine() -> Device:
             "CUDA_VISIBLE_DEVICES to nothing."
         )
     if machine.num_gpus:
-        from tokenlift.engine.gpu import open_device
         from tokenlift.engine.roofline import Roofline
+        from tokenlift.engine.worker.gpu import open_device
 
         gpu = open_device()
         num_bytes = machine.gpu_bytes or gpu.free_bytes()
@@ -57,11 +57,11 @@ def measure_this_machine() -> Device:
 
 def _kernel_flops_per_s(num_threads: int) -> float:
     """Of the engine's own matmul, which is several times as fast as torch's on some processors."""
-    import numpy as np
     import torch
 
     from tokenlift_kernels.cpu import CpuBackend
     from tokenlift_kernels.ops import Ops, Rows
+    from tokenlift_kernels.state import ForwardBatch
 
     backend = CpuBackend(num_threads, multiplies_in_int16=True)
     square = backend.matrix(torch.eye(_SIZE, dtype=torch.bfloat16))
@@ -73,7 +73,7 @@ def _kernel_flops_per_s(num_threads: int) -> float:
         return rows
 
     run = backend.record(forward, backend.state(1, _NUM_ROWS, 16), _NUM_ROWS)
-    seconds = _best_s(run(np.array([(0, 0, _NUM_ROWS, 0)], np.int32)))
+    seconds = _best_s(run(ForwardBatch([(0, 0, _NUM_ROWS, 0)])))
     return 2 * _NUM_LAYERS * _NUM_ROWS * _SIZE**2 / seconds
 
 

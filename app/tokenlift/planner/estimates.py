@@ -36,10 +36,12 @@ class Estimate(NamedTuple):
 
 
 def estimate(replica: Replica, context: int, batch: int, question: Question) -> Estimate:
-    step_s = replica.step_s(Terms(1, batch, batch, batch * context, batch * context))
+    cache_bytes = batch * replica.cache_bytes(context)
+    num_keys = cache_bytes / replica.cache_bytes_per_token  # fewer, where layers have windows
+    step_s = replica.step_s(Terms(1, batch, batch, num_keys, num_keys))
     prefill_s = replica.step_s(Terms(1, context, 1, context, context * context / 2))
     ttft_s = prefill_s + (replica.fit.request if replica.fit else 0)
-    num_bytes = replica.weight_bytes + batch * context * replica.cache_bytes_per_token
+    num_bytes = replica.weight_bytes + cache_bytes
     requests_per_s = 1 / (prefill_s + question.output_tokens * step_s / batch)
     replicas = math.ceil(question.rate / (MOST_BUSY * requests_per_s)) if question.rate else None
     price = question.price and question.price * replica.num_shards

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from tokenlift.config.cache_layout import CacheGroup, cache_groups
 from tokenlift.engine.cost import Terms
-from tokenlift.models.architecture import Architecture
+from tokenlift.models.spec import ModelSpec
 from tokenlift.planner.devices import Device
 from tokenlift.protocol.errors import SetupError
 
@@ -36,37 +37,41 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Replica:
-    model: Architecture
+    model: ModelSpec
     device: Device
     quantization: str = "none"
     num_shards: int = 1
     fit: Fit | None = None  # in place of the roofline
 
     def __post_init__(self) -> None:
-        model, count = self.model, self.num_shards
-        if model.num_heads % count or (model.num_kv_heads % count and count % model.num_kv_heads):
+        attention, count = self.model.layers[0].attention, self.num_shards
+        if not attention.splits_into(count):
             raise SetupError(
-                f"--tensor-parallel {count} doesn't divide the model's {model.num_heads} heads, "
-                f"and its {model.num_kv_heads} for keys and values."
+                f"--tensor-parallel {count} doesn't divide the model's {attention.num_heads} "
+                f"heads, and its {attention.num_kv_heads} for keys and values."
             )
 
     @property
     def weight_bytes(self) -> float:
-        size = BYTES_PER_WEIGHT[self.quantization] or self.model.bytes_per_weight
-        return self.model.weight_bytes * size / self.model.bytes_per_weight
+        size = BYTES_PER_WEIGHT[self.quantization] or self.model.bytes_per_float
+        return self.model.weight_bytes * size / self.model.bytes_per_float
+
+    @cached_property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """For all shards together. With more shards than KV heads, those heads are repeated."""
+        return cache_groups(self.model.shard(self.num_shards), num_copies=self.num_shards)
 
     @property
-    def cache_bytes_per_token(self) -> float:
-        """With more shards than heads of keys, each head is kept more than once."""
-        return self.model.cache_bytes_per_token * max(1, self.num_shards / self.model.num_kv_heads)
+    def cache_bytes_per_token(self) -> int:
+        return sum(group.bytes_per_token for group in self.cache_groups)
+
+    def cache_bytes(self, context: int) -> int:
+        """What a request of that length holds while it decodes, and reads in each step."""
+        return sum(min(context, window or context) * size for window, size in self.cache_groups)
 
     @property
     def usable_bytes(self) -> float:
         return _MEMORY_SHARE * self.device.num_bytes * self.num_shards
-
-    @property
-    def num_cache_tokens(self) -> int:
-        return max(0, int((self.usable_bytes - self.weight_bytes) / self.cache_bytes_per_token))
 
     @cached_property
     def roofline(self) -> Terms:
@@ -77,9 +82,9 @@ class Replica:
         return Terms(
             step=self.weight_bytes * byte_s,
             token=model.num_layer_weights * product_s,
-            logit_row=model.num_output_weights * product_s,
+            logit_row=model.head.num_weights * product_s,
             key=self.cache_bytes_per_token * byte_s,
-            pair=2 * model.num_layers * model.num_heads * model.head_size * product_s,
+            pair=model.num_attention_products * product_s,
         )
 
     @property

@@ -9,21 +9,22 @@ from functools import partial
 from tokenlift.api.auth import terms_of
 from tokenlift.bench.result import Outcome, Result
 from tokenlift.bench.schedule import Call, Schedule
+from tokenlift.config.engine_config import EngineConfig
+from tokenlift.config.resolve import batching_fields
 from tokenlift.config.settings import Settings
-from tokenlift.config.sizing import cpu
-from tokenlift.config.sizing.sizes import step_tokens
+from tokenlift.config.sizing.footprint import CPU_PAGE_SIZE
 from tokenlift.engine.batcher import Batcher
-from tokenlift.engine.budget import Pace
-from tokenlift.engine.cost import StepCost, work_of
-from tokenlift.engine.policy import Policy
+from tokenlift.engine.cost import StepCost, StepPacer, work_of
+from tokenlift.engine.kv_cache.manager import KVCache
 from tokenlift.engine.sequence import Batch, Sample
+from tokenlift.models.checkpoint.random_weights import RandomCheckpoint
 from tokenlift.planner.replica import Replica
 from tokenlift.protocol.errors import SetupError
 from tokenlift.protocol.request import Progress, Request, Sampling, Tenant
 from tokenlift.protocol.scheduling import HEARTBEAT_S, Report, Ticket
 from tokenlift.scheduling.prefixes import prefix_hashes
 from tokenlift.scheduling.queue import Queue, Rejections
-from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS
+from tokenlift_kernels.state import GPU_PAGE_SIZE
 
 _TICK_S = 0.25
 _REQUEST_S = 0.006  # in the Ingress and the Scheduler, where no record says otherwise
@@ -62,13 +63,27 @@ class Simulation:
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = itertools.count()
         self._flights: dict[str, _Flight] = {}
+        device = {"device": "cuda" if replica.device.is_gpu else "cpu"}
+        on_device = settings.model_copy(
+            update={"engine": settings.engine.model_copy(update=device)}
+        )
+        self._config = EngineConfig(
+            checkpoint=RandomCheckpoint(replica.model),
+            max_context=replica.model.max_positions,
+            page_size=GPU_PAGE_SIZE if replica.device.is_gpu else CPU_PAGE_SIZE,
+            num_pages=None,
+            **batching_fields(on_device),
+        )
+        self._layout = replace(self._config.cache_layout, groups=replica.cache_groups)
+        room_bytes = int(replica.usable_bytes - replica.weight_bytes)
+        room = self._layout.pages_within(room_bytes) * self._layout.page_size
         asked = settings.engine.kv_cache_tokens
-        self._cache_tokens = replica.num_cache_tokens if asked == "auto" else asked
-        if not 0 < self._cache_tokens <= replica.num_cache_tokens:
+        self._cache_tokens = room if asked == "auto" else asked
+        if not 0 < self._cache_tokens <= room:
             weights_gb, usable_gb = replica.weight_bytes / 1e9, replica.usable_bytes / 1e9
             raise SetupError(
                 f"The weights take {weights_gb:.1f} of {usable_gb:.1f} GB, which leaves a cache of "
-                f"{replica.num_cache_tokens:,} tokens. That is too little."
+                f"{room:,} tokens. That is too little."
             )
         self._decoders = {str(index): self._decoder(str(index)) for index in range(num_replicas)}
         for decoder in self._decoders.values():
@@ -170,16 +185,9 @@ class Simulation:
         flight.then()
 
     def _decoder(self, name: str) -> _Decoder:
-        replica, settings = self._replica, self._settings
-        page_size, most = (GPU_PAGE_SIZE, GPU_STEP_TOKENS)
-        if not replica.device.is_gpu:
-            page_size, most = cpu.PAGE_SIZE, cpu.STEP_TOKENS
-        cost = StepCost(replica.first_estimates)
-        pace = Pace(cost, *settings.slo.seconds, step_tokens(settings, most))
-        num_pages, has_cache = -(-self._cache_tokens // page_size), settings.engine.prefix_cache
-        return _Decoder(
-            name, Batcher(pace, Policy.of(settings), num_pages, page_size, has_cache), cost
-        )
+        cost, layout = StepCost(self._replica.first_estimates), self._layout
+        cache = KVCache(layout, layout.pages_for(self._cache_tokens), self._config.prefix_cache)
+        return _Decoder(name, Batcher(StepPacer(cost, self._config), cache), cost)
 
     def _step(self, decoder: _Decoder) -> None:
         if decoder.is_stepping:

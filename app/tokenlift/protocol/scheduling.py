@@ -82,6 +82,18 @@ class Totals(NamedTuple):
     num_tokens_of_ended: int = 0
 
 
+class CacheLoad(NamedTuple):
+    """The pool of one group of a Decoder's KV cache, in tokens."""
+
+    num_tokens: int
+    num_free_tokens: int  # after the requests that wait for some
+    max_held_tokens: float = math.inf  # by one request, which in a windowed group is bounded
+
+    def needed_by(self, num_tokens: int, num_requests: int = 1) -> float:
+        """What requests with that many tokens between them hold."""
+        return min(num_tokens, num_requests * self.max_held_tokens)
+
+
 @dataclass(frozen=True)
 class Load:
     """What the Scheduler knows of one Decoder's batch."""
@@ -89,8 +101,7 @@ class Load:
     num_rows: int
     groups: tuple[TenantLoad, ...]
     totals: Mapping[str, Totals]
-    num_cache_tokens: int
-    num_free_tokens: int  # of cache, after the requests that wait for some
+    cache: tuple[CacheLoad, ...]
     one_row_s: float  # a step that decodes one request
     full_step_s: float  # and one with every place taken
     row_s: float  # what each decoding request adds to a full step
@@ -102,6 +113,16 @@ class Load:
     @property
     def num_requests(self) -> int:
         return sum(group.num_requests for group in self.groups)
+
+    @property
+    def num_cache_tokens(self) -> int:
+        return self.cache[0].num_tokens
+
+    @property
+    def num_free_tokens(self) -> int:
+        """The share of `num_cache_tokens` that is free in the fullest pool."""
+        size = self.num_cache_tokens
+        return min(pool.num_free_tokens * size // pool.num_tokens for pool in self.cache)
 
 
 class Memory(NamedTuple):

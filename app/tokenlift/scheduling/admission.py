@@ -45,7 +45,7 @@ def _wait_for_room_s(
         return 0.0
     prompt_rate = sum(1 / load.prompt_token_s for load in loads)
     output_rate = sum(load.num_rows / load.full_step_s for load in loads)
-    # A request that finds a place and pages free holds up the next only with its prompt.
+    # A request that finds a batch row and pages free holds up the next only with its prompt.
     num_free_tokens = sum(max(0, load.num_free_tokens) for load in loads)
     seated = min(
         num_free_rows / (1 + sum(one.size for one in lines)),

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tokenlift.config.settings import Settings
-from tokenlift.protocol.scheduling import Report, TenantLoad, Ticket
+from tokenlift.protocol.scheduling import CacheLoad, Report, TenantLoad, Ticket
 from tokenlift.scheduling.load_signals import Breaker
 from tokenlift.scheduling.prefixes import Prefixes
 
-# A freed place is refilled from these at once, without a round trip to the Scheduler.
+# A freed batch row is refilled from these at once, without a round trip to the Scheduler.
 SPARE_GRANTS = 2
 # A grant counts until its Decoder counts the request, or for this long if it never gets there:
 # its client may have left, or its Ingress died. So a restart of the Scheduler recovers nothing.
@@ -23,11 +23,11 @@ class _Lease(NamedTuple):
 
 
 class _Rivals(NamedTuple):
-    """What a request has to share a Decoder with: all but the lower priorities, which give way."""
+    """What a request has to share a Decoder with: all but lower priorities, which it preempts."""
 
     num_requests: int
-    num_free_tokens: int
-    unread_s: list[float]
+    num_free_tokens: list[float]  # in each pool of the KV cache
+    pending_s: list[float]
 
 
 class Capacity:
@@ -50,9 +50,9 @@ class Capacity:
         self._leases = {k: v for k, v in self._leases.items() if v.expires_at > now or k in held}
 
     def lease(self, ticket: Ticket, priority: int, now: float) -> None:
-        unread_s = (self.read_s(ticket),)
+        pending_s = (self.prefill_s(ticket),)
         group = TenantLoad(
-            ticket.tenant.name, priority, ticket.num_rows, ticket.num_tokens, unread_s
+            ticket.tenant.name, priority, ticket.num_rows, ticket.num_tokens, pending_s
         )
         self._leases[ticket.request_id] = _Lease(group, ticket.is_alone, now + LEASE_S)
         self._prefixes.add(ticket.prefix)
@@ -75,7 +75,7 @@ class Capacity:
 
     @property
     def fullness(self) -> float:
-        """Places or pages in use, whichever is higher."""
+        """The share of batch rows or of pages in use, whichever is higher."""
         load = self.report.load
         pages = 1 - load.num_free_tokens / load.num_cache_tokens
         return min(1.0, max(self.num_requests / load.num_rows, pages))
@@ -88,45 +88,51 @@ class Capacity:
     def num_uncached_tokens(self, ticket: Ticket) -> int:
         return ticket.num_tokens - self._prefixes.num_cached_tokens(ticket.prefix)
 
-    def read_s(self, ticket: Ticket) -> float:
+    def prefill_s(self, ticket: Ticket) -> float:
         return self.num_uncached_tokens(ticket) * self.report.load.prompt_token_s
 
     def accepts(self, ticket: Ticket, priority: int) -> bool:
-        """Only as much as it will soon read: a backlog belongs in the Scheduler's queue."""
+        """It takes only what it will soon prefill: a backlog belongs in the Scheduler's queue."""
         if self.num_requests == 0 or ticket.is_alone:
             return self.num_requests == 0
         rivals = self._rivals(priority)
         if not self._has_room(ticket, rivals):
             return False
-        if sum(rivals.unread_s) < self._backlog_limit_s:
+        if sum(rivals.pending_s) < self._backlog_limit_s:
             return True
-        return self.read_s(ticket) < self._backlog_limit_s and self._reads_one_long_prompt(rivals)
+        return self.prefill_s(ticket) < self._backlog_limit_s and self._prefills_one_long_prompt(
+            rivals
+        )
 
     def lets_others_pass(self, ticket: Ticket, priority: int) -> bool:
-        """Only beside a long prompt, which holds it up anyway, and never for what it waits for."""
+        """Whether later requests may go ahead of this one.
+
+        They may only while it waits for a long prefill, and not for rows or pages that they'd take.
+        """
         rivals = self._rivals(priority)
-        return self._has_room(ticket, rivals) and self._reads_one_long_prompt(rivals)
+        return self._has_room(ticket, rivals) and self._prefills_one_long_prompt(rivals)
 
     def cost(self, ticket: Ticket, num_new_tokens: float) -> tuple[bool, float]:
-        """Whether the request would find no free place here, and the time that all would lose."""
+        """Whether the request would find no free row here, and the time that all would lose."""
         load = self.report.load
         num_others = self.fullness * load.num_rows
-        unread_s = sum(sum(group.pending_prefill_s) for group in self.groups())
+        pending_s = sum(sum(group.pending_prefill_s) for group in self.groups())
         # Its prompt holds up the others too. Their rows slow it as much as its row slows them.
-        lost_s = self.read_s(ticket) * (1 + num_others) + unread_s
+        lost_s = self.prefill_s(ticket) * (1 + num_others) + pending_s
         lost_s += 2 * num_others * num_new_tokens * load.row_s
         return self.num_requests >= load.num_rows, lost_s
 
     def _has_room(self, ticket: Ticket, rivals: _Rivals) -> bool:
-        places = self.report.load.num_rows - (ticket.num_rows - 1)
-        has_place = self.num_requests < places + SPARE_GRANTS or rivals.num_requests < places
-        return has_place and (
-            ticket.num_tokens <= rivals.num_free_tokens or not rivals.num_requests
-        )
+        load = self.report.load
+        num_rows = load.num_rows - (ticket.num_rows - 1)
+        has_row = self.num_requests < num_rows + SPARE_GRANTS or rivals.num_requests < num_rows
+        pools = zip(load.cache, rivals.num_free_tokens, strict=True)
+        has_pages = all(pool.needed_by(ticket.num_tokens) <= num_free for pool, num_free in pools)
+        return has_row and (has_pages or not rivals.num_requests)
 
-    def _reads_one_long_prompt(self, rivals: _Rivals) -> bool:
-        longest = max(rivals.unread_s, default=0)
-        return longest >= self._backlog_limit_s > sum(rivals.unread_s) - longest
+    def _prefills_one_long_prompt(self, rivals: _Rivals) -> bool:
+        longest = max(rivals.pending_s, default=0)
+        return longest >= self._backlog_limit_s > sum(rivals.pending_s) - longest
 
     @property
     def _backlog_limit_s(self) -> float:
@@ -135,10 +141,15 @@ class Capacity:
     def _rivals(self, priority: int) -> _Rivals:
         floor = priority if self._can_evict else -math.inf
         staying = [group for group in self.groups() if group.priority >= floor]
-        yielded = sum(group.num_tokens for group in self.groups() if group.priority < floor)
-        promised = sum(lease.group.num_tokens for lease in self._leases.values())
+        yielding = [group for group in self.groups() if group.priority < floor]
+
+        def num_free_tokens(pool: CacheLoad) -> float:
+            yielded = sum(pool.needed_by(one.num_tokens, one.num_requests) for one in yielding)
+            leased = sum(pool.needed_by(lease.group.num_tokens) for lease in self._leases.values())
+            return pool.num_free_tokens - leased + yielded
+
         return _Rivals(
             num_requests=sum(group.num_requests for group in staying),
-            num_free_tokens=self.report.load.num_free_tokens - promised + yielded,
-            unread_s=[seconds for group in staying for seconds in group.pending_prefill_s],
+            num_free_tokens=[num_free_tokens(pool) for pool in self.report.load.cache],
+            pending_s=[seconds for group in staying for seconds in group.pending_prefill_s],
         )

@@ -3,18 +3,18 @@
 import importlib.util
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 
 from tokenlift.engine.roofline import best_s
 from tokenlift.selftest.report import Row
 from tokenlift_kernels.cuda.check import fault_of
 from tokenlift_kernels.cuda.device import Device
-from tokenlift_kernels.cuda.kernels import Kernels, candidates
+from tokenlift_kernels.cuda.kernels import candidates
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, Size, new_step
 from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
+from tokenlift_kernels.state import ForwardBatch
 
 
 def attention_choices(
@@ -25,15 +25,15 @@ def attention_choices(
         "decode_attention": [(batch[1] - 1, 1)] * batch[0],
         "prompt_attention": [(0, prompt_length)],
     }
-    for place, spans in loads.items():
-        for source, make in candidates(place, "triton", shape, dtype).items():
-            row: Row = {"place": place, "source": source, "requests": len(spans)}
+    for op, spans in loads.items():
+        for source, make in candidates(op, "triton", shape, dtype).items():
+            row: Row = {"op": op, "source": source, "requests": len(spans)}
             if source == "xformers" and not importlib.util.find_spec(source):
                 yield row | {"skipped": "it is not installed"}
                 continue
             try:
                 attention = make(device)
-                getattr(Trials(device, dtype, shape), place)(Kernels(**{place: attention}))
+                Trials(device, dtype, shape).run(op, attention)
                 row["ms"] = 1000 * _time_s(device, dtype, shape, attention, spans)
             except Exception as error:  # a compiler, a driver and an import each raise their own
                 row["fault"] = fault_of(error)
@@ -52,9 +52,11 @@ def _time_s(
     for row in range(len(spans)):
         state.write_pages(row, 0, range(row * num_pages, (row + 1) * num_pages))
     state.send_changes()
-    chunks = np.array([(row, *span, 0) for row, span in enumerate(spans)], np.int32)
-    num_tokens = int(chunks[:, 2].sum())
-    attend = attention.prepare(new_step(device, state, chunks, Size(num_tokens, 1), attention))
+    forward_batch = ForwardBatch((row, *span, 0) for row, span in enumerate(spans))
+    num_tokens = forward_batch.num_tokens
+    attend = attention.prepare(
+        new_step(device, state, forward_batch, Size(num_tokens, 1), attention)
+    )
     queries, cache = (
         torch.randn(*size, shape.head_size, dtype=dtype, device=device.torch_device)
         for size in [

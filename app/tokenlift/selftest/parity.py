@@ -3,21 +3,22 @@
 import copy
 import importlib.util
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokenlift.engine.blueprint import Blueprint, Source
+from tokenlift.config.engine_config import EngineConfig
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.sequence import Constraint
-from tokenlift.models.architecture import Architecture
+from tokenlift.models.checkpoint.base import Checkpoint, Tensors
+from tokenlift.models.spec import ModelSpec
 from tokenlift.protocol.request import Progress, Request
 from tokenlift.selftest.driving import SAMPLED, Driver
 from tokenlift.selftest.report import Row, Skipped
 from tokenlift_kernels.ops import Backend
-from tokenlift_kernels.quantizing import quantize
+from tokenlift_kernels.weights import quantize
 
 _NUM_LAYERS = 2
 # The truth is transformers in fp32. Our worst error may be this many times its own in our dtype.
@@ -27,20 +28,21 @@ _LENIENCE, _LEAST_TOLERANCE = 2.0, 1e-3
 class _Peer:
     """A random Llama in transformers, which is also the source of the engine's weights."""
 
-    def __init__(self, spec: Architecture, device: torch.device) -> None:
+    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         transformers: Any = importlib.import_module("transformers")
 
+        attention, feed_forward = spec.layers[0]
         config = transformers.AutoConfig.for_model(
             "llama",
             vocab_size=spec.vocab_size,
             hidden_size=spec.hidden_size,
-            intermediate_size=spec.mlp_size,
-            num_hidden_layers=spec.num_layers,
-            num_attention_heads=spec.num_heads,
-            num_key_value_heads=spec.num_kv_heads,
-            head_dim=spec.head_size,
-            rms_norm_eps=spec.norm_epsilon,
-            rope_parameters=dict(spec.rope),
+            intermediate_size=feed_forward.size,
+            num_hidden_layers=len(spec.layers),
+            num_attention_heads=attention.num_heads,
+            num_key_value_heads=attention.num_kv_heads,
+            head_dim=attention.head_size,
+            rms_norm_eps=spec.final_norm.epsilon,
+            rope_parameters=dict(attention.rope),
             initializer_range=1.3 / spec.hidden_size**0.5,  # so that a few keys decide attention
         )
         torch.manual_seed(0)
@@ -66,9 +68,6 @@ class _Peer:
     def has_own_head(self) -> bool:
         return True
 
-    def module(self, dtype: torch.dtype) -> torch.nn.Module:
-        raise ValueError("the peer is of a native family")
-
     def logprobs(self, tokens: list[int], count: int) -> list[Tensor]:
         """Of the last `count` tokens: in fp32, and in the engine's dtype."""
         ids = torch.tensor([tokens], device=self._device)
@@ -77,6 +76,14 @@ class _Peer:
             .gather(1, ids[0, -count:, None])[:, 0].cpu()
             for model in (self._exact, self._rounded)
         ]  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PeerCheckpoint(Checkpoint):
+    peer: _Peer
+
+    def open_tensors(self, device: torch.device) -> Tensors:
+        return self.peer
 
 
 class _Alternating:
@@ -103,7 +110,7 @@ class _Alternating:
         self._last = token
 
 
-class _Maker:
+class _AlternatingFactory:
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
 
@@ -114,22 +121,26 @@ class _Maker:
         return [_Alternating(self._vocab_size)] if request.grammar else []
 
 
-def parity(plan: Blueprint, backend: Backend, num_output: int) -> Iterator[Row]:
+def parity(config: EngineConfig, backend: Backend, num_output: int) -> Iterator[Row]:
     """With the model's widths and two layers."""
     if not importlib.util.find_spec("transformers"):
         raise Skipped("transformers is not installed")
-    spec = replace(plan.model.spec, num_layers=_NUM_LAYERS, tied_embeddings=False)
+    spec = replace(
+        config.model, layers=config.model.layers[:1] * _NUM_LAYERS, tied_embeddings=False
+    )
     peer = _Peer(spec, backend.torch_device)
-    length = max(plan.max_step_tokens * 3 // 2, plan.page_size + 1)
-    num_rows = min(plan.policy.num_rows, 70)
-    plan = replace(
-        plan,
-        model=Source(spec, lambda: peer),
+    length = max(config.max_step_tokens * 3 // 2, config.page_size + 1)
+    num_rows = min(config.num_rows, 70)
+    config = replace(
+        config,
+        checkpoint=_PeerCheckpoint(spec, peer=peer),
         max_context=length + 4 * num_output,
-        num_pages=(2 * length + 6 * num_rows * num_output) // plan.page_size + num_rows,
+        num_pages=(2 * length + 6 * num_rows * num_output) // config.page_size + num_rows,
         max_drafts=8,
     )
-    driver = Driver(Engine(plan, backend, maker=_Maker(spec.vocab_size)), spec.vocab_size)
+    driver = Driver(
+        Engine(config, backend, factory=_AlternatingFactory(spec.vocab_size)), spec.vocab_size
+    )
 
     def ask(prompt: list[int], count: int = num_output, **rules: Any) -> Request:
         return driver.request(prompt, count, num_logprobs=0, **SAMPLED, **rules)

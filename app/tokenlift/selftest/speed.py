@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tokenlift.engine.blueprint import Blueprint
+from tokenlift.config.engine_config import EngineConfig
 from tokenlift.engine.engine import Engine
+from tokenlift.engine.hardware import nvml_device
 from tokenlift.engine.roofline import Roofline
-from tokenlift.engine.utilization import nvml_device
 from tokenlift.protocol.request import Progress, Request
 from tokenlift.selftest.driving import SAMPLED, Driver
 from tokenlift.selftest.profile import profile
@@ -35,17 +35,17 @@ class Sizes(NamedTuple):
 class Speed:
     """Each public method is a section of the report. The first to run loads the model."""
 
-    def __init__(self, plan: Blueprint, backend: CudaBackend, sizes: Sizes) -> None:
-        self._plan, self._backend, self._sizes = plan, backend, sizes
+    def __init__(self, config: EngineConfig, backend: CudaBackend, sizes: Sizes) -> None:
+        self._config, self._backend, self._sizes = config, backend, sizes
         self._prompts: list[list[int]] = []
 
     @cached_property
     def _driver(self) -> Driver:
-        return Driver(Engine(self._plan, self._backend), self._plan.model.spec.vocab_size)
+        return Driver(Engine(self._config, self._backend), self._config.model.vocab_size)
 
     def decode(self, roofline: Roofline) -> Iterator[Row]:
         for size, context in self._sizes.batches:
-            limit_ms = 1000 * roofline.step_s(self._plan.model.spec, size, context)
+            limit_ms = 1000 * roofline.step_s(self._config.model, size, context)
             row: Row = {"batch": size, "context": context}
             try:
                 yield row | self._time_decoding(size, context) | {"roofline_ms": limit_ms}
@@ -100,7 +100,7 @@ class Speed:
 
     def _readings(self, nvml: Any, gpu: object) -> Iterator[Row]:
         loads = {
-            "one request": [self._fresh(8, self._plan.max_context - 8)],
+            "one request": [self._fresh(8, self._config.max_context - 8)],
             "saturated": self._mixed(),
         }
         for name, requests in loads.items():
@@ -132,7 +132,7 @@ class Speed:
     ) -> Iterator[Iterator[list[Progress]]]:
         """The steps in which all decode. Their prompts are cached, so that they start together."""
         driver, num_steps = self._driver, self._sizes.num_steps
-        num_tokens = size * (context + num_steps + self._plan.page_size)
+        num_tokens = size * (context + num_steps + self._config.page_size)
         if num_tokens > driver.engine.load().num_cache_tokens:
             raise Skipped("its cache doesn't fit")
         num_settling = min(_SETTLING_STEPS, num_steps)
@@ -141,7 +141,7 @@ class Speed:
         self._prompts += [driver.prompt(longest) for _ in range(size - len(self._prompts))]
         prompts = [prompt[:length] for prompt in self._prompts[:size]]
         driver.finish(driver.request(prompt, 1) for prompt in prompts)
-        count = self._plan.max_context - length
+        count = self._config.max_context - length
         requests = [driver.request(prompt, count, **SAMPLED, **rules) for prompt in prompts]
         with contextlib.closing(driver.steps(requests)) as steps:
             begun: set[str] = set()

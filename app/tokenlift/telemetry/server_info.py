@@ -16,7 +16,7 @@ def server_facts(plan: Plan, status: ClusterStatus | None) -> dict[str, Any]:
     limits_w = [report.power_limit_w for report in reports if report.power_limit_w]
     return {
         "runtime_version": _VERSION,
-        "model_revision": plan.model.files_identity,
+        "model_revision": plan.checkpoint.identity,
         "precision": plan.model.weight_dtype,
         "quantization": plan.model.quantization,
         "tensor_parallel": plan.num_shards,

@@ -1,12 +1,10 @@
 """Turns messages into token ids, through the model's chat template."""
 
 import inspect
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jinja2
@@ -209,7 +207,7 @@ def load_template(
     reply_format: str = "auto",
 ) -> ChatTemplate | None:
     """The given template, else the model's own, if it has one."""
-    own: Any = None if source else _own_templates(tokenizer)
+    own: Any = None if source else tokenizer.pretrained.chat_template
     sources: dict[str, Any] = own if isinstance(own, dict) else {"default": source or own}
     if not sources.get("default"):
         return None
@@ -221,16 +219,3 @@ def load_template(
         pass  # the template compiles, and only refuses this sample
     used = {name: sources[name] for name in ("default", "tool_use", "rag") if sources.get(name)}
     return ChatTemplate(tokenizer, used, eos_tokens, reply_format)
-
-
-def _own_templates(tokenizer: Tokenizer) -> Any:
-    """A model that sees images may have its template where only transformers' processors look."""
-    file = Path(tokenizer.pretrained.name_or_path, "chat_template.json")
-    if tokenizer.pretrained.chat_template or not file.exists():
-        return tokenizer.pretrained.chat_template
-    try:
-        return json.loads(file.read_bytes())["chat_template"]
-    except (ValueError, KeyError, TypeError):
-        raise SetupError(
-            f"{file} is no JSON object with a chat_template: fetch it again."
-        ) from None

@@ -1,13 +1,10 @@
 """Text to token ids."""
 
-import os
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from tokenlift.models.torchless import torch_hidden
 from tokenlift.protocol.errors import SetupError
 from tokenlift.text.vocabulary import Vocabulary
 
@@ -19,21 +16,10 @@ class TooLong(Exception):
 class Tokenizer:
     """Safe to use from several threads. Encoding releases the GIL."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the model's
-        with torch_hidden():
-            from transformers import AutoTokenizer
-
-            try:
-                self.pretrained: Any = AutoTokenizer.from_pretrained(
-                    folder, trust_remote_code=False
-                )
-                self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
-            except Exception as error:  # each tokenizer class raises its own kinds
-                raise SetupError(f"The tokenizer in {folder} doesn't load: {error}") from None
-        # Without its files, transformers makes a tokenizer of the special tokens alone.
-        if self.backend.get_vocab_size() <= len(self.backend.get_added_tokens_decoder()):
-            raise SetupError(f"model.id: {folder} has no tokenizer.json.")
+    def __init__(self, pretrained: Any, vocab_size: int) -> None:
+        """`pretrained` is transformers' tokenizer, as a Checkpoint loads it."""
+        self.pretrained = pretrained
+        self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
         self.vocabulary = Vocabulary(self.backend, vocab_size)

@@ -4,11 +4,12 @@
 // clang-format off
 #include "vec.h"
 #include "panels.h"
-#include "narrow.h"
+#include "quantize.h"
 #include "matmul.h"
 #include "norm.h"
 #include "cache.h"
 #include "attention.h"
+#include "row_ops.h"
 #include "logits.h"
 #include "sampling.h"
 // clang-format on
@@ -21,7 +22,8 @@
 //   vectors hold the bits of integers.
 template <class Dots>
 constexpr Kernels kernels_with(const char* name) {
-  return {name,  kPanelWidth,   kHasPairs<Dots>, kHasShorts<Dots>, pack,
-          embed, add_positions, rms_norm,        layer_norm,       norm_parts,
-          add,   linear<Dots>,  rope_and_store,  attend,           sample};
+  return {name,         kPanelWidth,    kHasPairs<Dots>, kHasShorts<Dots>,
+          kRowOps,      pack,           embed,           add_positions,
+          rms_norm,     layer_norm,     apply,           add,
+          linear<Dots>, rope_and_store, attend,          sample};
 }

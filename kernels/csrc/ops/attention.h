@@ -131,8 +131,8 @@ struct QuerySpan {
 };
 
 template <class Stored>
-void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> cache, Reach reach,
-                 Commit& commit) {
+void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> cache,
+                 AttentionLimits limits, Commit& commit) {
   const int size = cache.cache.head_size, heads = out.width / size / cache.cache.num_heads;
   const auto locate = [&](Rows rows, int query) {
     const int number = span.first + query;
@@ -156,15 +156,17 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
   const int num_keys = num_visible[span.count - 1];
   int first_query = 0;  // earlier ones see nothing of this block
   const auto first_seen = [&](int query) {
-    return reach.window ? std::max(0, num_visible[query] - reach.window) : 0;
+    return limits.window ? std::max(0, num_visible[query] - limits.window) : 0;
   };
   for (int start = first_seen(0) / kBlockKeys * kBlockKeys; start < num_keys; start += kBlockKeys) {
     KeyBlock<Stored> block;
     block.head_size = size;
     block.values_offset = cache.values_offset();
     for (int group = 0; group < kBlockGroups; ++group) {
+      // Pages before the window may belong to another request by now, and hold NaN. Keys that no
+      // query sees get a weight of zero, so any of this request's own can stand in for them.
       const int position = start + group * kGroupSize;
-      block.groups[group] = position < num_keys ? cache.keys(position) : block.groups[0];
+      block.groups[group] = cache.keys(std::clamp(position, first_seen(0), num_keys - 1));
     }
     const auto seen_by = [&](int query) {
       return std::min(kBlockKeys, num_visible[query] - start);
@@ -181,7 +183,7 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
         for (int r = 0; r < kRows; ++r) {
           float* own = scores + r * kBlockKeys;
           const int first = std::max(0, first_seen(query + r) - start), end = seen_by(query + r);
-          if (reach.softcap) cap_scores(own, end, reach.softcap);
+          if (limits.softcap) cap_scores(own, end, limits.softcap);
           softmaxes[query + r].merge(own, first, end, tile + r * size, size);
         }
         const int common = seen_by(query);
@@ -203,7 +205,8 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
   }
 }
 
-void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cache, Reach reach) {
+void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cache,
+            AttentionLimits limits) {
   const int heads = out.width / cache.head_size / cache.num_heads;
   std::vector<QuerySpan> spans;
   int first_token = 0;
@@ -218,11 +221,11 @@ void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cac
   const int num_spans = static_cast<int>(spans.size());
   team.for_each_repeatable(cache.num_heads * num_spans, [&](int task, Commit& commit) {
     const QuerySpan& span = spans[task % num_spans];
-    const int32_t* pages = step.page_table[span.chunk->row];
+    const int32_t* pages = cache.page_table[span.chunk->row];
     if (cache.format == Format::kFloat32) {
-      attend_span<float>(span, out, qkv, {cache, pages, task / num_spans}, reach, commit);
+      attend_span<float>(span, out, qkv, {cache, pages, task / num_spans}, limits, commit);
     } else {
-      attend_span<uint16_t>(span, out, qkv, {cache, pages, task / num_spans}, reach, commit);
+      attend_span<uint16_t>(span, out, qkv, {cache, pages, task / num_spans}, limits, commit);
     }
   });
 }

@@ -46,8 +46,8 @@ void rope_and_store(Member& team, const Step& step, Rows qkv, Table<const float>
                     const Cache& cache) {
   const int size = cache.head_size, kv_width = cache.num_heads * size;
   for_each_row(team, step.num_tokens(), [&](int i) {
-    const int position = step.places[i].position;
-    const int32_t* pages = step.page_table[step.places[i].row];
+    const int position = step.batch[i].position;
+    const int32_t* pages = cache.page_table[step.batch[i].row];
     float* values = qkv[i] + qkv.width - kv_width;
     for (float* head = qkv[i]; head < values; head += size) rotate(head, cos_sin[position], size);
     for (int head = 0; head < cache.num_heads; ++head) {

@@ -160,9 +160,10 @@ INLINE void gate(float* out, const float* sums, bool is_gelu) {
 constexpr int kBlockBytes = 400 << 10, kMinTiles = 4, kMaxTiles = 16;
 
 template <class Dots>
-void linear(Member& team, int num_rows, Rows out, Rows x, Rows narrow, const Matrix& matrix,
+void linear(Member& team, int num_rows, Rows out, Rows x, Rows scratch, const Matrix& matrix,
             bool add_to_out) {
-  if (has_narrow_inputs(matrix.format)) x = narrowed(team, num_rows, narrow, x, matrix.format);
+  if (has_quantized_inputs(matrix.format))
+    x = quantize_rows(team, num_rows, scratch, x, matrix.format);
   const int tiles_per_block =
       std::clamp(kBlockBytes / (4 * x.width * kMatmulRows), kMinTiles, kMaxTiles);
   const int num_tiles = ceil_div(num_rows, kMatmulRows);
@@ -175,7 +176,7 @@ void linear(Member& team, int num_rows, Rows out, Rows x, Rows narrow, const Mat
     alignas(64) float block_sums[kMaxTiles * kMatmulRows * kPanelWidth];
     with_format(matrix.format, [&](auto format) {
       if constexpr (kMultiplies<Dots, format.value>) {
-        using Used = std::conditional_t<has_narrow_inputs(format.value), Dots, Floats>;
+        using Used = std::conditional_t<has_quantized_inputs(format.value), Dots, Floats>;
         const Rows own{x[first], x.width, x.stride};
         multiply_panel<Used, format.value>(block_sums, own, end - first, matrix, panel);
       }

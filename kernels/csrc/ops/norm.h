@@ -25,16 +25,6 @@ void layer_norm(Member& team, int num_rows, Rows out, Rows x, const float* weigh
   });
 }
 
-void norm_parts(Member& team, int num_rows, Rows x, int num_parts, Table<const float> weights,
-                float epsilon) {
-  for_each_row(team, num_rows, [&](int row) {
-    for (int part = 0; part < num_parts; ++part) {
-      float* own = x[row] + part * weights.width;
-      normalize(own, own, weights.width, weights[part], epsilon);
-    }
-  });
-}
-
 void add(Member& team, int num_rows, Rows out, Rows x) {
   for_each_row(team, num_rows, [&](int row) {
     for (int i = 0; i < x.width; i += kLanes) {

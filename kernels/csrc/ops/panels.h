@@ -112,13 +112,13 @@ INLINE void read_row(const Matrix& table, int row, const Take& take) {
 
 void embed(Member& team, const Step& step, Rows out, const Matrix& table, float scale) {
   for_each_row(team, step.num_tokens(), [&](int i) {
-    const int token = step.tokens[step.places[i].row][step.places[i].position];
+    const int token = step.tokens[step.batch[i].row][step.batch[i].position];
     read_row(table, token, [&](int k, float value) { out[i][k] = scale * value; });
   });
 }
 
 void add_positions(Member& team, const Step& step, Rows out, const Matrix& table) {
   for_each_row(team, step.num_tokens(), [&](int i) {
-    read_row(table, step.places[i].position, [&](int k, float value) { out[i][k] += value; });
+    read_row(table, step.batch[i].position, [&](int k, float value) { out[i][k] += value; });
   });
 }

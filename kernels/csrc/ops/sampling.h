@@ -120,10 +120,10 @@ inline void report_logprobs(Sample& out, Logits logits, Logits listed, int num_t
 // replaces a draft that the penalties of later positions read.
 void sample(Member& team, const Step& step, Sample* out, Rows rows) {
   team.for_each(step.num_logits(), [&](int i) {
-    const Step::Place place = step.places[step.logit_rows[i]];
-    const SamplingRow& row = step.sampling[place.row];
-    const int32_t* tokens = step.tokens[place.row];
-    const int length = place.position + 1;
+    const Step::Token last = step.batch[step.logit_rows[i]];
+    const SamplingRow& row = step.sampling[last.row];
+    const int32_t* tokens = step.tokens[last.row];
+    const int length = last.position + 1;
     const Logits logits{rows[i], rows.width};
     std::fill(rows[i] + rows.width, rows[i] + ceil_div(rows.width, kLanes) * kLanes, -kInfinity);
 
@@ -141,7 +141,7 @@ void sample(Member& team, const Step& step, Sample* out, Rows rows) {
   });
   team.for_each(1, [&](int) {
     for (int i = 0; i < step.num_logits(); ++i) {
-      const auto [row, position] = step.places[step.logit_rows[i]];
+      const auto [row, position] = step.batch[step.logit_rows[i]];
       if (position + 1 >= step.sampling[row].prompt_length)
         step.tokens[row][position + 1] = std::max(out[i].token, 0);
     }

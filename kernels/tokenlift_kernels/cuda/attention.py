@@ -14,7 +14,7 @@ from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.step import MAX_SHORT_TOKENS, Attend, Step, Table
 from tokenlift_kernels.cuda.tiles import Tiling
 from tokenlift_kernels.ops import Shape
-from tokenlift_kernels.state import Chunks
+from tokenlift_kernels.state import ForwardBatch
 
 _PAGE_SIZE = tl.constexpr(steps.PAGE_SIZE)
 _MERGED_AT_ONCE = tl.constexpr(16)
@@ -77,8 +77,8 @@ class TritonAttention:
         else:
             self._cuts = [cut(False, 8, 1, math.inf)]
 
-    def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
-        return [one for _, tiling in self._cuts for one in tiling.tables(chunks, graph_tokens)]
+    def tables(self, batch: ForwardBatch, graph_tokens: int | None) -> list[Table]:
+        return [one for _, tiling in self._cuts for one in tiling.tables(batch, graph_tokens)]
 
     def prepare(self, step: Step) -> Attend:
         return partial(self._attend, step)
@@ -87,7 +87,7 @@ class TritonAttention:
         self, step: Step, queries: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0
     ) -> Tensor:
         out, tables = queries.new_empty(queries.shape).flatten(1), step.attention_tables
-        pages = step.state.device_pages
+        pages = step.page_table
         for cut, items, merges in zip(self._cuts, tables[::2], tables[1::2], strict=True):
             if len(items):
                 self._launch(out, *cut, items, merges, pages, queries, cache, window, softcap)

@@ -1,9 +1,8 @@
-"""The back end's face: memory for weights and cache, and a pass for each model."""
+"""The CUDA back end: memory for weights and cache, and a pass for each model."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +13,8 @@ from tokenlift_kernels.cuda.passes import GRAPH_SIZES, DevicePass
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE
 from tokenlift_kernels.ops import CacheShape, Forward, Pass, Shape
-from tokenlift_kernels.quantizing import quantize
-from tokenlift_kernels.state import Chunks, State
+from tokenlift_kernels.state import ForwardBatch, State
+from tokenlift_kernels.weights import Int8Weights, Weights
 
 _MARGIN_BYTES = 1 << 30  # for the graphs themselves, workspaces, and gaps between allocations
 
@@ -53,27 +52,28 @@ class CudaBackend:
         self.fallbacks += (failed,)
         self._choices = {shape: Choice(one.kernels, False) for shape, one in self._choices.items()}
 
-    def state(self, num_rows: int, max_length: int, page_size: int) -> DeviceState:
+    def state(
+        self, num_rows: int, max_length: int, page_size: int, num_groups: int = 1
+    ) -> DeviceState:
         if page_size != PAGE_SIZE:
             raise ValueError(f"the CUDA back end's pages hold {PAGE_SIZE} tokens")
-        return DeviceState(self.device, num_rows, max_length, page_size)
+        return DeviceState(self.device, num_rows, max_length, page_size, num_groups)
 
     def constant(self, values: Tensor) -> Tensor:
         return values.to(self.device.torch_device)
 
     def matrix(
         self,
-        weights: Tensor,
+        weights: Weights,
         gated: bool = False,
         gelu: bool = False,
         bias: Tensor | None = None,
-        int8: bool = False,
     ) -> Matrix:
         there = self.torch_device, self.dtype
         bias = None if bias is None else bias.to(*there)
-        if not int8:
+        if not isinstance(weights, Int8Weights):
             return Matrix(weights.to(*there).contiguous(), gated, gelu, bias, self.dtype)
-        values, scales = quantize(weights.to(self.torch_device))
+        values, scales = (one.to(self.torch_device) for one in weights)
         return Matrix(values, gated, gelu, bias, self.dtype, scales)
 
     def caches(self, shape: CacheShape) -> list[Tensor]:
@@ -111,7 +111,7 @@ class CudaBackend:
         return DevicePass(self.device, self._choices[shape].kernels, forward, state, max_tokens)
 
 
-def _largest_step(state: State, max_tokens: int) -> Chunks:
+def _largest_step(state: State, max_tokens: int) -> ForwardBatch:
     """At the end of the longest contexts, with logits for every token, all in the spare page."""
     num_rows, length = len(state.tokens), state.tokens.shape[1] - 1
     chunks = []
@@ -119,4 +119,4 @@ def _largest_step(state: State, max_tokens: int) -> Chunks:
         count = min(length, max_tokens - row * length)
         state.write_sampling(row, key=0, prompt_length=length)
         chunks.append((row, length - count, count, count))
-    return np.array(chunks, np.int32)
+    return ForwardBatch(chunks)

@@ -21,10 +21,6 @@ class Bench:
         self._device, self._dtype, self._shape = device, dtype, shape
         self._dice = torch.Generator().manual_seed(0)
 
-    @property
-    def _qkv_width(self) -> int:
-        return (self._shape.num_heads + 2 * self._shape.num_kv_heads) * self._shape.head_size
-
     def _rotations(self) -> Tensor:
         angles = self._random(LENGTH, self._shape.head_size // 2, scale=3)
         return torch.cat([angles.cos(), angles.sin()], dim=1)

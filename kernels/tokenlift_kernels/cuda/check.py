@@ -1,4 +1,4 @@
-"""The check at start-up: for each place, the first kernel that agrees with the reference."""
+"""The check at start-up: for each op, the first kernel that agrees with the reference."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ import torch
 
 from tokenlift_kernels.cuda.backend import Choice
 from tokenlift_kernels.cuda.device import Device, is_out_of_memory
-from tokenlift_kernels.cuda.kernels import Kernels, Maker, candidates, places
+from tokenlift_kernels.cuda.kernels import Kernels, Maker, candidates, ops_of
 from tokenlift_kernels.cuda.pass_trial import PassTrial
 from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
@@ -18,17 +18,17 @@ _T = TypeVar("_T")
 
 
 class Verdict(NamedTuple):
-    place: str
+    op: str
     source: str
     fault: str | None  # None: it passed
 
     @property
     def name(self) -> str:
-        return f"{self.place} ({self.source})"
+        return f"{self.op} ({self.source})"
 
 
 class Unusable(Exception):
-    """No kernel can take the place of one that has failed."""
+    """No kernel can replace one that has failed."""
 
 
 def fault_of(error: Exception) -> str:
@@ -48,17 +48,17 @@ def check(
     small = copy.copy(device)
     small.num_processors = 2
     trials, kernels = Trials(device, dtype, shape), Kernels()
-    for place in places(shape):
+    for op in ops_of(shape):
 
-        def try_out(make: Maker, place: str = place) -> Any:
-            if place.endswith("attention") and device.num_processors > small.num_processors:
-                getattr(trials, place)(Kernels(**{place: make(small)}))
-            getattr(trials, place)(Kernels(**{place: (kernel := make(device))}))
+        def try_out(make: Maker, op: str = op) -> Any:
+            if op.endswith("attention") and device.num_processors > small.num_processors:
+                trials.run(op, make(small))
+            trials.run(op, kernel := make(device))
             return kernel
 
-        makers = candidates(place, preference, shape, dtype)
+        makers = candidates(op, preference, shape, dtype)
         attempts = {source: partial(try_out, make) for source, make in makers.items()}
-        kernels = kernels._replace(**{place: _first_to_pass(device, place, attempts, tell)})
+        kernels = kernels.with_kernel(op, _first_to_pass(device, op, attempts, tell))
 
     def try_pass(uses_graphs: bool) -> Choice:
         PassTrial(device, dtype, shape).run(choice := Choice(kernels, uses_graphs))
@@ -73,7 +73,7 @@ def check(
 
 def _first_to_pass(
     device: Device,
-    place: str,
+    op: str,
     attempts: Mapping[str, Callable[[], _T]],
     tell: Callable[[Verdict], object],
 ) -> _T:
@@ -83,13 +83,13 @@ def _first_to_pass(
         except Exception as error:  # a compiler, a driver and an import each raise their own
             if is_out_of_memory(error):
                 raise
-            verdict = Verdict(place, source, fault_of(error))
+            verdict = Verdict(op, source, fault_of(error))
         else:
-            tell(Verdict(place, source, None))
+            tell(Verdict(op, source, None))
             return passed
         tell(verdict)
         try:
             device.free_bytes()
         except RuntimeError:  # as after a bad address, when CUDA fails every further call
             raise Unusable(f"{verdict.name} has left the device unusable") from None
-    raise Unusable(f"nothing that could run {place} agrees with the reference")
+    raise Unusable(f"nothing that could run {op} agrees with the reference")

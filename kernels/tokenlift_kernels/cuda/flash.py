@@ -17,7 +17,7 @@ from tokenlift_kernels.cuda.attention import TritonAttention
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
 from tokenlift_kernels.ops import Shape
-from tokenlift_kernels.state import Chunks
+from tokenlift_kernels.state import ForwardBatch
 
 LEAST_TOKENS = 384  # fewer queries than this leave most of an H100's processors idle
 
@@ -36,16 +36,16 @@ class FlashAttention:
         self._in_graphs = TritonAttention(shape, dtype, device, is_wide=True)
         self._for_the_rest = TritonAttention(shape, dtype, device, True, LEAST_TOKENS - 1)
 
-    def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
+    def tables(self, batch: ForwardBatch, graph_tokens: int | None) -> list[Table]:
         own = self._in_graphs if graph_tokens else self._for_the_rest
-        return own.tables(chunks, graph_tokens)
+        return own.tables(batch, graph_tokens)
 
     def prepare(self, step: Step) -> Attend:
         long_chunks, first = [], 0
-        for row, start, count, _ in step.chunks.tolist():  # a graph's step has none
+        for row, start, count, _ in step.batch:  # a graph's step has none
             if count >= LEAST_TOKENS:
                 length = start + count
-                pages = step.state.device_pages[row, : -(-length // PAGE_SIZE)]
+                pages = step.page_table[row, : -(-length // PAGE_SIZE)]
                 # Given its sizes at once, a mask also allocates a tensor of them on the host.
                 mask = causal_lower_right(0, 0)
                 mask.seq_len_q, mask.seq_len_kv = count, length

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenlift_kernels.row_ops import NormParts
+
 _GATES_AT_ONCE = tl.constexpr(1024)
 _HEADS_AT_ONCE = tl.constexpr(8)
 
@@ -19,13 +21,12 @@ def add_and_norm(
     return out
 
 
-def norm_parts(x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
-    num_parts, size = weights.shape
+def norm_parts(op: NormParts, x: Tensor, positions: Tensor) -> None:
+    (num_parts, size), parts = op.weights.shape, x[:, op.first_column :]
     width = triton.next_power_of_2(size)
     _norm_parts[len(x), num_parts](
-        x, weights, epsilon, x.stride(0), size, width, num_warps=_num_warps(width)
+        parts, op.weights, op.epsilon, x.stride(0), size, width, num_warps=_num_warps(width)
     )
-    return x
 
 
 def _num_warps(width: int) -> int:

@@ -1,6 +1,6 @@
-"""The kernels that a pass runs, and the candidates for each place, best first."""
+"""The kernels that a pass runs, and the candidates for each op, best first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -12,14 +12,15 @@ from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.cuda.step import Attention, Step
 from tokenlift_kernels.ops import Shape
-from tokenlift_kernels.reference import ReferenceOps
+from tokenlift_kernels.row_ops import ROW_OPS
+
+_ROW_REFERENCES = {name: op.reference for name, op in ROW_OPS.items()}
 
 
 class Kernels(NamedTuple):
     add_and_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor] = (
         plain.add_and_norm
     )
-    norm_parts: Callable[[Tensor, Tensor, float], Tensor] = ReferenceOps.norm_parts
     linear: Callable[[Tensor, Matrix], Tensor] = plain.linear
     rotate_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None] = (
         plain.rotate_and_store
@@ -27,39 +28,56 @@ class Kernels(NamedTuple):
     decode_attention: Attention = plain.GatheredAttention()  # for steps of short chunks alone
     prompt_attention: Attention = plain.GatheredAttention()  # for any step
     sample: Callable[[Tensor, Tensor, Step, Tensor | None], None] = plain_sampling.sample
+    row_ops: Mapping[str, Callable[[Any, Tensor, Tensor], None]] = _ROW_REFERENCES
+
+    def kernel(self, op: str) -> Any:
+        return self.row_ops[op] if op in ROW_OPS else getattr(self, op)
+
+    def with_kernel(self, op: str, kernel: Any) -> "Kernels":
+        if op in ROW_OPS:
+            return self._replace(row_ops={**self.row_ops, op: kernel})
+        return self._replace(**{op: kernel})
 
 
 # A kernel is loaded only when its turn comes, because its import may be what fails.
 Maker = Callable[[Device], Any]
 
 
-def places(shape: Shape) -> list[str]:
-    """The fields of Kernels that a model of this shape uses."""
-    return [place for place in Kernels._fields if place != "norm_parts" or shape.has_part_norms]
+def ops_of(shape: Shape) -> list[str]:
+    """The names of the ops that a model of this shape uses."""
+    return [*(field for field in Kernels._fields if field != "row_ops"), *shape.row_ops]
 
 
-def candidates(place: str, preference: str, shape: Shape, dtype: torch.dtype) -> dict[str, Maker]:
-    """For a field of Kernels, by source (flash, triton, xformers, torch), in order of trial."""
+def candidates(op: str, preference: str, shape: Shape, dtype: torch.dtype) -> dict[str, Maker]:
+    """The kernels for an op, by source (flash, triton, xformers, torch), in order of trial."""
 
     def module(name: str) -> Any:
         return import_module(f"{__package__}.{name}")
 
     def own(device: Device) -> Any:
-        if place.endswith("attention"):
-            is_wide = place == "prompt_attention"
+        if op.endswith("attention"):
+            is_wide = op == "prompt_attention"
             return module("attention").TritonAttention(shape, dtype, device, is_wide)
-        if place == "linear":
+        if op == "linear":
             return module("matmul").TritonLinear(device)
-        return getattr(module("sampling" if place == "sample" else "fused"), place)
+        return getattr(module("sampling" if op == "sample" else "fused"), op)
 
     found: dict[str, Maker] = {}
     if preference != "torch":
         is_plain = not (shape.has_window or shape.has_softcap)  # the libraries' ops have neither
-        if place == "prompt_attention" and is_plain and dtype != torch.float32:
+        if op == "prompt_attention" and is_plain and dtype != torch.float32:
             found["flash"] = lambda device: module("flash").FlashAttention(shape, dtype, device)
-        found["triton"] = own
+        if op not in ROW_OPS or _may_be_fused(op):
+            found["triton"] = own
         # xformers' op compiles for each size that is no graph's.
-        if place == "decode_attention" and is_plain and not shape.is_eager:
+        if op == "decode_attention" and is_plain and not shape.is_eager:
             other: dict[str, Maker] = {"xformers": lambda _: module("splitk").XformersAttention()}
             found = other | found if preference == "xformers" else found | other
-    return {**found, "torch": lambda _: getattr(Kernels(), place)}
+    return {**found, "torch": lambda _: Kernels().kernel(op)}
+
+
+def _may_be_fused(row_op: str) -> bool:
+    try:
+        return hasattr(import_module(f"{__package__}.fused"), row_op)
+    except ImportError:  # the check then tries the kernel, and reports this failure
+        return True

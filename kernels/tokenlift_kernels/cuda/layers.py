@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.matrix import Matrix
-from tokenlift_kernels.cuda.step import Attend, Step
+from tokenlift_kernels.cuda.step import Attention, Step
+from tokenlift_kernels.row_ops import RowOp
 
 
 @dataclass
@@ -25,21 +26,22 @@ class _Hidden:
 
 
 class DeviceOps:
-    def __init__(self, kernels: Kernels, step: Step, attend: Attend) -> None:
+    def __init__(self, kernels: Kernels, step: Step, attention: Attention) -> None:
         self._kernels = kernels
         self._step = step
-        self._attend = attend
+        self._steps = [step.for_group(group) for group in range(len(step.slots_by_group))]
+        self._attends = [attention.prepare(one) for one in self._steps]
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
         step = self._step
         return step.state.words.index_select(0, step.token_words), step.positions, step.logit_tokens
 
     def embed(self, table: Matrix, scale: float = 1.0, positions: Matrix | None = None) -> _Hidden:
-        tokens, places, _ = self.inputs()
+        tokens, indices, _ = self.inputs()
         rows = table.rows(tokens)
         if scale == 1 and not positions:
             return _Hidden(torch.zeros_like(rows, dtype=torch.float32), rows, rows.dtype)
-        delta = positions.rows(places) if positions else None
+        delta = positions.rows(indices) if positions else None
         return _Hidden(scale * rows.float(), delta, rows.dtype)
 
     def rms_norm(self, x: _Hidden, weight: Tensor, epsilon: float) -> Tensor:
@@ -48,10 +50,15 @@ class DeviceOps:
     def layer_norm(self, x: _Hidden, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return self._kernels.add_and_norm(x.residual, x.take_delta(), weight, epsilon, bias)
 
-    def norm_parts(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
-        return self._kernels.norm_parts(x, weights, epsilon)
+    def apply(self, op: RowOp, x: Tensor) -> Tensor:
+        self._kernels.row_ops[op.name](op, x, self._step.positions)
+        return x
 
-    def linear(self, x: Tensor, weights: Matrix, add_to: _Hidden | None = None) -> Tensor | _Hidden:
+    def linear(
+        self, x: Tensor | _Hidden, weights: Matrix, add_to: _Hidden | None = None
+    ) -> Tensor | _Hidden:
+        if isinstance(x, _Hidden):  # a block with no norm before it
+            x = x.residual.add_(x.take_delta()).to(x.dtype)
         out = self._kernels.linear(x, weights)
         return out if add_to is None else self.add(out, add_to)
 
@@ -60,12 +67,18 @@ class DeviceOps:
         return add_to
 
     def attention(
-        self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        cache: Tensor,
+        window: int = 0,
+        softcap: float = 0.0,
+        group: int = 0,
     ) -> Tensor:
         num_kv_heads, head_size = cache.shape[3:]
-        heads, step = qkv.unflatten(1, (-1, head_size)), self._step
+        heads, step = qkv.unflatten(1, (-1, head_size)), self._steps[group]
         self._kernels.rotate_and_store(heads, cos_sin, step.positions, step.slots, cache)
-        return self._attend(heads[:, : -2 * num_kv_heads], cache, window, softcap)
+        return self._attends[group](heads[:, : -2 * num_kv_heads], cache, window, softcap)
 
     def call(
         self, function: Callable[[Tensor], Tensor], x: Tensor | _Hidden, width: int | None = None

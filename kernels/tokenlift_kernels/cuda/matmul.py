@@ -11,7 +11,7 @@ from torch.nn import functional
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.fused import activate, activation
 from tokenlift_kernels.cuda.matrix import Matrix
-from tokenlift_kernels.quantizing import GROUP_INPUTS
+from tokenlift_kernels.weights import GROUP_INPUTS
 
 # Our kernel widens the weights once for each tile of rows. Past this many rows, it should be
 # faster to widen them once, in memory, for cuBLAS.

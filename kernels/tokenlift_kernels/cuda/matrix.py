@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenlift_kernels.quantizing import Quantized
+from tokenlift_kernels.weights import Int8Weights
 
 
 class Matrix(NamedTuple):
@@ -20,4 +20,4 @@ class Matrix(NamedTuple):
         rows = self.weights.index_select(0, indices)
         if self.scales is None:
             return rows
-        return Quantized(rows, self.scales.index_select(0, indices)).widened().to(self.dtype)
+        return Int8Weights(rows, self.scales.index_select(0, indices)).widened().to(self.dtype)

@@ -11,6 +11,8 @@ from tokenlift_kernels.cuda.bench import Bench
 from tokenlift_kernels.cuda.step import PAGE_SIZE
 from tokenlift_kernels.ops import Backend, Cache, CacheShape, Forward, Matrix, Ops, Rows
 from tokenlift_kernels.reference import ReferenceBackend
+from tokenlift_kernels.state import ForwardBatch
+from tokenlift_kernels.weights import quantize
 
 
 class PassTrial(Bench):
@@ -43,7 +45,7 @@ class PassTrial(Bench):
             [(2, 3, 1, 1), (0, 140, 1, 1), (1, 5, 1, 1)],
             [(1, 6, 1, 1), (2, 4, 1, 1), (0, 141, 1, 1)],
         ]
-        for pending in [run(np.array(chunks, np.int32))() for chunks in steps]:
+        for pending in [run(ForwardBatch(chunks))() for chunks in steps]:
             samples = pending.wait().samples
             yield "the tokens", torch.from_numpy(samples["token"].copy())
             logprobs = np.column_stack([samples["logprob"], samples["top_logprobs"][:, :9]])
@@ -59,10 +61,10 @@ class PassTrial(Bench):
             num_outputs: int, num_inputs: int, gain: float = 1, gated: bool = False
         ) -> Matrix:
             weights = self._random(num_outputs, num_inputs, scale=gain * num_inputs**-0.5)
-            return backend.matrix(weights, gated, int8=self._shape.is_int8)
+            return backend.matrix(quantize(weights) if self._shape.is_int8 else weights, gated)
 
         table, norm = backend.matrix(self._random(64, hidden)), backend.constant(torch.ones(hidden))
-        qkv, mixing = matrix(self._qkv_width, hidden), matrix(hidden, queries, gain=4)
+        qkv, mixing = matrix(self._shape.qkv_width, hidden), matrix(hidden, queries, gain=4)
         up, down, output = matrix(128, hidden, gated=True), matrix(hidden, 64), matrix(64, hidden)
         cos_sin = backend.constant(self._rotations())
 

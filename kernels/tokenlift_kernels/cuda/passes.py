@@ -23,13 +23,13 @@ from tokenlift_kernels.cuda.step import (
     tables_of,
 )
 from tokenlift_kernels.ops import Forward, Pending, Result, Sampler
-from tokenlift_kernels.state import SAMPLE, Chunks, Masks
+from tokenlift_kernels.state import SAMPLE, ForwardBatch, Masks
 
 # A step is padded to the next of these. A larger one outlasts its launches, and needs no graph.
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 _FREE_LOGIT_ROWS = 64  # they take no longer than reading the output layer does
 _SAMPLE_WORDS = SAMPLE.itemsize // 4
-_NO_CHUNKS = np.zeros((0, 4), np.int32)
+_EMPTY_BATCH = ForwardBatch()
 
 
 class _Graph(NamedTuple):
@@ -60,21 +60,23 @@ class DevicePass:
     def capture(self) -> None:
         """Graphs share their memory, so each leaves its logits in one buffer outside it."""
         attention = self._kernels.decode_attention
-        trial = self._logits(self._new_step(_NO_CHUNKS, Size(1, 1, True), attention), attention)
+        trial = self._logits(self._new_step(_EMPTY_BATCH, Size(1, 1, True), attention), attention)
         logits = trial.new_empty(self._sizes[-1], trial.shape[1])
         for attention, count in self._wanted_graphs():
-            step = self._new_step(_NO_CHUNKS, size := self._graph_size(attention, count), attention)
+            step = self._new_step(
+                _EMPTY_BATCH, size := self._graph_size(attention, count), attention
+            )
             own = logits[: size.num_logits]
             replay = self._device.capture(partial(self._fill, step, attention, own))
             self._graphs[attention, count] = _Graph(step, logits, replay)
 
-    def __call__(self, chunks: Chunks) -> Sampler:
+    def __call__(self, batch: ForwardBatch) -> Sampler:
         self._state.check_not_abandoned()
-        if not len(chunks):
+        if not len(batch):
             return lambda masks=None: Result(np.zeros(0, SAMPLE))
-        num_tokens, num_logits = chunks[:, 2:].sum(0).tolist()
+        num_tokens, num_logits = batch.num_tokens, batch.num_logits
         # xformers compiles for each number of tokens, so it gets none that no graph has.
-        is_short = chunks[:, 2].max() <= MAX_SHORT_TOKENS and num_tokens <= self._sizes[-1]
+        is_short = batch.counts.max() <= MAX_SHORT_TOKENS and num_tokens <= self._sizes[-1]
         attention = self._kernels.decode_attention if is_short else self._kernels.prompt_attention
         count = next((size for size in self._sizes if size >= num_tokens), num_tokens)
 
@@ -82,12 +84,12 @@ class DevicePass:
         self._state.send_changes()
         size = self._graph_size(attention, count)
         if (graph := self._graphs.get((attention, count))) and num_logits <= size.num_logits:
-            tables = tables_of(self._state, chunks, size, attention)
+            tables = tables_of(self._state, batch, size, attention)
             step, logits, replay = graph
             step.memory.copy_(stage(self._device, tables), non_blocking=True)
             replay()
         else:
-            step = self._new_step(chunks, Size(num_tokens, max(1, num_logits)), attention)
+            step = self._new_step(batch, Size(num_tokens, max(1, num_logits)), attention)
             logits = self._logits(step, attention)
         return partial(self._sample, started, step, logits[:num_logits])
 
@@ -118,11 +120,11 @@ class DevicePass:
             if self._kernels.decode_attention.is_capturable:
                 yield self._kernels.decode_attention, count
 
-    def _new_step(self, chunks: Chunks, size: Size, attention: Attention) -> Step:
-        return new_step(self._device, self._state, chunks, size, attention)
+    def _new_step(self, batch: ForwardBatch, size: Size, attention: Attention) -> Step:
+        return new_step(self._device, self._state, batch, size, attention)
 
     def _logits(self, step: Step, attention: Attention) -> Tensor:
-        logits: Tensor = self._forward(DeviceOps(self._kernels, step, attention.prepare(step)))
+        logits: Tensor = self._forward(DeviceOps(self._kernels, step, attention))
         return logits
 
     def _fill(self, step: Step, attention: Attention, out: Tensor) -> None:

@@ -9,9 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
-from tokenlift_kernels.quantizing import Quantized
 from tokenlift_kernels.reference import activate, attend, is_seen, rotate
-from tokenlift_kernels.state import Chunks
+from tokenlift_kernels.state import ForwardBatch
+from tokenlift_kernels.weights import Int8Weights
 
 _QUERIES_AT_ONCE = 128  # bounds the mask
 _WEIGHTS_AT_ONCE = 1 << 25
@@ -37,7 +37,7 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
         out = functional.linear(x, matrix.weights, matrix.bias)
     else:
         count = max(1, _WEIGHTS_AT_ONCE // x.shape[1])
-        parts = map(Quantized, matrix.weights.split(count), matrix.scales.split(count))
+        parts = map(Int8Weights, matrix.weights.split(count), matrix.scales.split(count))
         out = torch.cat([functional.linear(x, own.widened().to(x.dtype)) for own in parts], dim=1)
         out = out if matrix.bias is None else out + matrix.bias
     return activate(out, matrix.gated, matrix.gelu) if matrix.gated or matrix.gelu else out
@@ -48,9 +48,9 @@ def rotate_and_store(
 ) -> None:
     """Of [tokens, query + key + value heads, size], rotates the queries and stores the rest."""
     count = cache.shape[3]
-    turned = heads[:, :-count]
-    turned.copy_(rotate(turned, cos_sin.index_select(0, positions).unsqueeze(1)))
-    cache[0].flatten(0, 1).index_copy_(0, slots, turned[:, -count:])
+    rotated = heads[:, :-count]
+    rotated.copy_(rotate(rotated, cos_sin.index_select(0, positions).unsqueeze(1)))
+    cache[0].flatten(0, 1).index_copy_(0, slots, rotated[:, -count:])
     cache[1].flatten(0, 1).index_copy_(0, slots, heads[:, -count:])
 
 
@@ -59,7 +59,7 @@ class GatheredAttention:
 
     is_capturable = False
 
-    def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
+    def tables(self, batch: ForwardBatch, graph_tokens: int | None) -> list[Table]:
         return []
 
     def prepare(self, step: Step) -> Attend:
@@ -71,17 +71,21 @@ class GatheredAttention:
         self, step: Step, queries: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0
     ) -> Tensor:
         out, first = queries.new_zeros(queries.shape), 0
-        for row, start, count, _ in step.chunks.tolist():
-            pages = step.state.device_pages[row, : -(-(start + count) // PAGE_SIZE)]
-            keys, values = cache.index_select(1, pages).flatten(1, 2)[:, : start + count]
+        for row, start, count, _ in step.batch:
+            # Pages before the window may belong to another request by now, and hold NaN.
+            first_page = max(0, start + 1 - window) // PAGE_SIZE if window else 0
+            pages = step.page_table[row, first_page : -(-(start + count) // PAGE_SIZE)]
+            num_skipped = first_page * PAGE_SIZE
+            stored = cache.index_select(1, pages).flatten(1, 2)
+            keys, values = stored[:, : start + count - num_skipped]
             for done in range(0, count, _QUERIES_AT_ONCE):
                 own = slice(first + done, first + min(count, done + _QUERIES_AT_ONCE))
-                reach = step.positions[own], window
+                offsets = step.positions[own] - num_skipped
                 if softcap:  # which SDPA lacks
                     heads = queries[own].float(), keys.float(), values.float()
-                    out[own].flatten(1).copy_(attend(*heads, *reach, softcap))
+                    out[own].flatten(1).copy_(attend(*heads, offsets, window, softcap))
                 else:
-                    out[own] = _causal(queries[own], keys, values, *reach)
+                    out[own] = _causal(queries[own], keys, values, offsets, window)
             first += count
         return out.flatten(1)
 

@@ -7,7 +7,7 @@ from xformers.ops import fmha
 from xformers.ops.fmha import attn_bias
 
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
-from tokenlift_kernels.state import Chunks
+from tokenlift_kernels.state import ForwardBatch
 
 
 class _Op(fmha.triton_splitk.FwOp):  # type: ignore[misc]
@@ -24,13 +24,13 @@ class XformersAttention:
 
     is_capturable = True
 
-    def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
+    def tables(self, batch: ForwardBatch, graph_tokens: int | None) -> list[Table]:
         return []
 
     def prepare(self, step: Step) -> Attend:
         # `from_seqlens` would copy the lengths from the host. This op reads only `seqlen` and the
         # block tables on the device, and of the lists only their sizes.
-        pages = step.state.device_pages.index_select(0, step.rows)
+        pages = step.page_table.index_select(0, step.rows)
         lengths, max_length = (step.positions + 1).int(), pages.shape[1] * PAGE_SIZE
         starts = list(range(len(lengths) + 1))
         common = {"seqstart": lengths, "min_seqlen": 1, "seqstart_py": starts}

@@ -24,19 +24,20 @@ class DeviceState(State):
     Only the device's tokens have those that were sampled.
     """
 
-    def __init__(self, device: Device, num_rows: int, max_length: int, page_size: int) -> None:
-        super().__init__(num_rows, max_length, page_size)
+    def __init__(
+        self, device: Device, num_rows: int, max_length: int, page_size: int, num_groups: int = 1
+    ) -> None:
+        super().__init__(num_rows, max_length, page_size, num_groups)
         self._device = device
         self._pages_at = self.tokens.size
-        self._rules_at = self._pages_at + self.page_table.size
-        self.spare_word = (
-            self._rules_at + num_rows * RULE_WORDS
-        )  # takes the tokens that are only scored
+        self._rules_at = self._pages_at + self.page_tables.size
+        # Samples of prompt tokens, which are only scored, are written here.
+        self.spare_word = self._rules_at + num_rows * RULE_WORDS
         self._host_words = np.zeros(self.spare_word + 1, np.int32)
         self.words = torch.zeros(self.spare_word + 1, dtype=torch.int32, device=device.torch_device)
-        self.tokens, self.page_table, rules = self._tables(self._host_words, num_rows)
+        self.tokens, self.page_tables, rules = self._tables(self._host_words, num_rows)
         self.sampling = rules.view(SAMPLING_ROW)[:, 0]
-        self.device_tokens, self.device_pages, self.device_rules = self._tables(
+        self.device_tokens, self.device_page_tables, self.device_rules = self._tables(
             self.words, num_rows
         )
         self._changes: list[range] = []
@@ -45,9 +46,10 @@ class DeviceState(State):
         super().write_tokens(row, tokens, first)
         self._note(row * self.tokens.shape[1] + first, len(tokens))
 
-    def write_pages(self, row: int, first: int, pages: Sequence[int]) -> None:
-        super().write_pages(row, first, [page + 1 for page in pages])  # page 0 is the spare one
-        self._note(self._pages_at + row * self.page_table.shape[1] + first, len(pages))
+    def write_pages(self, row: int, first: int, pages: Sequence[int], group: int = 0) -> None:
+        super().write_pages(row, first, [page + 1 for page in pages], group)  # 0 is the spare page
+        _, num_rows, width = self.page_tables.shape
+        self._note(self._pages_at + (group * num_rows + row) * width + first, len(pages))
 
     def write_sampling(self, row: int, **rules: Any) -> None:
         super().write_sampling(row, **rules)
@@ -67,5 +69,8 @@ class DeviceState(State):
         self._changes.append(range(first, first + count))
 
     def _tables(self, words: Any, num_rows: int) -> list[Any]:
-        bounds = [(0, self._pages_at), (self._pages_at, self._rules_at), (self._rules_at, -1)]
-        return [words[start:end].reshape(num_rows, -1) for start, end in bounds]
+        return [
+            words[: self._pages_at].reshape(num_rows, -1),
+            words[self._pages_at : self._rules_at].reshape(self.page_tables.shape),
+            words[self._rules_at : -1].reshape(num_rows, -1),
+        ]

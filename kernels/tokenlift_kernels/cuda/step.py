@@ -1,6 +1,6 @@
 """What the kernels are told of one step: tables worked out on the host, and sent in one copy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
@@ -11,18 +11,18 @@ from torch import Tensor
 
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.state import DeviceState
-from tokenlift_kernels.state import GPU_PAGE_SIZE, Chunks, Masks
+from tokenlift_kernels.state import GPU_PAGE_SIZE, ForwardBatch, Masks
 
 PAGE_SIZE = GPU_PAGE_SIZE
 # A chunk of up to this many tokens is short: a decoded token, with its drafts.
 MAX_SHORT_TOKENS = 16
-_NUM_OWN_TABLES = 8
+_NUM_TOKEN_TABLES = 7
 
 Table = NDArray[np.int64]
 
 
 class Size(NamedTuple):
-    """Of a step with its padding."""
+    """The size of a step, with its padding."""
 
     num_tokens: int
     num_logits: int
@@ -32,19 +32,32 @@ class Size(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Step:
     state: DeviceState
-    chunks: Chunks  # a graph must not depend on these
+    batch: ForwardBatch  # a graph must not depend on these
     memory: Tensor  # of all the tables; a staged step of the same size can replace them
     attention_tables: list[Tensor]
+    slots_by_group: list[Tensor]  # for each token, where its key and value are stored
     # For each token. Padding reads the first token of row 0, and is stored in the spare page.
     token_words: Tensor
     rows: Tensor
     positions: Tensor
-    slots: Tensor
     # For each row of logits. Padding is not sampled.
     logit_tokens: Tensor
     logit_rows: Tensor
     logit_lengths: Tensor
     logit_words: Tensor  # where the chosen token goes
+    group: int = field(default=0, kw_only=True)  # the cache group whose pages attention reads
+
+    def for_group(self, group: int) -> "Step":
+        return replace(self, group=group)
+
+    @property
+    def slots(self) -> Tensor:
+        return self.slots_by_group[self.group]
+
+    @property
+    def page_table(self) -> Tensor:
+        table: Tensor = self.state.device_page_tables[self.group]
+        return table
 
 
 class Attend(Protocol):
@@ -57,11 +70,11 @@ class Attend(Protocol):
 class Attention(Protocol):
     is_capturable: bool
 
-    def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
+    def tables(self, batch: ForwardBatch, graph_tokens: int | None) -> list[Table]:
         """For a graph, their sizes depend on its number of tokens alone."""
 
     def prepare(self, step: Step) -> Attend:
-        """Called once in a pass, for all layers."""
+        """Called once in a pass, for all layers of the step's cache group."""
 
 
 def spread(counts: NDArray[np.integer]) -> tuple[Table, Table]:
@@ -76,9 +89,11 @@ def padded(values: NDArray[np.integer], length: int, filler: int = 0) -> Table:
     return table
 
 
-def tables_of(state: DeviceState, chunks: Chunks, size: Size, attention: Attention) -> list[Table]:
+def tables_of(
+    state: DeviceState, batch: ForwardBatch, size: Size, attention: Attention
+) -> list[Table]:
     graph_tokens = size.num_tokens if size.is_of_a_graph else None
-    return [*_token_tables(state, chunks, size), *attention.tables(chunks, graph_tokens)]
+    return [*_token_tables(state, batch, size), *attention.tables(batch, graph_tokens)]
 
 
 def stage(device: Device, tables: list[Table]) -> Tensor:
@@ -99,15 +114,17 @@ def send_masks(device: Device, masks: Masks | None) -> Tensor | None:
 
 
 def new_step(
-    device: Device, state: DeviceState, chunks: Chunks, size: Size, attention: Attention
+    device: Device, state: DeviceState, batch: ForwardBatch, size: Size, attention: Attention
 ) -> Step:
-    tables = tables_of(state, chunks, size, attention)
+    tables = tables_of(state, batch, size, attention)
     memory = stage(device, tables).to(device.torch_device, non_blocking=True)
     views = [
         memory[start : start + table.size].view(table.shape)
         for start, table in zip(_starts(tables), tables, strict=False)
     ]
-    return Step(state, chunks, memory, views[_NUM_OWN_TABLES:], *views[:_NUM_OWN_TABLES])
+    end = _NUM_TOKEN_TABLES + len(state.page_tables)
+    slots = views[_NUM_TOKEN_TABLES:end]
+    return Step(state, batch, memory, views[end:], slots, *views[:_NUM_TOKEN_TABLES])
 
 
 def _starts(tables: list[Table]) -> list[int]:
@@ -115,13 +132,13 @@ def _starts(tables: list[Table]) -> list[int]:
     return [0, *accumulate(table.size + table.size % 2 for table in tables)]
 
 
-def _token_tables(state: DeviceState, chunks: Chunks, size: Size) -> list[Table]:
-    """The fields of Step from `token_words` to `logit_words`."""
-    chunk, index = spread(chunks[:, 2])
-    rows, starts, counts, num_logits = chunks.astype(np.int64)[chunk].T
+def _token_tables(state: DeviceState, batch: ForwardBatch, size: Size) -> list[Table]:
+    """The fields of Step from `token_words` to `logit_words`, then each group's slots."""
+    chunk, index = spread(batch.counts)
+    rows, starts, counts, num_logits = batch.table.astype(np.int64)[chunk].T
     positions = starts + index
     words = rows * state.tokens.shape[1] + positions
-    pages = state.page_table[rows, positions // PAGE_SIZE].astype(np.int64)
+    pages = state.page_tables[:, rows, positions // PAGE_SIZE].astype(np.int64)
     slots = pages * PAGE_SIZE + positions % PAGE_SIZE
 
     (wanted,) = np.nonzero(index >= counts - num_logits)
@@ -129,9 +146,10 @@ def _token_tables(state: DeviceState, chunks: Chunks, size: Size) -> list[Table]
     chooses = lengths >= state.sampling["prompt_length"][rows[wanted]]
     targets = np.where(chooses, words[wanted] + 1, state.spare_word)
     return [
-        *(padded(one, size.num_tokens) for one in (words, rows, positions, slots)),
+        *(padded(one, size.num_tokens) for one in (words, rows, positions)),
         padded(wanted, size.num_logits),
         padded(rows[wanted], size.num_logits),
         padded(lengths, size.num_logits),
         padded(targets, size.num_logits),
+        *(padded(own, size.num_tokens) for own in slots),
     ]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Table, padded, spread
-from tokenlift_kernels.state import Chunks
+from tokenlift_kernels.state import ForwardBatch
 
 _LEAST_PART_KEYS = 128
 
@@ -28,13 +28,13 @@ class Tiling(NamedTuple):
     def max_parts(self) -> int:
         return 2 * self.num_shares
 
-    def tables(self, chunks: Chunks, graph_tokens: int | None) -> list[Table]:
+    def tables(self, batch: ForwardBatch, graph_tokens: int | None) -> list[Table]:
         """Items and merges, padded with zeros.
 
         An item is (first token, tokens, row, position, first key, end of keys, part or -1).
         A merge is (token, its index in the tile, first part, parts).
         """
-        rows, starts, counts, _ = chunks.astype(np.int64).T
+        rows, starts, counts = batch.rows, batch.starts, batch.counts
         is_own = (self.least_count <= counts) & (counts <= self.most_count)
         chunk, index = spread(_ceil_div(counts, self.tile_tokens) * is_own)
         skipped = index * self.tile_tokens

@@ -1,6 +1,8 @@
 """Runs one kernel on the device, in a model's shapes, and compares it with the reference."""
 
 import math
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +13,10 @@ from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, Size, Step, new_step, send_masks
-from tokenlift_kernels.quantizing import quantize
 from tokenlift_kernels.reference import ReferenceOps, activate, rotate
-from tokenlift_kernels.state import MAX_TOP_LOGPROBS, SAMPLE, Chunks, State
+from tokenlift_kernels.row_ops import EXAMPLE_POSITIONS, ROW_OPS
+from tokenlift_kernels.state import MAX_TOP_LOGPROBS, SAMPLE, ForwardBatch, State
+from tokenlift_kernels.weights import quantize
 
 # Starts and counts: first tokens, ends of pages, drafts, and contexts that get split.
 _SHORT_STEP = [(0, 1), (630, 1), (63, 1), (253, 9), (1, 2)]
@@ -39,7 +42,12 @@ _SAMPLING_RULES: list[dict[str, object]] = [
 
 
 class Trials(Bench):
-    """Each public method takes a set of kernels, and raises if the one that it names is wrong."""
+    def run(self, op: str, kernel: Any) -> None:
+        """Raises if the kernel is wrong. Any op but a row op has a method of its name here."""
+        if op in ROW_OPS:
+            self._row_op(op, kernel)
+        else:
+            getattr(self, op)(Kernels().with_kernel(op, kernel))
 
     def add_and_norm(self, kernels: Kernels) -> None:
         size, has_bias = self._shape.hidden_size, self._shape.has_layer_norm
@@ -57,19 +65,6 @@ class Trials(Bench):
         else:
             self._compare("the norm", out, ReferenceOps.rms_norm(total, weight, 1.0))
 
-    def norm_parts(self, kernels: Kernels) -> None:
-        hidden, num_heads = (
-            self._shape.hidden_size,
-            self._shape.num_heads + self._shape.num_kv_heads,
-        )
-        for width, size in [
-            (self._qkv_width, (num_heads, self._shape.head_size)),
-            (hidden, (1, hidden)),
-        ]:
-            x, weights = self._random(5, width), self._random(*size)
-            out = kernels.norm_parts(self._there(x), self._there(weights, torch.float32), 1.0)
-            self._compare("the norm", out, ReferenceOps.norm_parts(x, weights, 1.0))
-
     def linear(self, kernels: Kernels) -> None:
         """The size of a matrix decides its tiles, so these are the model's own, and one is ragged.
 
@@ -82,7 +77,7 @@ class Trials(Bench):
             return torch.randn(size, generator=dice, device=there, dtype=self._dtype)
 
         for num_outputs, num_inputs, gated, gelu, has_bias in [
-            (self._qkv_width, hidden, False, False, False),
+            (self._shape.qkv_width, hidden, False, False, False),
             ((1 + shape.is_gated) * shape.mlp_size, hidden, shape.is_gated, shape.has_gelu, False),
             (hidden, shape.mlp_size, False, False, False),
             (77, 336, False, False, True),
@@ -115,22 +110,31 @@ class Trials(Bench):
             state.write_tokens(row, [0, 0, 4, 2, 2, 3, 9])
             common = {"prompt_length": 3, "num_logprobs": 3 if row else MAX_TOP_LOGPROBS}
             state.write_sampling(row, key=0x9E3779B97F4A7C15 * row % 2**64, **common | rules)
-        chunks = np.array([(row, 5, 1, 1) for row in range(len(all_rules))], np.int32)
-        logits = self._random(len(chunks), self._shape.vocab_size, scale=2)
+        batch = ForwardBatch((row, 5, 1, 1) for row in range(len(all_rules)))
+        logits = self._random(len(batch), self._shape.vocab_size, scale=2)
         logits[-1, -1] = math.nan
-        size = len(chunks), -(-self._shape.vocab_size // 32)
+        size = len(batch), -(-self._shape.vocab_size // 32)
         masks = np.random.default_rng(0).integers(2**32, size=size, dtype=np.uint32)
         masks[: len(_SAMPLING_RULES) - 2], masks[len(_SAMPLING_RULES) - 1] = 2**32 - 1, 0
-        out = state.words.new_zeros(len(chunks), SAMPLE.itemsize // 4)
-        step = self._step(state, chunks, Kernels().prompt_attention)
+        out = state.words.new_zeros(len(batch), SAMPLE.itemsize // 4)
+        step = self._step(state, batch, Kernels().prompt_attention)
         kernels.sample(out, self._there(logits), step, send_masks(self._device, masks))
 
         found = out.cpu().numpy().reshape(-1).view(SAMPLE)
-        expected = ReferenceOps(state, chunks).sample(logits, masks)
+        expected = ReferenceOps(state, batch).sample(logits, masks)
         for row, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
             a, b = _numbers(ours, state, row), _numbers(theirs, state, row)
             if len(a) != len(b) or not np.allclose(a, b, rtol=0, atol=1e-3):
                 raise Mismatch(f"under {all_rules[row]} it gave {ours}, and the reference {theirs}")
+
+    def _row_op(self, name: str, kernel: Any) -> None:
+        positions, device = torch.arange(1, EXAMPLE_POSITIONS, 3), self._device.torch_device
+        for op, width in ROW_OPS[name].examples(self._shape, self._random):
+            tables = {k: v.to(device) for k, v in vars(op).items() if isinstance(v, Tensor)}
+            x = self._random(len(positions), width)
+            kernel(replace(op, **tables), found := self._there(x), positions.to(device))
+            op.reference(x, positions)
+            self._compare("the output", found, x)
 
     def _attend(
         self, kernels: Kernels, attention: Attention | None, spans: list[tuple[int, int]]
@@ -139,7 +143,7 @@ class Trials(Bench):
         if self._device.num_processors > 2:  # more parts than are merged at once
             spans = [*spans, (LENGTH - 9, 1)]
         shape = self._shape
-        chunks = np.array([(row, *span, 1) for row, span in enumerate(spans)], np.int32)
+        batch = ForwardBatch((row, *span, 1) for row, span in enumerate(spans))
         state = DeviceState(self._device, len(spans), LENGTH, PAGE_SIZE)
         counts = [-(-sum(span) // PAGE_SIZE) for span in spans]
         size = (2, 1 + sum(counts), PAGE_SIZE, shape.num_kv_heads, shape.head_size)
@@ -149,33 +153,35 @@ class Trials(Bench):
         ):
             state.write_pages(row, 0, pages.tolist())
             past = torch.arange(spans[row][0])
-            owned = torch.from_numpy(state.page_table[row])[past // PAGE_SIZE]
+            owned = torch.from_numpy(state.page_tables[0, row])[past // PAGE_SIZE]
             cache[:, owned, past % PAGE_SIZE] = self._random(2, len(past), *size[3:]).to(
                 self._dtype
             )
-        qkv, cos_sin = self._random(int(chunks[:, 2].sum()), self._qkv_width), self._rotations()
+        qkv, cos_sin = self._random(batch.num_tokens, self._shape.qkv_width), self._rotations()
         qkv[:, : shape.num_heads * shape.head_size] *= 2  # a few keys decide, so a lost one shows
 
-        step = self._step(state, chunks, attention or Kernels().prompt_attention)
+        step = self._step(state, batch, attention or Kernels().prompt_attention)
         heads, stored = self._there(qkv).unflatten(1, (-1, shape.head_size)), self._there(cache)
         rotations = self._there(cos_sin, torch.float32)
         kernels.rotate_and_store(heads, rotations, step.positions, step.slots, stored)
         queries = heads[:, : shape.num_heads]
-        reaches = [(window, 2.0 * shape.has_softcap) for window in {0, _WINDOW * shape.has_window}]
-        reference = ReferenceOps(state, chunks)
-        expected = [reference.attention(qkv, cos_sin, cache, *reach) for reach in reaches]
-        turned = rotate(qkv.view(heads.shape), cos_sin[step.positions.cpu(), None])
-        self._compare("the queries", queries, turned[:, : shape.num_heads])
+        all_limits = [
+            (window, 2.0 * shape.has_softcap) for window in {0, _WINDOW * shape.has_window}
+        ]
+        reference = ReferenceOps(state, batch)
+        expected = [reference.attention(qkv, cos_sin, cache, *limits) for limits in all_limits]
+        rotated = rotate(qkv.view(heads.shape), cos_sin[step.positions.cpu(), None])
+        self._compare("the queries", queries, rotated[:, : shape.num_heads])
         self._compare("the cache", *(one.flatten(3).nan_to_num(9) for one in (stored, cache)))
-        for reach, wanted in zip(reaches, expected, strict=True):
+        for limits, wanted in zip(all_limits, expected, strict=True):
             if attention:
-                found = attention.prepare(step)(queries, stored, *reach)
+                found = attention.prepare(step)(queries, stored, *limits)
                 self._compare("the output", found, wanted)
 
-    def _step(self, state: DeviceState, chunks: Chunks, attention: Attention) -> Step:
+    def _step(self, state: DeviceState, batch: ForwardBatch, attention: Attention) -> Step:
         state.send_changes()
-        size = Size(*chunks[:, 2:].sum(0).tolist())
-        return new_step(self._device, state, chunks, size, attention)
+        size = Size(batch.num_tokens, batch.num_logits)
+        return new_step(self._device, state, batch, size, attention)
 
 
 def _in_fp32(x: Tensor, matrix: Matrix) -> Tensor:

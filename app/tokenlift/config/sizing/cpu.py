@@ -4,11 +4,9 @@ import sys
 
 from tokenlift.config.machine import Machine
 from tokenlift.config.settings import Settings
-from tokenlift.config.sizing.sizes import Footprint, Sizes, context_within, gib, step_tokens
+from tokenlift.config.sizing.footprint import Footprint, Sizes, context_within, gib
 from tokenlift.protocol.errors import SetupError
 
-PAGE_SIZE = 16
-STEP_TOKENS = 512
 _CACHE_SHARE = 0.25  # of the available memory, between a machine's Decoders
 _RAY_BYTES = 1536 << 20  # Ray's own processes, the Ingress and the Scheduler
 _DECODER_BYTES = 512 << 20  # a shard's process, without weights and cache
@@ -23,12 +21,10 @@ def size_for_cpus(
     )
     cache_tokens = _size_cache(settings, model, machine, num_decoders)
     return Sizes(
-        max_replicas,
-        threads,
-        context_within(settings, model, cache_tokens),
-        step_tokens(settings, STEP_TOKENS),
-        PAGE_SIZE,
-        _pages_for(cache_tokens),
+        max_replicas=max_replicas,
+        threads=threads,
+        max_context=context_within(settings, model.target, cache_tokens),
+        num_pages=model.cache.pages_for(cache_tokens),
     )
 
 
@@ -64,12 +60,9 @@ def _count_decoders(
             f"{', model.tensor_parallel' * (num_shards > 1)} or autoscaling.min_replicas."
         )
     if most == "auto":
-        cache_tokens = model.max_positions if cache_tokens == "auto" else cache_tokens
-        each_bytes = (
-            num_shards * _DECODER_BYTES
-            + model.weight_bytes
-            + cache_tokens * model.cache_bytes_per_token
-        )
+        cache_tokens = model.target.max_positions if cache_tokens == "auto" else cache_tokens
+        cache_bytes = model.cache.num_bytes(model.cache.pages_for(cache_tokens))
+        each_bytes = num_shards * _DECODER_BYTES + model.weight_bytes + cache_bytes
         held = min(machine.num_cores // cpus, (machine.available_bytes - _RAY_BYTES) // each_bytes)
         most = max(1, fewest, held * num_machines)
     return threads, most, min(on_each(most), machine.num_cpus // cpus)
@@ -79,8 +72,12 @@ def _size_cache(settings: Settings, model: Footprint, machine: Machine, num_deco
     """The tokens that one Decoder's cache holds."""
     processes_bytes = settings.model.tensor_parallel * _DECODER_BYTES
     needed = _RAY_BYTES + num_decoders * (processes_bytes + model.weight_bytes)
-    token_bytes = num_decoders * model.cache_bytes_per_token
-    room = (machine.available_bytes - needed) // token_bytes // PAGE_SIZE * PAGE_SIZE
+    cache = model.cache
+
+    def tokens_within(num_bytes: int) -> int:
+        return cache.pages_within(num_bytes // num_decoders) * cache.page_size
+
+    room = tokens_within(machine.available_bytes - needed)
     if room <= 0:
         raise SetupError(
             f"{settings.model.id} doesn't fit: {num_decoders} Decoder(s) with "
@@ -91,17 +88,14 @@ def _size_cache(settings: Settings, model: Footprint, machine: Machine, num_deco
 
     cache_tokens = settings.engine.kv_cache_tokens
     if cache_tokens == "auto":
-        share = int(machine.available_bytes * _CACHE_SHARE) // token_bytes // PAGE_SIZE * PAGE_SIZE
-        useful = settings.engine.num_rows * _pages_for(model.max_positions) * PAGE_SIZE
-        cache_tokens = max(PAGE_SIZE, min(share, room, useful))
+        share = tokens_within(int(machine.available_bytes * _CACHE_SHARE))
+        useful = cache.num_rows * cache.pages_for(model.target.max_positions) * cache.page_size
+        cache_tokens = max(cache.page_size, min(share, room, useful))
     elif cache_tokens > room:
+        cache_bytes = num_decoders * cache.num_bytes(cache.pages_for(cache_tokens))
         raise SetupError(
-            f"engine.kv_cache_tokens ({cache_tokens}) takes {gib(cache_tokens * token_bytes)}, "
+            f"engine.kv_cache_tokens ({cache_tokens}) takes {gib(cache_bytes)}, "
             f"and the memory left beside the weights holds {room} tokens: lower it."
         )
 
     return cache_tokens
-
-
-def _pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE_SIZE)

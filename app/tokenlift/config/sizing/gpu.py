@@ -2,9 +2,8 @@
 
 from tokenlift.config.machine import Machine
 from tokenlift.config.settings import Settings
-from tokenlift.config.sizing.sizes import Footprint, Sizes, context_within, gib, step_tokens
+from tokenlift.config.sizing.footprint import Footprint, Sizes, context_within, gib
 from tokenlift.protocol.errors import SetupError
-from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS
 
 # More than a Decoder is expected to need beside its weights and cache.
 _BESIDE_BYTES = 3 << 30
@@ -14,7 +13,7 @@ _LOGIT_BYTES = 8
 def size_for_gpus(
     settings: Settings, model: Footprint, machine: Machine | None, num_machines: int
 ) -> Sizes:
-    engine, max_step_tokens = settings.engine, step_tokens(settings, GPU_STEP_TOKENS)
+    engine, cache, target = settings.engine, model.cache, model.target
     num_shards = settings.model.tensor_parallel
     if machine and 0 < machine.num_gpus < num_shards:
         raise SetupError(
@@ -25,15 +24,15 @@ def size_for_gpus(
     max_replicas = _count_decoders(settings, num_gpus)
     num_pages = None
     if engine.kv_cache_tokens != "auto":
-        num_pages = -(-engine.kv_cache_tokens // GPU_PAGE_SIZE)
+        num_pages = cache.pages_for(engine.kv_cache_tokens)
     cache_tokens = (
-        engine.kv_cache_tokens if engine.kv_cache_tokens != "auto" else model.max_positions
+        engine.kv_cache_tokens if engine.kv_cache_tokens != "auto" else target.max_positions
     )
     if machine and machine.gpu_bytes:
-        beside = _BESIDE_BYTES + _LOGIT_BYTES * max_step_tokens * model.vocab_size
-        room = (machine.gpu_bytes - model.weight_bytes - beside) // model.cache_bytes_per_token
+        beside = _BESIDE_BYTES + _LOGIT_BYTES * cache.max_step_tokens * target.vocab_size
+        room = cache.pages_within(machine.gpu_bytes - model.weight_bytes - beside)
         if num_pages is None and settings.model.max_context == "auto":
-            cache_tokens = min(cache_tokens, room // GPU_PAGE_SIZE * GPU_PAGE_SIZE)
+            cache_tokens = min(cache_tokens, room * cache.page_size)
         if cache_tokens <= 0 or model.weight_bytes > machine.gpu_bytes:
             raise SetupError(
                 f"{settings.model.id} doesn't fit: it has {gib(model.weight_bytes)} of weights and "
@@ -42,8 +41,10 @@ def size_for_gpus(
                 "or engine.device: cpu."
             )
     threads = 1 if engine.threads == "auto" else engine.threads
-    max_context = context_within(settings, model, cache_tokens)
-    return Sizes(max_replicas, threads, max_context, max_step_tokens, GPU_PAGE_SIZE, num_pages)
+    max_context = context_within(settings, target, cache_tokens)
+    return Sizes(
+        max_replicas=max_replicas, threads=threads, max_context=max_context, num_pages=num_pages
+    )
 
 
 def _count_decoders(settings: Settings, num_gpus: int) -> int:

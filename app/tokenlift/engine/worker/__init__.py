@@ -1,0 +1,1 @@
+"""The device's side of an engine: it loads the model, and runs the batches that it is given."""

@@ -1,0 +1,160 @@
+"""A checkpoint of config.json and safetensors, in a folder or on the hub."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from safetensors import safe_open
+
+from tokenlift.models.checkpoint.base import Checkpoint, Tensors
+from tokenlift.models.checkpoint.config_json import Unservable, read_config, read_json
+from tokenlift.models.checkpoint.files import ModelFiles, TensorHeader, find_model
+from tokenlift.models.checkpoint.generation_config import read_generation_config
+from tokenlift.models.checkpoint.tensors import (
+    locate_tensors,
+    refuse_integer_weights,
+    refuse_missing,
+    refuse_unused,
+    stores_both_tables,
+    table_names,
+)
+from tokenlift.models.checkpoint.tokenizer_files import load_tokenizer
+from tokenlift.models.spec import ModelSpec
+from tokenlift.protocol.errors import SetupError
+
+if TYPE_CHECKING:
+    import torch
+
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class SafetensorsCheckpoint(Checkpoint):
+    files: ModelFiles
+    runs_own_code: bool = False
+
+    def open_tensors(self, device: "torch.device") -> Tensors:
+        return _StoredTensors(self.spec, self._download(), self.files.location)
+
+    def load_module(self, dtype: "torch.dtype") -> "torch.nn.Module":
+        from transformers import AutoModelForCausalLM
+
+        from tokenlift.models.fallback.hooks import IMPLEMENTATION
+
+        refuse_integer_weights(self._download(), location := self.files.location)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            self.files.folder(),
+            dtype=dtype,
+            attn_implementation=IMPLEMENTATION,
+            trust_remote_code=self.runs_own_code,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,  # it is reported below, with the name
+            output_loading_info=True,
+        )
+        module: torch.nn.Module = loaded[0]
+        mismatched = [key for key, *_ in loaded[1]["mismatched_keys"]]
+        refuse_missing([*loaded[1]["missing_keys"], *mismatched], location)
+        refuse_unused(loaded[1]["unexpected_keys"], location)
+        return module
+
+    def load_tokenizer(self) -> Any:
+        return load_tokenizer(self.files.folder())
+
+    def description_digest(self) -> str:
+        return self.files.description_digest()
+
+    def _download(self) -> dict[str, TensorHeader]:
+        self.files.weights()
+        headers = self.files.headers() or {}
+        if self.files.identity() != self.identity:
+            raise SetupError(
+                f"The files of {self.files.location} have changed since the server started. "
+                "Put them back, or start it again."
+            )
+        return headers
+
+
+def find_checkpoint(
+    name: str, revision: str | None = None, is_trusted: bool = False
+) -> SafetensorsCheckpoint:
+    """Reads the configs and checks them against the tensors' headers. It downloads no weights."""
+    files = find_model(name, revision)
+    folder, headers = files.folder(), files.headers()
+    stored = read_json(folder / "config.json")
+    shapes = None if headers is None else {key: one.shape for key, one in headers.items()}
+    try:
+        if "quantization_config" in stored:
+            raise Unservable(
+                "its weights are quantized; use the original ones, with model.quantization"
+            )
+        config = read_config(folder, shapes, is_trusted)
+    except Unservable as error:
+        raise SetupError(f"model.id: {name} can't be served: {error}.") from None
+    refuse_missing(config.missing_tensors, files.location)
+    refuse_unused(config.unused_tensors, files.location)
+
+    generation_file, spec = folder / "generation_config.json", config.spec
+    if not generation_file.exists():  # older models have those keys in their config
+        generation_file = folder / "config.json"
+    generation = read_json(generation_file)
+    named = (
+        one.get("eos_token_id") for one in [stored, stored.get("text_config") or {}, generation]
+    )
+    eos = {token for one in [*named, config.default_eos] for token in _as_list(one)}
+
+    if headers is not None and spec.why_fallback:
+        refuse_integer_weights(headers, files.location)
+    elif headers is not None:
+        # Whether two stored tables differ shows only when they are read, so both get room.
+        stored_names = locate_tensors(spec, headers, files.location)
+        spec = replace(spec, tied_embeddings=not stores_both_tables(spec, stored_names))
+    return SafetensorsCheckpoint(
+        spec,
+        files.identity(),
+        tuple(sorted(token for token in eos if 0 <= token < spec.vocab_size)),
+        read_generation_config(generation, str(generation_file), spec.vocab_size, eos),
+        files=files,
+        runs_own_code=config.runs_own_code,
+    )
+
+
+def _as_list(tokens: int | list[int] | None) -> list[int]:
+    listed = tokens if isinstance(tokens, list) else [] if tokens is None else [tokens]
+    if not all(type(token) is int for token in listed):
+        raise SetupError(f"model.id: its eos_token_id, {tokens!r}, is no token id or list of them.")
+    return listed
+
+
+class _StoredTensors:
+    """Reads one tensor at a time."""
+
+    def __init__(self, spec: ModelSpec, headers: Mapping[str, TensorHeader], location: str) -> None:
+        self._spec, self._headers = spec, headers
+        self._stored_names = locate_tensors(spec, headers, location)
+
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> "torch.Tensor":
+        import torch
+
+        part = self._view(name)[index]
+        if len(shape) == 1:
+            return part.to(torch.float32, copy=True)
+        return part.to(getattr(torch, self._spec.dtype, part.dtype))
+
+    def has_own_head(self) -> bool:
+        """As in transformers, a stored head that differs is used whatever the config says."""
+        if not stores_both_tables(self._spec, self._stored_names):
+            return False
+        for first in range(0, self._spec.vocab_size, _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            embedding, head = (self._view(name)[rows] for name in table_names(self._spec))
+            if not embedding.equal(head):
+                return True
+        return False
+
+    def _view(self, name: str) -> "torch.Tensor":
+        """A view of the file: only the memory pages that are used get read."""
+        stored = self._stored_names[name]
+        # A file that stayed open would keep all that was read from it in this process's memory.
+        with safe_open(self._headers[stored].file, framework="pt") as tensors:
+            whole: torch.Tensor = tensors.get_slice(stored)[:]
+            return whole

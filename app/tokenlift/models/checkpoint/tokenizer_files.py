@@ -1,0 +1,53 @@
+"""Loads a tokenizer and its chat template, from whichever files a repository ships."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tokenlift.models.torchless import torch_hidden
+from tokenlift.protocol.errors import SetupError
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """transformers' tokenizer, on the `tokenizers` library."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the model's
+    with torch_hidden():
+        try:
+            tokenizer = _load(folder)
+            backend = tokenizer.backend_tokenizer
+        except Exception as error:  # each tokenizer class raises its own kinds
+            raise SetupError(f"The tokenizer in {folder} doesn't load: {error}") from None
+    # Without its files, transformers makes a tokenizer of the special tokens alone.
+    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
+        raise SetupError(
+            f"model.id: {folder} has no tokenizer.json, tokenizer.model or tekken.json."
+        )
+    tokenizer.chat_template = tokenizer.chat_template or _processors_template(folder)
+    return tokenizer
+
+
+def _load(folder: Path) -> Any:
+    if (tekken := folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+        # Where the folder has no template, mistral-common writes the one for this tokenizer.
+        tokenizer: Any = convert_tekken_tokenizer(str(tekken))
+        tokenizer.add_bos_token = True  # Mistral's models are trained with one
+        return tokenizer
+    from transformers import AutoTokenizer
+
+    # Mistral's own format would give a tokenizer that has no `tokenizers` back end.
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+
+
+def _processors_template(folder: Path) -> Any:
+    """A multimodal model may keep its template where only transformers' processors look."""
+    if not (file := folder / "chat_template.json").exists():
+        return None
+    try:
+        return json.loads(file.read_bytes())["chat_template"]
+    except (ValueError, KeyError, TypeError):
+        raise SetupError(
+            f"{file} is no JSON object with a chat_template: fetch it again."
+        ) from None

@@ -1,0 +1,95 @@
+// Rounds activations to what a dot-product instruction takes: bytes, int16, or pairs of bf16.
+
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+constexpr float kRoundsToInteger = 0x1.8p23f;  // adding it leaves an integer in the low bits
+
+// A run of one row's inputs, as bytes with a scale of their own. A few inputs are hundreds of times
+// larger than the rest, so one scale for a whole row would lose the others.
+struct ByteBlock {
+  int32_t words[kBlockInputs / 4];
+  float scale;     // NaN if an input isn't finite
+  int32_t offset;  // takes out what the 128 in each stored weight adds to a sum
+};
+static_assert(sizeof(ByteBlock) == 4 * kBlockWords);
+
+INLINE void round_to_bytes(float* to, const float* from) {
+  Vec peaks = splat(1e-30f), zeros = {}, sums = {};
+  UNROLL
+  for (int i = 0; i < kBlockInputs; i += kLanes) {
+    peaks = max((Vec)((Bits)load(from + i) & 0x7fffffffu), peaks);
+    zeros += load(from + i) * 0.f;
+  }
+  const float peak = max_of(peaks), factor = 127 / peak;
+  uint32_t levels[kBlockInputs];
+  UNROLL
+  for (int i = 0; i < kBlockInputs; i += kLanes) {
+    const Vec scaled = load(from + i) * factor;
+    const Vec shifted = (scaled == scaled ? scaled : Vec{}) + kRoundsToInteger;
+    std::memcpy(levels + i, &shifted, sizeof shifted);
+    sums += shifted - kRoundsToInteger;
+  }
+  // GCC vectorizes this loop, and not a conversion of vectors.
+  for (int i = 0; i < kBlockInputs; ++i) reinterpret_cast<unsigned char*>(to)[i] = levels[i];
+  const int32_t offset = -128 * static_cast<int32_t>(sum_of(sums));
+  to[offsetof(ByteBlock, scale) / 4] = peak / 127 + sum_of(zeros);
+  std::memcpy(to + offsetof(ByteBlock, offset) / 4, &offset, sizeof offset);
+}
+
+INLINE void round_to_pairs(float* to, const float* from) {
+  UNROLL
+  for (int i = 0; i < kBlockInputs; i += kLanes) {
+    const Vec values = load(from + i);
+    const Bits bits = (Bits)values, nearest = bits + 0x7fff + (bits >> 16 & 1);
+    const Halves halves =
+        __builtin_convertvector((values == values ? nearest : bits) >> 16, Halves);
+    std::memcpy(to + i / 2, &halves, sizeof halves);
+  }
+}
+
+// Writes a scale, which isn't finite if an input isn't, and then `count` inputs as int16.
+INLINE void round_to_shorts(float* to, const float* from, int count) {
+  Vec squares = splat(1e-30f);
+  for (int i = 0; i < count; i += kLanes) squares = fma(load(from + i), load(from + i), squares);
+  to[0] = std::sqrt(sum_of(squares)) / kMaxInputNorm;
+  const Vec factor = splat(1 / to[0]);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec shifted = fma(load(from + i), factor, splat(kRoundsToInteger));
+    const Halves levels = __builtin_convertvector((Bits)shifted, Halves);
+    std::memcpy(to + 1 + i / 2, &levels, sizeof levels);
+  }
+}
+
+void quantize_row(float* to, const float* x, int width, Format format) {
+  const int size = format == Format::kInt16 ? kGroupInputs : kBlockInputs;
+  for (int first = 0; first < width; first += size) {
+    const float* from = x + first;
+    const int count = std::min(size, width - first);
+    const int whole = ceil_div(count, kBlockInputs) * kBlockInputs;
+    float padded[kGroupInputs];
+    if (count < whole) {
+      std::fill(std::copy(from, from + count, padded), padded + whole, 0.f);
+      from = padded;
+    }
+    if (format == Format::kInt8) {
+      round_to_bytes(to + first / kBlockInputs * kBlockWords, from);
+    } else if (format == Format::kInt16) {
+      round_to_shorts(to + first / 2 + first / kGroupInputs, from, whole);
+    } else {
+      round_to_pairs(to + first / 2, from);
+    }
+  }
+}
+
+// Each thread rounds a few rows for itself, which is quicker than waiting for another to do it.
+Rows quantize_rows(Member& team, int num_rows, Rows out, Rows x, Format format) {
+  const auto quantize = [&](int row) { quantize_row(out[row], x[row], x.width, format); };
+  if (num_rows > kRowsPerTask) {
+    for_each_row(team, num_rows, quantize);
+    return out;
+  }
+  static thread_local std::vector<float> own;
+  own.resize(std::max<size_t>(own.size(), num_rows * out.stride));
+  out.data = own.data();
+  for (int row = 0; row < num_rows; ++row) quantize(row);
+  return out;
+}
