@@ -67,7 +67,7 @@ def planner(
             records = {
                 (run, name): server.bench(name, out=Path(folder, f"{run}-{name}"))
                 for run in range(runs)
-                for name in (*calibrate_on, *predict)
+                for name in dict.fromkeys([*calibrate_on, *predict])
             }
         calibration = [f"{folder}/{run}-{name}" for run, name in records if name in calibrate_on]
         for name in predict:
