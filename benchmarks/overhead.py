@@ -12,14 +12,18 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import psutil
 
 from harness import SMOL_1_7B, SMOL_135M
 from harness.command_line import run_measurements
 from harness.engines import (
+    Engine,
     Request,
     Sampling,
+    make_gemma_engine,
     make_stub_engine,
     model_loader,
     random_tokens,
@@ -78,6 +82,37 @@ def loading(model: str = SMOL_1_7B) -> None:
     before = status_bytes("VmRSS")
     load()
     print(f"peak: {(status_bytes('VmHWM') - before) / weight_bytes:.3f} times the weights")
+
+
+def windows(num_windows: int = 8) -> None:
+    """The KV cache that a long request to Gemma 3 holds, over what it would if it freed none."""
+    for name, num_layers, window in [("1B", 26, 512), ("4B", 34, 1024), ("27B", 62, 1024)]:
+        length = num_windows * window
+        engine, layout = make_gemma_engine(num_layers, window, length)
+        sizes = [group.bytes_per_token for group in layout.groups]
+        engine.add(Request("", [1] * (length - 64), Sampling(64)))
+        peaks = _peak_shares(engine, sizes, length)
+        print(
+            f"Gemma 3 {name}, {length:,} tokens: at most {peaks[0]:.3f} during prefill, "
+            f"and {peaks[1]:.3f} while it decodes"
+        )
+
+
+def _peak_shares(engine: Engine, bytes_per_token: list[int], length: int) -> list[float]:
+    """Looks as each step is committed, before that frees the pages that have left the window."""
+    peaks, cache, commit = [0.0, 0.0], engine.cache, engine.cache.commit
+
+    def look(sequence: Any, start: int) -> None:
+        pools = zip(cache.load([]), bytes_per_token, strict=True)
+        held = sum((pool.num_tokens - pool.num_free_tokens) * size for pool, size in pools)
+        is_decoding = start >= len(sequence.request.prompt)
+        peaks[is_decoding] = max(peaks[is_decoding], held / (length * sum(bytes_per_token)))
+        commit(sequence, start)
+
+    with mock.patch.object(cache, "commit", look):
+        while engine.has_work:
+            engine.step()
+    return peaks
 
 
 def growth(model: str = SMOL_135M) -> None:
@@ -243,4 +278,4 @@ async def _tokens_in_a_turn(
 
 
 if __name__ == "__main__":
-    run_measurements(__doc__, start_up, loading, growth, ingress, cpu_shares, monitoring)
+    run_measurements(__doc__, start_up, loading, windows, growth, ingress, cpu_shares, monitoring)

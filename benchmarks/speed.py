@@ -135,12 +135,12 @@ def batching(requests: int = 40) -> None:
 def fallback(model: str = SMOL_135M, output_tokens: int = 50, runs: int = 3) -> None:
     """The speed of the transformers fallback over the tuned path's, on the same weights.
 
-    The model must be a Llama. Relabelled as Granite, it has no tuned path.
+    The model must be a Llama. Relabelled as ERNIE 4.5, it has the same matrices and no tuned path.
     """
     source = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
     config = json.loads((source / "config.json").read_text())
-    config |= {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
-    config["attention_multiplier"] = (config["hidden_size"] / config["num_attention_heads"]) ** -0.5
+    config |= {"model_type": "ernie4_5", "architectures": ["Ernie4_5ForCausalLM"]}
+    config["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
     with tempfile.TemporaryDirectory() as folder:
         for file in source.iterdir():
             if file.name != "config.json":

@@ -10,7 +10,7 @@ import torch  # noqa: F401 (before tokenlift can import transformers without it)
 from hypothesis import HealthCheck, settings
 
 from tests import tiny
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.start import backend_for, run_follower, start_engine
 from tokenlift.models.checkpoint.files import find_model
@@ -54,8 +54,8 @@ def make_engine(tiny_model):
             "scheduling": scheduling,
             "speculation": speculation or {"method": "none"},
         }
-        plan = make_plan(parse_settings(args))
-        return start_engine(plan, backend or backend_for(replace(plan, threads=threads)), depth)
+        config = resolve_config(parse_settings(args))
+        return start_engine(config, backend or backend_for(replace(config, threads=threads)), depth)
 
     return make
 
@@ -65,13 +65,15 @@ def sharded():
     """Starts an engine here, with its other shards in processes that outlast a test."""
 
     @contextlib.contextmanager
-    def start(plan):
+    def start(config):
         with tempfile.TemporaryDirectory() as folder:
-            meeting, count = Path(folder, "store"), plan.num_shards
-            followers = [pool.submit(run_follower, plan, rank, meeting) for rank in range(1, count)]
-            backend = backend_for(plan)
+            meeting, count = Path(folder, "store"), config.num_shards
+            followers = [
+                pool.submit(run_follower, config, rank, meeting) for rank in range(1, count)
+            ]
+            backend = backend_for(config)
             with contextlib.closing(Shards(0, count, meeting, backend.torch_device)) as shards:
-                yield start_engine(plan, backend, shards=shards)
+                yield start_engine(config, backend, shards=shards)
                 shards.broadcast_message()
                 assert [one.result(60) for one in followers] == [None] * (count - 1)
 

@@ -90,7 +90,7 @@ class Rig:
         self.draft_cost, self.hit_rate, self.next_token = draft_cost, hit_rate, next_token
         self.draft_slots, self.num_draft_reads, self.elapsed_s = {}, 0, 0.0
         self.page_size, self.step_tokens, self.depth = page_size, step_tokens, depth
-        self.requests, self.evicted = {}, []
+        self.requests, self.requeued = {}, []
         self.abandon_rate, self.dice = abandon_rate, random.Random(0)
         self.rows, self.tables, self.slots = {}, {}, {}
         self.in_flight, self.results, self.sequences = deque(), {}, set()
@@ -117,7 +117,7 @@ class Rig:
         assert self.in_flight or not self.batcher.has_work, "work is waiting, and nothing runs"
         if self.in_flight:
             for progress in self.batcher.commit(self.in_flight.popleft()):
-                if progress.finish == "evicted":
+                if progress.finish == "requeued":
                     self._send_again(progress.request_id)
                 else:
                     collect(self.results, [progress])
@@ -159,7 +159,7 @@ class Rig:
         return guesses, seconds
 
     def _send_again(self, name):
-        self.evicted.append(name)
+        self.requeued.append(name)
         output = self.results[name].tokens if name in self.results else ()
         self.add(replace(self.requests[name], output=tuple(output)))
 

@@ -6,7 +6,7 @@ import pynvml
 import pytest
 
 from tokenlift.config.machine import this_machine
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.deployments import application
 from tokenlift.protocol.errors import SetupError
@@ -47,7 +47,9 @@ def nvml(monkeypatch):
 def device_for(tiny_model):
     def find(device="auto"):
         settings = parse_settings({"model": {"id": str(tiny_model)}, "engine": {"device": device}})
-        return make_plan(settings, *application._decoder_machines(settings)).settings.engine.device
+        return resolve_config(
+            settings, *application._decoder_machines(settings)
+        ).settings.engine.device
 
     return find
 

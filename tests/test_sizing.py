@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.models import variants
 from tokenlift.config.machine import Machine, this_machine
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.config.sizing.footprint import Footprint
 from tokenlift.protocol.errors import SetupError
@@ -15,25 +15,27 @@ GIB = 2**30
 
 
 @pytest.fixture
-def plan(smol_model):
+def resolve(smol_model):
     def make(gib=16, model=None, num_machines=1, **args):
         settings = parse_settings({"model": {"id": str(smol_model), **(model or {})}, **args})
-        return make_plan(settings, Machine(8, 16, int(gib * GIB)), num_machines)
+        return resolve_config(settings, Machine(8, 16, int(gib * GIB)), num_machines)
 
     return make
 
 
-def test_the_weights_are_counted_as_the_checkpoint_holds_them(plan, smol_model):
+def test_the_weights_are_counted_as_the_checkpoint_holds_them(resolve, smol_model):
     size = (smol_model / "model.safetensors").stat().st_size
-    assert plan().model.weight_bytes == pytest.approx(size, rel=0.001)
-    assert plan(model={"dtype": "float32"}).model.weight_bytes == pytest.approx(2 * size, rel=0.001)
+    assert resolve().model.weight_bytes == pytest.approx(size, rel=0.001)
+    assert resolve(model={"dtype": "float32"}).model.weight_bytes == pytest.approx(
+        2 * size, rel=0.001
+    )
 
 
 @pytest.mark.parametrize(("replicas", "machines", "share"), [(1, 1, 1), (4, 1, 4), (4, 2, 2)])
 def test_a_machines_decoders_share_its_cores_and_a_quarter_of_its_memory(
-    plan, replicas, machines, share
+    resolve, replicas, machines, share
 ):
-    made = plan(autoscaling={"min_replicas": replicas}, num_machines=machines)
+    made = resolve(autoscaling={"min_replicas": replicas}, num_machines=machines)
     assert made.threads == 8 // share and made.max_context == 8192
     assert made.num_pages * 16 * 23040 * share == pytest.approx(4 * GIB, rel=0.001)
 
@@ -49,35 +51,35 @@ def test_a_machines_decoders_share_its_cores_and_a_quarter_of_its_memory(
         ({"autoscaling": {"max_replicas": 50}, "engine": {"threads": 8}}, 8, 50),
     ],
 )
-def test_decoders_scale_to_what_the_machines_hold(plan, args, threads, max_replicas):
-    made = plan(**args)
+def test_decoders_scale_to_what_the_machines_hold(resolve, args, threads, max_replicas):
+    made = resolve(**args)
     assert (made.threads, made.max_replicas) == (threads, max_replicas)
 
 
-def test_a_cluster_without_workers_is_sized_by_the_settings_alone(plan):
+def test_a_cluster_without_workers_is_sized_by_the_settings_alone(resolve):
     engine = {"threads": 64, "kv_cache_tokens": 10**7}
-    assert plan(num_machines=0, engine=engine, autoscaling={"max_replicas": 9}).threads == 64
+    assert resolve(num_machines=0, engine=engine, autoscaling={"max_replicas": 9}).threads == 64
     with pytest.raises(SetupError, match="Give numbers"):
-        plan(num_machines=0, engine=engine)
+        resolve(num_machines=0, engine=engine)
 
 
 @pytest.fixture
-def gpu_plan(smol_model):
+def resolve_for_gpu(smol_model):
     def make(num_gpus=2, gib=80, num_machines=1, model=None, **args):
         settings = parse_settings({"model": {"id": str(smol_model), **(model or {})}, **args})
-        return make_plan(settings, Machine(8, 16, GIB, num_gpus, int(gib * GIB)), num_machines)
+        return resolve_config(settings, Machine(8, 16, GIB, num_gpus, int(gib * GIB)), num_machines)
 
     return make
 
 
-def test_each_gpu_gets_a_decoder_that_sizes_its_own_cache(gpu_plan):
-    made = gpu_plan(num_machines=3)
+def test_each_gpu_gets_a_decoder_that_sizes_its_own_cache(resolve_for_gpu):
+    made = resolve_for_gpu(num_machines=3)
     assert (made.settings.engine.device, made.settings.engine.num_rows) == ("cuda", 256)
     assert (made.max_replicas, made.num_pages, made.max_context) == (6, None, 8192)
     assert "1 to 6 Decoder(s) with a GPU" in made.summary()
-    assert gpu_plan(engine={"max_step_tokens": 100}).settings.engine.num_rows == 100
-    assert gpu_plan(engine={"kv_cache_tokens": 500}).num_pages == 8
-    assert 0 < gpu_plan(gib=4.1).max_context < 8192
+    assert resolve_for_gpu(engine={"max_step_tokens": 100}).settings.engine.num_rows == 100
+    assert resolve_for_gpu(engine={"kv_cache_tokens": 500}).num_pages == 8
+    assert 0 < resolve_for_gpu(gib=4.1).max_context < 8192
 
 
 @pytest.mark.parametrize(
@@ -90,14 +92,14 @@ def test_each_gpu_gets_a_decoder_that_sizes_its_own_cache(gpu_plan):
         ({"gib": 0.2, "model": {"max_context": 99}}, "doesn't fit"),
     ],
 )
-def test_what_cannot_work_on_gpus_names_the_setting_to_change(gpu_plan, args, complaint):
+def test_what_cannot_work_on_gpus_names_the_setting_to_change(resolve_for_gpu, args, complaint):
     with pytest.raises(SetupError, match=complaint):
-        gpu_plan(**args)
+        resolve_for_gpu(**args)
 
 
-def test_weights_are_known_by_their_content_and_never_swapped(plan, tiny_model, tmp_path):
+def test_weights_are_known_by_their_content_and_never_swapped(resolve, tiny_model, tmp_path):
     def made(folder, **model):
-        return plan(model={"id": str(folder), **model})
+        return resolve(model={"id": str(folder), **model})
 
     copy = shutil.copytree(tiny_model, tmp_path / "copy", copy_function=shutil.copy)
     before = made(copy)
@@ -112,33 +114,33 @@ def test_weights_are_known_by_their_content_and_never_swapped(plan, tiny_model, 
         before.checkpoint.open_tensors("cpu")
 
 
-def test_shards_share_a_decoders_cores_or_take_a_gpu_each(plan, smol_model):
-    sharded = plan(model={"tensor_parallel": 3})
+def test_shards_share_a_decoders_cores_or_take_a_gpu_each(resolve, smol_model):
+    sharded = resolve(model={"tensor_parallel": 3})
     assert (sharded.threads, sharded.max_replicas) == (2, 1)
-    assert sharded.build.weights != plan().build.weights  # their sums round differently
+    assert sharded.build.weights != resolve().build.weights  # their sums round differently
     model = {"id": str(smol_model), "tensor_parallel": 3}
     settings = parse_settings({"model": model, "engine": {"device": "cuda"}})
-    assert make_plan(settings, Machine(8, 16, 16 * GIB, 8), 2).max_replicas == 4
+    assert resolve_config(settings, Machine(8, 16, 16 * GIB, 8), 2).max_replicas == 4
     with pytest.raises(SetupError, match="as many GPUs on one machine"):
-        make_plan(settings, Machine(8, 16, 16 * GIB, 2), 2)
+        resolve_config(settings, Machine(8, 16, 16 * GIB, 2), 2)
 
 
-def test_shards_hold_tied_embeddings_twice(plan):
-    model = plan().model
-    split = (plan(model={"tensor_parallel": count}).settings for count in (1, 3))
+def test_shards_hold_tied_embeddings_twice(resolve):
+    model = resolve().model
+    split = (resolve(model={"tensor_parallel": count}).settings for count in (1, 3))
     one, three = (Footprint.of(settings, model, None).weight_bytes for settings in split)
     assert three - one == 2 * 49152 * 576
 
 
-def test_gemma_is_refused_in_float16_on_a_gpu_alone(plan, gpu_plan, tmp_path):
+def test_gemma_is_refused_in_float16_on_a_gpu_alone(resolve, resolve_for_gpu, tmp_path):
     model = {"id": str(variants.save(tmp_path, "gemma3_text")), "dtype": "float16"}
-    assert plan(model=model).model.weight_dtype == "float16"
+    assert resolve(model=model).model.weight_dtype == "float16"
     with pytest.raises(SetupError, match="overflows float16"):
-        gpu_plan(model=model)
+        resolve_for_gpu(model=model)
 
 
-def test_an_automatic_context_shrinks_to_the_cache(plan):
-    assert plan(engine={"kv_cache_tokens": 500}).max_context == 500
+def test_an_automatic_context_shrinks_to_the_cache(resolve):
+    assert resolve(engine={"kv_cache_tokens": 500}).max_context == 500
 
 
 @pytest.mark.parametrize(
@@ -157,9 +159,9 @@ def test_an_automatic_context_shrinks_to_the_cache(plan):
         ({"model": {"chat_template": "nowhere.jinja"}}, "chat_template"),
     ],
 )
-def test_what_cannot_work_names_the_setting_to_change(plan, args, complaint):
+def test_what_cannot_work_names_the_setting_to_change(resolve, args, complaint):
     with pytest.raises(SetupError, match=complaint):
-        plan(**args)
+        resolve(**args)
 
 
 @pytest.mark.parametrize(
@@ -171,11 +173,13 @@ def test_what_cannot_work_names_the_setting_to_change(plan, args, complaint):
         ({"hidden_size": "wide"}, "not valid"),
     ],
 )
-def test_a_model_that_would_run_wrongly_is_refused(plan, tiny_model, tmp_path, change, complaint):
+def test_a_model_that_would_run_wrongly_is_refused(
+    resolve, tiny_model, tmp_path, change, complaint
+):
     config = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
     config.write_text(json.dumps({**json.loads(config.read_text()), **change}))
     with pytest.raises(SetupError, match=complaint):
-        plan(model={"id": str(config.parent)})
+        resolve(model={"id": str(config.parent)})
 
 
 @pytest.mark.parametrize(

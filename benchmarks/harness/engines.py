@@ -11,13 +11,18 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from transformers import AutoConfig
 
+from tokenlift.config.cache_layout import CacheLayout
 from tokenlift.config.checkpoints import find_target
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.engine_config import EngineConfig
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import ModelSettings, parse_settings
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.start import backend_for, start_engine
 from tokenlift.frontend.grammar_check import check
+from tokenlift.models.checkpoint.random_weights import RandomCheckpoint
+from tokenlift.models.families import gemma3
 from tokenlift.models.transformer import Transformer
 from tokenlift.protocol.request import Request, Sampling
 from tokenlift.protocol.scheduling import Load, Report, Ticket
@@ -38,7 +43,9 @@ def random_tokens(count: int) -> list[int]:
 def make_engine(model_id: str, **settings: Any) -> Engine:
     """Each keyword is a section of the settings. Speculation is off unless one turns it on."""
     settings["model"] = {"id": model_id, **settings.get("model", {})}
-    return start_engine(make_plan(parse_settings({"speculation": {"method": "none"}, **settings})))
+    return start_engine(
+        resolve_config(parse_settings({"speculation": {"method": "none"}, **settings}))
+    )
 
 
 def schema_grammar(schema: dict[str, Any]) -> str:
@@ -98,9 +105,14 @@ def _skip_forward_pass(backend: Any, next_tokens: Callable[[int], object]) -> An
 
 def make_stub_engine(model_id: str) -> Engine:
     """An engine that draws random tokens, so that a step takes only the host's time."""
-    plan, rng = make_plan(parse_settings({"model": {"id": model_id}})), np.random.default_rng(0)
-    backend = _skip_forward_pass(backend_for(plan), lambda count: rng.integers(1000, 30_000, count))
-    return start_engine(plan, backend)
+    config, rng = (
+        resolve_config(parse_settings({"model": {"id": model_id}})),
+        np.random.default_rng(0),
+    )
+    backend = _skip_forward_pass(
+        backend_for(config), lambda count: rng.integers(1000, 30_000, count)
+    )
+    return start_engine(config, backend)
 
 
 def build_stub_server(args: Mapping[str, Any]) -> object:
@@ -113,8 +125,8 @@ def build_stub_server(args: Mapping[str, Any]) -> object:
         return 1000
 
     class StubDecoder(Decoder):
-        def make_backend(self, plan: Any) -> Any:
-            return _skip_forward_pass(super().make_backend(plan), slow_token)
+        def make_backend(self, config: Any) -> Any:
+            return _skip_forward_pass(super().make_backend(config), slow_token)
 
     return build_application(args, StubDecoder)
 
@@ -145,3 +157,23 @@ def model_loader(model_id: str) -> tuple[Callable[[], object], int]:
         return Transformer(checkpoint, backend, spec.max_positions, spec.vocab_size)
 
     return load, spec.weight_bytes
+
+
+def make_gemma_engine(num_layers: int, window: int, length: int) -> tuple[Engine, CacheLayout]:
+    """With Gemma 3's pattern of layers and a CPU's default sizes, but narrow random weights."""
+    widths = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    spec = gemma3.read(
+        AutoConfig.for_model(
+            "gemma3_text", num_hidden_layers=num_layers, sliding_window=window, **widths, **heads
+        )
+    )
+    config = EngineConfig(
+        checkpoint=RandomCheckpoint(spec),
+        max_context=length,
+        page_size=16,
+        num_pages=length // 16,
+        num_rows=64,
+        max_step_tokens=512,
+    )
+    return Engine(config, CpuBackend(2)), config.cache_layout

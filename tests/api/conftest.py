@@ -12,7 +12,7 @@ import uvicorn
 from tests.client import Client, eventually
 from tokenlift.api.app import create_app
 from tokenlift.api.closing import Closing
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.loop import EngineLoop
 from tokenlift.engine.start import start_engine
@@ -24,14 +24,14 @@ from tokenlift_kernels.cpu import CpuBackend
 
 
 class LocalDecoders:
-    def __init__(self, plan):
-        self.engine = start_engine(plan, CpuBackend(1, multiplies_in_int16=True))
+    def __init__(self, config):
+        self.engine = start_engine(config, CpuBackend(1, multiplies_in_int16=True))
         self.requests = []
         self.is_saturated = False
         self.before_admission = self.before_start = lambda: asyncio.sleep(0)
         self._inboxes, self._snapshotter = (
             {},
-            Snapshotter(self.engine.meter.counts, plan.served_name),
+            Snapshotter(self.engine.metrics.counts, config.served_name),
         )
         self.loop = EngineLoop(self.engine, self._publish, pytest.fail)
 
@@ -48,7 +48,7 @@ class LocalDecoders:
         return ClusterStatus(0, (Report("local", self.engine.load()),), snapshots=[snapshot])
 
     async def timelines(self):
-        return {"local": self.engine.lanes()}
+        return {"local": self.engine.timelines()}
 
     async def run(self, request, admitted, take):
         await self.before_admission()
@@ -67,12 +67,12 @@ class LocalDecoders:
 
 
 class LocalServer(Client):
-    def __init__(self, port, plan):
+    def __init__(self, port, config):
         super().__init__(port)
-        self.plan, self.decoders = plan, LocalDecoders(plan)
+        self.config, self.decoders = config, LocalDecoders(config)
         self.closing, self.request_stats = Closing(), []
         self.monitor = Monitor(
-            plan.settings, plan.served_name, [lambda r, _: self.request_stats.append(r)]
+            config.settings, config.served_name, [lambda r, _: self.request_stats.append(r)]
         )
 
     @property
@@ -82,17 +82,19 @@ class LocalServer(Client):
     def wait_until_idle(self):
         engine = self.decoders.engine
         eventually(lambda: not self.decoders._inboxes and not engine.has_work)
-        assert engine.load().num_free_tokens == self.plan.num_pages * self.plan.page_size
+        assert engine.load().num_free_tokens == self.config.num_pages * self.config.page_size
 
 
 @contextlib.contextmanager
 def serving(folder, model=None, **settings):
-    plan = make_plan(parse_settings({"model": {"id": str(folder), **(model or {})}, **settings}))
+    config = resolve_config(
+        parse_settings({"model": {"id": str(folder), **(model or {})}, **settings})
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)  # a stalled reader shows
-        local = LocalServer(listener.getsockname()[1], plan)
+        local = LocalServer(listener.getsockname()[1], config)
         app = local.app = create_app(
-            ServedModel(plan), local.decoders, local.closing, local.monitor
+            ServedModel(config), local.decoders, local.closing, local.monitor
         )
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
         local.loop = asyncio.new_event_loop()

@@ -8,7 +8,7 @@ from tests.api.conftest import serving
 from tests.api.scripted import writing
 from tests.banned import has_phrase
 from tests.client import joined, whole
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 
 
@@ -91,6 +91,6 @@ def test_bad_bad_words_are_a_400(server, words):
 def test_a_request_runs_only_on_decoders_with_its_ingresss_list(tiny_model):
     def build(phrases):
         args = {"model": {"id": str(tiny_model)}, "safety": {"banned_phrases": phrases}}
-        return make_plan(parse_settings(args)).build.weights
+        return resolve_config(parse_settings(args)).build.weights
 
     assert build(["a"]) == build(["a"]) and len({build([]), build(["a"]), build(["b"])}) == 3

@@ -264,7 +264,7 @@ def test_a_sentencepiece_model_gets_one_bos_and_its_spaces_right(make_server, tm
 @pytest.mark.parametrize("has_logprobs", [False, True])
 def test_choices_open_in_order_and_once_whichever_starts_first(server, has_logprobs):
     body = ChatBody(messages=[{"role": "user"}], logprobs=has_logprobs, stream=True)
-    chat = ChatWriter(body, ServedModel(server.plan))
+    chat = ChatWriter(body, ServedModel(server.config))
     deltas = [Delta(2, text="c"), Delta(0, text="a"), Delta(3, text="d")]
     sent = [json.loads(text) for delta in deltas for text in chat.streamed_choices(delta)]
     assert [choice["index"] for choice in sent if "role" in choice["delta"]] == [0, 1, 2, 3]

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.client import whole
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.protocol.errors import SetupError
 
@@ -54,10 +54,10 @@ def test_its_stop_strings_end_a_reply_and_the_rest_is_named(configured, make_ser
     assert whole(server.complete(**only_a).json) == [("", "stop")]
     assert whole(server.chat(**only_a, ignore_eos=True).json) == [("aaaa", "length")]
     assert server.last_request.sampling.presence_penalty == 0.5
-    assert server.plan.summary().endswith("sets typical_p, which won't apply")
+    assert server.config.summary().endswith("sets typical_p, which won't apply")
 
 
 @pytest.mark.parametrize("keys", [{"top_p": "high"}, {"bad_words_ids": [[317]]}, {"top_p": 9}])
 def test_a_bad_value_is_refused_by_name(configured, keys):
     with pytest.raises(SetupError, match=rf"generation_config\.json: {next(iter(keys))}"):
-        make_plan(parse_settings({"model": {"id": str(configured(**keys))}}))
+        resolve_config(parse_settings({"model": {"id": str(configured(**keys))}}))

@@ -111,7 +111,7 @@ def test_a_tenant_learns_nothing_of_the_model_behind_a_served_name(
         paths = ["/server_info", "/metrics", "/console/state", "/diagnosis", "/"]
         answers = [server.call(path, headers={"x-api-key": f"api-key-{name}"}) for path in paths]
         assert all(one.headers["cache-control"] == "no-store" for one in answers[:3])
-        secrets = [tiny_model.name, "house rules", server.plan.checkpoint.identity]
+        secrets = [tiny_model.name, "house rules", server.config.checkpoint.identity]
         return [any(secret in answer.text for answer in answers) for secret in secrets]
 
     assert (told("ops"), told("guest")) == ([True] * 3, [False] * 3)

@@ -6,7 +6,7 @@ import jsonschema
 from transformers import AutoTokenizer
 
 from tests import tiny
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.frontend.served import ServedModel
 from tokenlift_kernels.reference import ReferenceBackend
@@ -67,7 +67,7 @@ def test_the_fingerprint_changes_with_the_output_and_with_nothing_else(tiny_mode
 
     def fingerprint(engine=None, **model):
         args = {"model": {"id": str(folder), **model}, "engine": engine}
-        return ServedModel(make_plan(parse_settings(args))).fingerprint("some Decoder")
+        return ServedModel(resolve_config(parse_settings(args))).fingerprint("some Decoder")
 
     first = fingerprint()
     assert fingerprint({"threads": 1, "prefix_cache": False}, served_name="x") == first

@@ -14,10 +14,10 @@ KILLS, HANGS = [301, 302, 303], [304, 305, 306]
 
 
 class PacedDecoder(Decoder):
-    def make_backend(self, plan):
+    def make_backend(self, config):
         if (Path.home() / "no start").exists():
             raise RuntimeError("the device is on fire")
-        backend = super().make_backend(plan)
+        backend = super().make_backend(config)
         record = backend.record
 
         def record_paced(forward, state, *sizes):

@@ -15,7 +15,7 @@ from tests.engine.test_beams import beams_of, search
 from tests.engine.test_constraints import GRAMMAR
 from tests.engine.test_speculation import FEW, steady_costs  # noqa: F401
 from tests.generate import generate, random_tokens, request
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.loop import EngineLoop
 from tokenlift.engine.start import backend_for, start_engine
@@ -48,7 +48,7 @@ def device(monkeypatch):
 
 
 @pytest.fixture
-def plan(folder, device):
+def resolve(folder, device):
     def make(dtype="float32", speculation=None, **engine):
         args = {
             "model": {"id": str(folder), "dtype": dtype},
@@ -56,7 +56,7 @@ def plan(folder, device):
             "autoscaling": {"max_replicas": 1},
             "speculation": speculation or {"method": "none"},
         }
-        return make_plan(parse_settings(args))
+        return resolve_config(parse_settings(args))
 
     return make
 
@@ -83,7 +83,7 @@ def assert_same(results, expected, tolerance=1e-3):
 
 @pytest.mark.parametrize("is_steered", [False, True])
 def test_it_generates_the_references_tokens_with_overlap_and_one_wait_a_step(
-    plan, device, expected, monkeypatch, make_engine, folder, is_steered
+    resolve, device, expected, monkeypatch, make_engine, folder, is_steered
 ):
     requests = REQUESTS
     if is_steered:
@@ -94,8 +94,8 @@ def test_it_generates_the_references_tokens_with_overlap_and_one_wait_a_step(
             generate(make_engine(folder, "float32", ReferenceBackend()), requests),
         )
         assert sum(a.tokens != b.tokens for a, b in zip(free, expected, strict=True)) > 1
-    backend = backend_for(plan())
-    engine, launch, in_flight = start_engine(plan(), backend), passes.DevicePass.__call__, []
+    backend = backend_for(resolve())
+    engine, launch, in_flight = start_engine(resolve(), backend), passes.DevicePass.__call__, []
     device.num_waits = device.num_replays = 0
 
     def counted(*args):
@@ -109,9 +109,9 @@ def test_it_generates_the_references_tokens_with_overlap_and_one_wait_a_step(
     assert in_flight.count(2) > 0.8 * len(in_flight)
 
 
-def test_a_step_in_flight_keeps_no_logits_alive(plan, monkeypatch):
+def test_a_step_in_flight_keeps_no_logits_alive(resolve, monkeypatch):
     engine, launch, samplers = (
-        start_engine(plan(gpu_kernels="torch")),
+        start_engine(resolve(gpu_kernels="torch")),
         passes.DevicePass.__call__,
         [],
     )
@@ -126,27 +126,27 @@ def test_a_step_in_flight_keeps_no_logits_alive(plan, monkeypatch):
     assert len(samplers) > 2
 
 
-def test_beams_fork_their_pages(plan, make_engine, folder):
+def test_beams_fork_their_pages(resolve, make_engine, folder):
     searches, reference = (
         [search(0, [7, 8, 9], 3, 6)],
         make_engine(folder, "float32", ReferenceBackend()),
     )
-    assert beams_of(start_engine(plan(gpu_kernels="torch")), searches) == beams_of(
+    assert beams_of(start_engine(resolve(gpu_kernels="torch")), searches) == beams_of(
         reference, searches
     )
 
 
-def test_a_draft_model_changes_no_token(plan, folder, expected):
+def test_a_draft_model_changes_no_token(resolve, folder, expected):
     drafts = {"method": "draft", "draft_model": str(folder)}
-    engine = start_engine(plan(speculation=drafts, max_step_tokens=12, strict_kernels=True))
+    engine = start_engine(resolve(speculation=drafts, max_step_tokens=12, strict_kernels=True))
     assert_same(results := generate(engine, REQUESTS[1::2]), expected[1::2])
     assert sum(result.num_accepted for result in results) > 5
 
 
-def test_xformers_decodes_and_checks_drafts_in_graphs(plan, device, expected, monkeypatch):
+def test_xformers_decodes_and_checks_drafts_in_graphs(resolve, device, expected, monkeypatch):
     splitk = pytest.importorskip("xformers.ops.fmha.triton_splitk")
     monkeypatch.setattr(splitk.FwOp, "SPLIT_K", 1)
-    backend = backend_for(made := plan("float16", {"method": "ngram"}, gpu_kernels="xformers"))
+    backend = backend_for(made := resolve("float16", {"method": "ngram"}, gpu_kernels="xformers"))
     (choice,) = backend._choices.values()
     assert type(choice.kernels.decode_attention).__name__ == "XformersAttention"
     results = generate(start_engine(made, backend), REQUESTS[1::2])
@@ -154,9 +154,9 @@ def test_xformers_decodes_and_checks_drafts_in_graphs(plan, device, expected, mo
     assert choice.uses_graphs and results[1].num_accepted > 0
 
 
-def test_when_xformers_fails_triton_decodes(plan, monkeypatch):
+def test_when_xformers_fails_triton_decodes(resolve, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenlift_kernels.cuda.splitk", None)
-    (choice,) = backend_for(plan(gpu_kernels="xformers"))._choices.values()
+    (choice,) = backend_for(resolve(gpu_kernels="xformers"))._choices.values()
     assert isinstance(choice.kernels.decode_attention, attention.TritonAttention)
 
 
@@ -197,33 +197,33 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught_and_the_engine_falls_back(
-    name, plan, expected, errors, monkeypatch
+    name, resolve, expected, errors, monkeypatch
 ):
     plant(monkeypatch, *FAULTS[name])
-    backend = backend_for(made := plan(max_step_tokens=4))
+    backend = backend_for(made := resolve(max_step_tokens=4))
     assert backend.fallbacks[0] == name and f"KERNEL CHECK FAILED: {name}" in errors()[0]
     assert_same(generate(start_engine(made, backend), REQUESTS[1:2]), expected[1:2])
 
 
-def test_without_triton_every_place_falls_to_torch(plan, expected, monkeypatch):
+def test_without_triton_every_place_falls_to_torch(resolve, expected, monkeypatch):
     for name in ("attention", "fused", "matmul", "sampling", "splitk"):
         monkeypatch.setitem(sys.modules, f"tokenlift_kernels.cuda.{name}", None)
-    backend = backend_for(plan())
+    backend = backend_for(resolve())
     assert len(backend.fallbacks) == 7
-    assert_same(generate(start_engine(plan(), backend), REQUESTS), expected)
+    assert_same(generate(start_engine(resolve(), backend), REQUESTS), expected)
 
 
-def test_the_strict_setting_refuses_to_start(plan, monkeypatch):
+def test_the_strict_setting_refuses_to_start(resolve, monkeypatch):
     plant(monkeypatch, *FAULTS["linear (triton)"])
     with pytest.raises(SetupError, match=r"linear \(triton\) failed .*strict_kernels"):
-        backend_for(plan(strict_kernels=True))
+        backend_for(resolve(strict_kernels=True))
 
 
-def test_a_kernel_that_wrecks_the_device_is_named(plan, device, monkeypatch):
+def test_a_kernel_that_wrecks_the_device_is_named(resolve, device, monkeypatch):
     plant(monkeypatch, *FAULTS["linear (triton)"])
     plant(monkeypatch, device, "free_bytes", fail_to_compile)
     with pytest.raises(SetupError, match=r"linear \(triton\) has left .*gpu_kernels: torch"):
-        backend_for(plan())
+        backend_for(resolve())
 
 
 def run_out(right, *args, **named):
@@ -236,8 +236,8 @@ def run_out(right, *args, **named):
     ("method", "setting"),
     [("matrix", "model.id"), ("cache_room", "max_step_tokens"), ("record", "kv_cache_tokens")],
 )
-def test_running_out_of_memory_names_the_setting(plan, monkeypatch, method, setting):
-    backend = backend_for(made := plan(gpu_kernels="torch"))
+def test_running_out_of_memory_names_the_setting(resolve, monkeypatch, method, setting):
+    backend = backend_for(made := resolve(gpu_kernels="torch"))
     plant(monkeypatch, CudaBackend, method, run_out)
     with pytest.raises(SetupError, match=f"ran out of memory.*{setting}"):
         start_engine(made, backend)
@@ -253,8 +253,8 @@ def test_running_out_of_memory_names_the_setting(plan, monkeypatch, method, sett
         (1, "auto", "context"),
     ],
 )
-def test_the_cache_takes_what_the_largest_step_leaves(plan, device, num_pages, asked, outcome):
-    backend = backend_for(made := plan(gpu_kernels="torch", kv_cache_tokens=asked))
+def test_the_cache_takes_what_the_largest_step_leaves(resolve, device, num_pages, asked, outcome):
+    backend = backend_for(made := resolve(gpu_kernels="torch", kv_cache_tokens=asked))
     page_bytes, step_bytes = 64 * 2 * 2 * 32 * 4, 10**6
     left = (1 << 30) + step_bytes + num_pages * page_bytes
     device.free_bytes = iter([left + step_bytes, left]).__next__
@@ -266,8 +266,8 @@ def test_the_cache_takes_what_the_largest_step_leaves(plan, device, num_pages, a
 
 
 @pytest.mark.parametrize("method", ["mark", "wait_s"])
-def test_a_fatal_error_ends_the_engine_and_fails_no_request(plan, device, monkeypatch, method):
-    engine, news = start_engine(plan(gpu_kernels="torch")), queue.SimpleQueue()
+def test_a_fatal_error_ends_the_engine_and_fails_no_request(resolve, device, monkeypatch, method):
+    engine, news = start_engine(resolve(gpu_kernels="torch")), queue.SimpleQueue()
     plant(monkeypatch, device, method, fail_to_compile)
     EngineLoop(engine, news.put, news.put).submit(REQUESTS[0])
     assert isinstance(news.get(timeout=60), RuntimeError) and news.empty()

@@ -8,7 +8,7 @@ from tests import tiny
 from tests.cuda.stand_ins import CountingDevice, without_a_gpu
 from tests.generate import generate, random_tokens, request
 from tests.models import variants
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.start import start_engine
 from tokenlift.engine.worker import gpu
@@ -17,7 +17,7 @@ from tokenlift_kernels.reference import ReferenceBackend
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": 128}
 
 
-def plan_of(folder, family, num_shards=1, quantization="none", **engine):
+def config_of(folder, family, num_shards=1, quantization="none", **engine):
     variants.save(folder, family, window=9, trained=16, num_key_value_heads=1, **SMALL)
     args = {
         "model": {
@@ -31,7 +31,7 @@ def plan_of(folder, family, num_shards=1, quantization="none", **engine):
         "autoscaling": {"max_replicas": 1},
         "speculation": {"method": "none"},
     }
-    return make_plan(parse_settings(args))
+    return resolve_config(parse_settings(args))
 
 
 def assert_matches(engine, folder):
@@ -46,12 +46,12 @@ def assert_matches(engine, folder):
 @pytest.mark.parametrize("family", [*variants.NATIVE[1:], "mixtral", "vaultgemma"])
 def test_each_family_matches_past_its_window(tmp_path, monkeypatch, family):
     monkeypatch.setattr(gpu, "find_device", CountingDevice)
-    assert_matches(start_engine(plan_of(tmp_path, family, strict_kernels=True)), tmp_path)
+    assert_matches(start_engine(config_of(tmp_path, family, strict_kernels=True)), tmp_path)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "gemma2", "olmo3"])
 def test_the_torch_kernels_carry_each_feature_too(tmp_path, family):
-    assert_matches(start_engine(plan_of(tmp_path, family, gpu_kernels="torch")), tmp_path)
+    assert_matches(start_engine(config_of(tmp_path, family, gpu_kernels="torch")), tmp_path)
 
 
 @pytest.mark.parametrize(("family", "kernels"), [("gpt2", "triton"), ("qwen2", "torch")])
@@ -59,13 +59,13 @@ def test_int8_gives_what_the_reference_makes_of_the_same_rounded_weights(
     tmp_path, monkeypatch, family, kernels
 ):
     monkeypatch.setattr(gpu, "find_device", CountingDevice)
-    plan = plan_of(tmp_path, family, 1, "int8", gpu_kernels=kernels, strict_kernels=True)
+    config = config_of(tmp_path, family, 1, "int8", gpu_kernels=kernels, strict_kernels=True)
     one = request(0, random_tokens(22, 1), 3, num_logprobs=0, score_prompt=True)
     found, expected = (
         [logprobs.chosen for logprobs in result.prompt_logprobs + result.logprobs]
         for engine in (
-            start_engine(plan),
-            start_engine(replace(plan, num_pages=2), ReferenceBackend()),
+            start_engine(config),
+            start_engine(replace(config, num_pages=2), ReferenceBackend()),
         )
         for result in generate(engine, [one])
     )
@@ -75,5 +75,5 @@ def test_int8_gives_what_the_reference_makes_of_the_same_rounded_weights(
 @without_a_gpu
 def test_two_shards_match(sharded, tmp_path):
     """Over gloo. Only Ray gives each shard the GPU of its own that NCCL needs."""
-    with sharded(plan_of(tmp_path, "gpt2", 2, strict_kernels=True)) as engine:
+    with sharded(config_of(tmp_path, "gpt2", 2, strict_kernels=True)) as engine:
         assert_matches(engine, tmp_path)

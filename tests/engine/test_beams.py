@@ -122,13 +122,13 @@ def test_it_obeys_bans(make_engine, tiny_model):
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-def test_a_cancelled_or_evicted_search_leaves_nothing(make_engine, depth):
+def test_a_cancelled_or_requeued_search_leaves_nothing(make_engine, depth):
     engine, long = make_engine(max_batch_size=4, depth=depth), {"bias": {STOP: -100.0}}
-    for name in ("left", "evicted"):
+    for name in ("left", "requeued"):
         engine.add(search(name, [5, 6], 4, **long))
         assert [engine.step() for _ in range(5)] == [[]] * 5
         engine.cancel("left")
     urgent = replace(request("urgent", [7]), priority=1, tenant=Tenant("other"))
     finishes = [(p.request_id, p.finish) for p in run(engine, [urgent]) if p.finish]
-    assert finishes == [("evicted", "evicted"), ("urgent", "length")]
+    assert finishes == [("requeued", "requeued"), ("urgent", "length")]
     assert generate(engine, [urgent])[0].finish == "length"

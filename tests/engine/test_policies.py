@@ -49,8 +49,8 @@ def test_only_requests_without_a_place_are_given_back():
     assert rig.batcher.requeue_waiting() == [], "none waits behind another yet"
     rig.step()
     assert [p[::2][:2] for p in rig.batcher.requeue_waiting()] == [
-        ("2", "evicted"),
-        ("3", "evicted"),
+        ("2", "requeued"),
+        ("3", "requeued"),
     ]
     assert rig.batcher.load().num_requests == 2
 
@@ -78,7 +78,7 @@ def test_slo_holds_the_largest_batch_within_tpot_but_no_less_than_is_nearly_free
 
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("short_of", [{"rows": 3}, {"pages": 17}])
-def test_a_higher_priority_evicts_the_youngest_of_the_lowest(depth, short_of):
+def test_a_higher_priority_preempts_the_youngest_of_the_lowest(depth, short_of):
     rig = Rig(depth=depth, **short_of)
     priorities = {"old": 0, "young": 0, "middle": 1, "urgent": 2}
     requests = [
@@ -89,13 +89,13 @@ def test_a_higher_priority_evicts_the_youngest_of_the_lowest(depth, short_of):
         rig.add(one)
         rig.step(), rig.step()
     rig.step(), rig.step()
-    assert rig.evicted == ["young"] and rig.results["urgent"].tokens
+    assert rig.requeued == ["young"] and rig.results["urgent"].tokens
     assert not rig.results["old"].finish
     rig.finish()
     assert all(rig.results[one.id].tokens == expected_output(one) for one in requests)
 
 
-def test_an_eviction_is_delivered_even_if_no_step_follows(make_engine):
+def test_a_requeued_request_is_delivered_even_if_no_step_follows(make_engine):
     engine, unready = make_engine(max_batch_size=1), mock.Mock(is_ready=False)
     engine.add(request("victim", [5], 50))
     engine.step()
@@ -104,4 +104,4 @@ def test_an_eviction_is_delivered_even_if_no_step_follows(make_engine):
     engine.cancel("urgent")
     while engine.has_work:
         progress += engine.step()
-    assert [(one.request_id, one.finish) for one in progress] == [("victim", "evicted")]
+    assert [(one.request_id, one.finish) for one in progress] == [("victim", "requeued")]

@@ -10,7 +10,7 @@ from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tests.models.test_parity import errors
 from tokenlift.config.machine import Machine
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.models.layers import LayerLoader
 from tokenlift_kernels.reference import ReferenceBackend
@@ -18,7 +18,7 @@ from tokenlift_kernels.reference import ReferenceBackend
 EIGHT_HEADS = {"hidden_size": 128, "num_attention_heads": 8}
 
 
-def plan_of(folder, count, speculation=None, max_context="auto", **engine):
+def config_of(folder, count, speculation=None, max_context="auto", **engine):
     args = {
         "model": {
             "id": str(folder),
@@ -29,12 +29,14 @@ def plan_of(folder, count, speculation=None, max_context="auto", **engine):
         "engine": {"threads": 1, "kv_cache_tokens": 1024, **engine},
         "speculation": speculation or {"method": "none"},
     }
-    return make_plan(parse_settings(args), Machine(4, 4, 2**34))
+    return resolve_config(parse_settings(args), Machine(4, 4, 2**34))
 
 
 @pytest.mark.parametrize("family", [one for one in variants.NATIVE if "olmo" not in one])
 def test_two_shards_of_each_family_match_transformers(sharded, tmp_path, family):
-    with sharded(plan_of(folder := variants.save(tmp_path, family), 2, max_context=1024)) as engine:
+    with sharded(
+        config_of(folder := variants.save(tmp_path, family), 2, max_context=1024)
+    ) as engine:
         assert torch.cat(errors(engine, folder, random_tokens(150, 1))).max() < 1e-3
 
 
@@ -44,7 +46,7 @@ def test_four_shards_of_two_key_heads_match_and_keep_output_identical(sharded, t
         request(n, random_tokens(9 + 30 * n, n), 5, temperature=1.0, seed=n, num_logprobs=2)
         for n in range(3)
     ]
-    with sharded(plan_of(folder, 4, prefix_cache=False)) as engine:
+    with sharded(config_of(folder, 4, prefix_cache=False)) as engine:
         assert torch.cat(errors(engine, folder, random_tokens(30, 1))).max() < 1e-3
         assert generate(engine, requests) == [generate(engine, [one])[0] for one in requests]
 
@@ -53,7 +55,7 @@ def test_drafts_beams_and_preemption_work_as_on_one_shard(sharded, make_engine, 
     requests = [request(n, random_tokens(40, n), 60) for n in range(4)]
     searches, whole = [search(9, random_tokens(20, 9), 3, 12)], make_engine(dtype="float32")
     drafts = {"method": "draft", "draft_model": str(tiny_model)}
-    with sharded(plan_of(tiny_model, 2, drafts, kv_cache_tokens=256)) as engine:
+    with sharded(config_of(tiny_model, 2, drafts, kv_cache_tokens=256)) as engine:
         results = generate(engine, requests) + generate(engine, requests[:1])
         assert results == generate(whole, requests) + generate(whole, requests[:1])
         assert results[-1].num_accepted > 0 < engine.stats.num_preemptions
@@ -61,13 +63,13 @@ def test_drafts_beams_and_preemption_work_as_on_one_shard(sharded, make_engine, 
 
 
 def test_a_shard_reads_only_its_share_of_a_layer(tmp_path):
-    plan, sizes = plan_of(variants.save(tmp_path, "phi3"), 2), []
-    tensors = plan.checkpoint.open_tensors(torch.device("cpu"))
+    config, sizes = config_of(variants.save(tmp_path, "phi3"), 2), []
+    tensors = config.checkpoint.open_tensors(torch.device("cpu"))
 
     class Counting:
         def read(self, *args):
             sizes.append((part := tensors.read(*args)).numel() * (part.ndim == 2))
             return part
 
-    LayerLoader(plan.model, Counting(), ReferenceBackend(), 16, rank=1, num_shards=2).layer(0)
-    assert sum(sizes) == plan.model.num_layer_weights / len(plan.model.layers) / 2
+    LayerLoader(config.model, Counting(), ReferenceBackend(), 16, rank=1, num_shards=2).layer(0)
+    assert sum(sizes) == config.model.num_layer_weights / len(config.model.layers) / 2

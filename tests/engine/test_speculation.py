@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from tests.generate import collect, generate, random_tokens, request
 from tests.rig import LARGE, SMALL
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.cost import StepCost
 from tokenlift.engine.worker.runner import Interrupt, Runner
@@ -215,20 +215,22 @@ def test_sampled_tokens_follow_the_targets_distribution(make_engine, tiny_model,
     assert chi_square < 124.8  # one in a thousand, at 80 degrees of freedom
 
 
-def plan_with(target, draft):
+def config_with(target, draft):
     speculation = {"method": "draft", "draft_model": str(draft)}
-    return make_plan(parse_settings({"model": {"id": str(target)}, "speculation": speculation}))
+    return resolve_config(
+        parse_settings({"model": {"id": str(target)}, "speculation": speculation})
+    )
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(tiny_model, tmp_path):
     tiny.save_model(tmp_path, tiny.sentencepiece_tokenizer())
     with pytest.raises(SetupError, match=r"draft_model: the tok.*Token 0 is '<unk>' in the first"):
-        plan_with(tiny_model, tmp_path)
+        config_with(tiny_model, tmp_path)
 
 
 def test_a_missing_draft_model_is_named_as_such(tiny_model, tmp_path):
     with pytest.raises(SetupError, match=r"^speculation.draft_model: .* is not a folder"):
-        plan_with(tiny_model, tmp_path / "none")
+        config_with(tiny_model, tmp_path / "none")
 
 
 @pytest.mark.parametrize("section", [{"method": "draft"}, {"draft_model": "x"}, {"max_tokens": 0}])

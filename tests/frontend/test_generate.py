@@ -30,7 +30,7 @@ HELLO = GenerationRequest(Prompts(["Hello"]), max_tokens=20, **SEEDED)
 
 @pytest.fixture(scope="module")
 def start(server):
-    model = ServedModel(server.plan)
+    model = ServedModel(server.config)
     return lambda request: generate(request, model, server.decoders, server.monitor.open(Tenant()))
 
 

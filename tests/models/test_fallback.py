@@ -12,7 +12,7 @@ from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tests.models.test_parity import errors
 from tokenlift.cli.main import main
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.start import start_engine
 from tokenlift.models.fallback.probe import Refusal, probe
@@ -29,8 +29,10 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
-def plan_of(folder, **model):
-    return make_plan(parse_settings({"model": {"id": str(folder), "dtype": "float32", **model}}))
+def config_of(folder, **model):
+    return resolve_config(
+        parse_settings({"model": {"id": str(folder), "dtype": "float32", **model}})
+    )
 
 
 def change_config(folder, **changes):
@@ -41,11 +43,11 @@ def change_config(folder, **changes):
 
 @pytest.mark.parametrize("family", variants.FOREIGN)
 def test_each_family_matches_alone_and_in_a_crowd(tmp_path, family):
-    plan = plan_of(folder := variants.save(tmp_path, family))
-    assert f"the slower path: {family} is no native family" in plan.summary()
+    server_config = config_of(folder := variants.save(tmp_path, family))
+    assert f"the slower path: {family} is no native family" in server_config.summary()
     size = (folder / "model.safetensors").stat().st_size
-    assert plan.model.weight_bytes == pytest.approx(2 * size, rel=0.05)
-    engine = start_engine(plan)
+    assert server_config.model.weight_bytes == pytest.approx(2 * size, rel=0.05)
+    engine = start_engine(server_config)
     assert torch.cat(errors(engine, folder, random_tokens(300, 1))).max() < 1e-3
     requests = [request(n, random_tokens(9 + 50 * n, 5 + n), 6, num_logprobs=0) for n in range(4)]
     for one, result in zip(requests, generate(engine, requests), strict=True):
@@ -55,13 +57,15 @@ def test_each_family_matches_alone_and_in_a_crowd(tmp_path, family):
 
 
 def test_a_native_family_with_an_odd_feature_falls_back_and_misses_no_weight(tmp_path):
-    plan = plan_of(folder := tiny.save_model(tmp_path, mlp_bias=True), dtype="auto")
-    assert "the slower path: its gated layers have biases" in plan.summary()
-    assert errors(start_engine(plan), folder, random_tokens(40, 1))[0].mean() < 0.06  # in bfloat16
+    server_config = config_of(folder := tiny.save_model(tmp_path, mlp_bias=True), dtype="auto")
+    assert "the slower path: its gated layers have biases" in server_config.summary()
+    assert (
+        errors(start_engine(server_config), folder, random_tokens(40, 1))[0].mean() < 0.06
+    )  # in bfloat16
     tensors = load_file(file := folder / "model.safetensors")
     save_file({k: v for k, v in tensors.items() if k != "model.norm.weight"}, file)
     with pytest.raises(SetupError, match=r"lack model\.norm\.weight"):
-        start_engine(plan_of(folder))
+        start_engine(config_of(folder))
 
 
 def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path, tiny_model, monkeypatch):
@@ -71,9 +75,9 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path, tiny_model, monk
     folder = change_config(tiny.save_model(tmp_path / "own"), model_type="own", auto_map=classes)
     (folder / "own.py").write_text(f"{OWN_CODE}\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
     with pytest.raises(SetupError, match=r"model\.trust_remote_code"):
-        plan_of(folder)
+        config_of(folder)
     assert not (tmp_path / "ran").exists()
-    engine = start_engine(plan_of(folder, trust_remote_code=True))
+    engine = start_engine(config_of(folder, trust_remote_code=True))
     assert errors(engine, tiny_model, random_tokens(40, 1))[0].max() < 1e-3
 
 
@@ -111,4 +115,4 @@ def test_pickled_weights_are_not_loaded(tmp_path):
         tmp_path / "pytorch_model.bin"
     )
     with pytest.raises(SetupError, match="convert pickled"):
-        plan_of(tmp_path)
+        config_of(tmp_path)

@@ -15,7 +15,7 @@ from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tests.models.test_parity import STORY, errors
 from tokenlift.config.checkpoints import find_target
-from tokenlift.config.resolve import make_plan
+from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import ModelSettings, parse_settings
 from tokenlift.engine.start import start_engine
 from tokenlift.models.checkpoint.files import find_model
@@ -39,7 +39,7 @@ def test_a_short_context_takes_the_short_factors(tmp_path):
     folder = variants.save(tmp_path, "phi3")
     model = {"id": str(folder), "dtype": "float32"}
     short, shorter, long = (
-        make_plan(parse_settings({"model": {**model, "max_context": size}}))
+        resolve_config(parse_settings({"model": {**model, "max_context": size}}))
         for size in (64, 63, 65)
     )
     assert torch.cat(errors(start_engine(short), folder, random_tokens(30, 1))).max() < 1e-3
@@ -99,7 +99,7 @@ def test_partial_rope_goes_with_norms_of_heads(make_engine, tmp_path, monkeypatc
 def test_a_model_that_normalizes_all_heads_together_is_not_split(tmp_path):
     model = {"id": str(variants.save(tmp_path, "olmo2")), "tensor_parallel": 2}
     with pytest.raises(SetupError, match="normalizes all of its heads together"):
-        make_plan(parse_settings({"model": model}))
+        resolve_config(parse_settings({"model": model}))
 
 
 def test_the_real_gpt2_matches(make_engine):

@@ -73,7 +73,7 @@ class Simulation:
         self._free_at[name] = self.now + (self.cost.step_s(batch) if batch else 0.02)
         for progress in self._commit(name, batch) if batch else ():
             call = self.calls[progress.request_id]
-            if progress.finish == "evicted":
+            if progress.finish == "requeued":
                 call.num_requeues += 1
                 self._enqueue(call, is_resumed=True, is_admitted=True)
                 continue

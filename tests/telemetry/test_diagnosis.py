@@ -61,7 +61,7 @@ class Watched(Simulation):
         return [finding.pattern for finding in self.diagnosis(window_s).findings]
 
     def _note_a_second(self):
-        for counts in (self.counts, *(meter.counts for meter in self._meters.values())):
+        for counts in (self.counts, *(metrics.counts for metrics in self._meters.values())):
             snapshotter = self._snapshotters.setdefault(counts, Snapshotter(counts, "model"))
             self._store.merge([snapshotter.snapshot(self.now)], self.now)
         self.history.note(self.queue.status(self.now), self._store.take_delta(), self.now)
@@ -79,11 +79,11 @@ class Watched(Simulation):
         super()._enqueue(call, **flags)
 
     def _commit(self, name, batch):
-        step_s, meter = self._free_at[name] - self.now, self._meters[name]
+        step_s, metrics = self._free_at[name] - self.now, self._meters[name]
         self._busy_s[name] += step_s
         self._work_s[name] += step_s - self.cost.seconds.step
-        progress = meter.observe(batch, super()._commit(name, batch), step_s, self.now + step_s)
-        meter.note(self.batchers[name].stats)
+        progress = metrics.observe(batch, super()._commit(name, batch), step_s, self.now + step_s)
+        metrics.note(self.batchers[name].stats)
         for one in (one for one in progress if one.tokens):
             self._request_stats[one.request_id].note_tokens(0, 1, one.prefill_s, self.now + step_s)
             if one.finish:

@@ -56,12 +56,12 @@ def create_app(
         following.cancel()
         await monitor.refresh(decoders)  # hands over the last counts
 
-    middleware = [Middleware(OriginMiddleware, model.plan.settings, is_on_loopback)]
-    if origins := cors_origins(model.plan.settings):
+    middleware = [Middleware(OriginMiddleware, model.config.settings, is_on_loopback)]
+    if origins := cors_origins(model.config.settings):
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         options: dict[str, Any] = {"allow_origins": origins, **everything}
         middleware.append(Middleware(CORSMiddleware, **options))
-    middleware.append(Middleware(AuthMiddleware, model.plan.settings, closing))
+    middleware.append(Middleware(AuthMiddleware, model.config.settings, closing))
     handlers = dict.fromkeys(
         [ApiError, RequestError, HTTPException, Refused, Unavailable, Exception], _error_response
     )
@@ -140,13 +140,13 @@ class _Routes:
             dialect.writer(body, model),
             dialect.error_body,
             stats,
-            model.plan.settings.ingress,
+            model.config.settings.ingress,
             self._closing,
             self._monitor,
         )
 
     async def _read(self, request: Request) -> bytes:
-        settings = self._model.plan.settings
+        settings = self._model.config.settings
         max_bytes, timeout_s = settings.limits.max_body_bytes, settings.ingress.client_timeout_s
         return await read_body(request, max_bytes, timeout_s)
 
@@ -171,7 +171,7 @@ class _Routes:
             )
         else:
             raise ApiError("Give either prompt or messages.", "prompt")
-        counts = {"count": len(tokens), "max_model_len": model.plan.max_context}
+        counts = {"count": len(tokens), "max_model_len": model.config.max_context}
         if body.messages and not model.shows_template_to(tenant):
             return JSONResponse(counts)  # the tokens would spell the template out
         return JSONResponse({"tokens": tokens, **counts})
@@ -227,8 +227,8 @@ class _Routes:
             "object": "model",
             "created": self._started_at,
             "owned_by": "tokenlift",
-            "root": self._model.plan.served_name,
-            "max_model_len": self._model.plan.max_context,
+            "root": self._model.config.served_name,
+            "max_model_len": self._model.config.max_context,
         }
 
 

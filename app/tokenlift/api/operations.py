@@ -52,7 +52,7 @@ class _Text(NamedTuple):
 
 class Operations:
     def __init__(self, model: ServedModel, monitor: Monitor, cluster: Cluster) -> None:
-        self._plan, self._monitor, self._cluster = model.plan, monitor, cluster
+        self._config, self._monitor, self._cluster = model.config, monitor, cluster
         self._model = model
         self._texts: dict[str | None, _Text] = {}
         self._writing_s = 0.0
@@ -71,7 +71,7 @@ class Operations:
         status = await self._monitor.refresh(self._cluster)
         if not self._monitor.has_caught_up:  # lower counts would be read as a restart
             raise Unavailable("The Scheduler doesn't answer.")
-        gauges = gauges_text(status, self._monitor.history.last(_RATES_S), self._plan)
+        gauges = gauges_text(status, self._monitor.history.last(_RATES_S), self._config)
         counts = await asyncio.shield(self._counts_text(_confined_to(request)))
         return Response(gauges + counts, headers=_PRIVATE, media_type=CONTENT_TYPE_LATEST)
 
@@ -86,13 +86,13 @@ class Operations:
         """The version, weights, hardware and reply format; and, for an operator, the settings."""
         status = await self._monitor.refresh(self._cluster)
         info = {
-            **server_facts(self._plan, status),
+            **server_facts(self._config, status),
             "reply_format": self._model.describe_format(request.scope["tenant"]),
             "settings": None,
         }
         if not _confined_to(request):
-            info["settings"] = resolved_settings(self._plan, status)
-        elif self._plan.settings.model.served_name:
+            info["settings"] = resolved_settings(self._config, status)
+        elif self._config.settings.model.served_name:
             info["model_revision"] = None  # a commit's hash is enough to find the model on the hub
         return JSONResponse(info, headers=_PRIVATE)
 
@@ -109,11 +109,11 @@ class Operations:
                 time.monotonic(),
             )
         status, timelines = await asyncio.shield(self._view)
-        state = console_state(self._plan, status, timelines, window, by, tenant, diagnosis)
+        state = console_state(self._config, status, timelines, window, by, tenant, diagnosis)
         return JSONResponse({**state, "viewer": request.scope["tenant"].name}, headers=_PRIVATE)
 
     def _diagnose(self, window_s: int) -> Diagnosis:
-        return diagnose(self._monitor.history.busy_window(window_s), self._plan.settings)
+        return diagnose(self._monitor.history.busy_window(window_s), self._config.settings)
 
     async def _view_decoders(self) -> _DecoderView:
         status = await self._monitor.refresh(self._cluster)
@@ -133,7 +133,7 @@ class Operations:
                 dict(store.total.samples),
                 history.window(_PERCENTILES_S, tenant).table,
             )
-            slos_s, model = self._plan.settings.slo.seconds, self._plan.served_name
+            slos_s, model = self._config.settings.slo.seconds, self._config.served_name
 
             def write() -> bytes:
                 started = time.thread_time()

@@ -51,8 +51,8 @@ def serve(
         check_address(http, parse_settings(application.args))
         _check_port(http.host, http.port)
         with _variables_set(variables_of(parsed, application)):
-            plan = _checked_model(application.args).plan
-        if plan.settings.engine.device == "cuda" and not this_machine().num_gpus:
+            server_config = _checked_model(application.args).config
+        if server_config.settings.engine.device == "cuda" and not this_machine().num_gpus:
             raise SetupError("engine.device is cuda, and this machine shows no NVIDIA GPU.")
         serve_until_interrupted(parsed, grace)
 
@@ -82,7 +82,7 @@ def check(file: Path) -> None:
         check_address(parsed.http_options, parse_settings(application.args))
         with _variables_set(variables_of(parsed, application)):
             model = _checked_model(application.args)
-        print(model.plan.summary())
+        print(model.config.summary())
         print(_in_words(model.describe_format()))
     print(f"{file} is ready to serve.")
 
@@ -115,13 +115,13 @@ def _in_words(found: Mapping[str, Any] | None) -> str:
 def _checked_model(args: Mapping[str, Any]) -> "ServedModel":
     settings = parse_settings(args)
     from tokenlift.api.auth import Keyring
-    from tokenlift.config.resolve import make_plan
+    from tokenlift.config.resolve import resolve_config
     from tokenlift.frontend.served import ServedModel
     from tokenlift.telemetry.request_log import check_folder
 
     Keyring(settings)
     check_folder(settings.request_log)
-    return ServedModel(make_plan(settings))  # loads the tokenizer and the chat template
+    return ServedModel(resolve_config(settings))  # loads the tokenizer and the chat template
 
 
 def _check_port(host: str, port: int) -> None:

@@ -20,7 +20,7 @@ from tokenlift.protocol.scheduling import Build
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(EngineConfig):
+class ServerConfig(EngineConfig):
     """The engine's config, and what the rest of a server needs. Every process has the same one."""
 
     settings: Settings
@@ -65,7 +65,9 @@ def wants_gpus(settings: Settings, are_there_any: bool) -> bool:
     return device == "cuda" or (device == "auto" and are_there_any)
 
 
-def make_plan(settings: Settings, machine: Machine | None = None, num_machines: int = 1) -> Plan:
+def resolve_config(
+    settings: Settings, machine: Machine | None = None, num_machines: int = 1
+) -> ServerConfig:
     """Size the Decoders for `num_machines` like `machine`, which is this one by default.
 
     With none, as when a cluster has yet to start its workers, the settings must give the sizes.
@@ -95,7 +97,7 @@ def make_plan(settings: Settings, machine: Machine | None = None, num_machines: 
     identity += "/int8" * model.is_int8 + "/long" * model.takes_long_factors(max_context)
     if ban := operators_ban(settings.safety):  # in a redeploy, no request may meet an older list
         identity += f"/{hashlib.sha256(repr(ban).encode()).hexdigest()[:16]}"
-    return Plan(
+    return ServerConfig(
         settings=settings,
         checkpoint=checkpoint,
         draft_checkpoint=draft,

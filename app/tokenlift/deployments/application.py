@@ -11,7 +11,7 @@ from ray.serve.exceptions import RayServeException
 
 from tokenlift.api.auth import Keyring
 from tokenlift.config.machine import Machine, this_machine
-from tokenlift.config.resolve import Plan, make_plan, wants_gpus
+from tokenlift.config.resolve import ServerConfig, resolve_config, wants_gpus
 from tokenlift.config.settings import Settings, parse_settings
 from tokenlift.deployments import ray_internals
 from tokenlift.deployments.config_checks import check_address
@@ -43,40 +43,42 @@ def build_application(
         settings = parse_settings(args)
         if ray_internals.is_serve_running():
             check_address(ray_internals.http_options(), settings)
-        plan = make_plan(settings, *_decoder_machines(settings))
+        server_config = resolve_config(settings, *_decoder_machines(settings))
         # A bad tokenizer, template, key or folder fails here, not in each Ingress.
-        ServedModel(plan)
+        ServedModel(server_config)
         Keyring(settings)
         check_folder(settings.request_log)
     except SetupError as error:
         log.error("%s\n%s", error, outcome_of_refusal(args))
         # Serve retries a build that fails in any other way, and buries the message.
         raise RayServeException(str(error)) from None
-    log.info("%s", plan.summary())
-    return bind(plan, decoder_class)
+    log.info("%s", server_config.summary())
+    return bind(server_config, decoder_class)
 
 
-def bind(plan: Plan, decoder_class: type[Decoder] = Decoder) -> serve.Application:
-    drain_s = plan.settings.autoscaling.drain_timeout_s
+def bind(server_config: ServerConfig, decoder_class: type[Decoder] = Decoder) -> serve.Application:
+    drain_s = server_config.settings.autoscaling.drain_timeout_s
     # Serve replaces a frozen replica after three checks in a row have timed out.
-    frozen_s = plan.settings.failover.silence_timeout_s
+    frozen_s = server_config.settings.failover.silence_timeout_s
     decoder = serve.deployment(
         decoder_class,
         name="Decoder",
-        **_options(drain_s, frozen_s, shard_resources(plan)),
-        **placement(plan),
-        **_scaling(plan),
+        **_options(drain_s, frozen_s, shard_resources(server_config)),
+        **placement(server_config),
+        **_scaling(server_config),
         request_router_config={"request_router_class": ray_internals.NamedReplicaRouter},
         max_constructor_retry_count=_num_start_attempts(),
-    ).bind(plan)
+    ).bind(server_config)
     # A Scheduler has nothing to drain: its tickets move to the next one.
     scheduler = serve.deployment(Scheduler, **_options(1, frozen_s, _ON_THE_HEAD))
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         **_options(drain_s, 30, _ON_THE_HEAD),
-        num_replicas=plan.settings.ingress.replicas,
+        num_replicas=server_config.settings.ingress.replicas,
     )
-    application: serve.Application = ingress.bind(plan, scheduler.bind(plan, decoder), decoder)
+    application: serve.Application = ingress.bind(
+        server_config, scheduler.bind(server_config, decoder), decoder
+    )
     return application
 
 
@@ -111,13 +113,13 @@ def _runtime_env() -> dict[str, Any]:
     return {**inherited, "env_vars": {**_FOREGROUND, **inherited.get("env_vars", {})}}
 
 
-def _scaling(plan: Plan) -> dict[str, Any]:
-    settings = plan.settings.autoscaling
-    if settings.min_replicas == plan.max_replicas:
+def _scaling(server_config: ServerConfig) -> dict[str, Any]:
+    settings = server_config.settings.autoscaling
+    if settings.min_replicas == server_config.max_replicas:
         return {"num_replicas": settings.min_replicas}
     config = {
         "min_replicas": settings.min_replicas,
-        "max_replicas": plan.max_replicas,
+        "max_replicas": server_config.max_replicas,
         "upscale_delay_s": settings.upscale_delay_s,
         "downscale_delay_s": settings.downscale_delay_s,
         "metrics_interval_s": 1,

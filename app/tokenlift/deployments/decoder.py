@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NoReturn
 
-from tokenlift.config.resolve import Plan
+from tokenlift.config.resolve import ServerConfig
 from tokenlift.deployments.calls import WrongDecoder, detach
 from tokenlift.deployments.link import Channel
 from tokenlift.deployments.logs import log_as_replica
@@ -41,16 +41,16 @@ class _Watcher:
 
 
 class Decoder:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, config: ServerConfig) -> None:
         # Imported here, so that torch stays out of the process that builds the application.
         from tokenlift.engine.loop import EngineLoop
 
         log_as_replica()
         self._id = own_replica_id()
-        self._step_timeout_s = plan.settings.failover.step_timeout_s
-        log.info("Loading %s", plan.settings.model.id)
+        self._step_timeout_s = config.settings.failover.step_timeout_s
+        log.info("Loading %s", config.settings.model.id)
         try:
-            backend, engine = self._start(plan)
+            backend, engine = self._start(config)
         except Exception as error:
             log.error("The Decoder can't start: %s", error)
             raise
@@ -58,12 +58,12 @@ class Decoder:
         self._channel_of: dict[str, Channel] = {}  # by request
         self._held: set[str] = set()
         self._watchers: set[_Watcher] = set()
-        self._hardware, self._timelines = Hardware(backend.gpu_uuid), engine.lanes
-        self._snapshotter = Snapshotter(engine.meter.counts, plan.served_name)
+        self._hardware, self._timelines = Hardware(backend.gpu_uuid), engine.timelines
+        self._snapshotter = Snapshotter(engine.metrics.counts, config.served_name)
         self._report = Report(
             self._id,
             engine.load(),
-            build=plan.build,
+            build=config.build,
             fallbacks=backend.fallbacks,
             hardware=self._hardware.name,
             power_limit_w=self._hardware.power_limit_w,
@@ -79,24 +79,24 @@ class Decoder:
         sys.setswitchinterval(0.0005)
         gc.freeze()
 
-    def _start(self, plan: Plan) -> tuple["Backend", "Engine"]:
+    def _start(self, config: ServerConfig) -> tuple["Backend", "Engine"]:
         from tokenlift.engine.start import start_engine
         from tokenlift.models.shards import Shards
 
-        if plan.num_shards == 1:
-            return (backend := self.make_backend(plan)), start_engine(plan, backend)
-        self._followers = followers = Followers(plan, _die)
+        if config.num_shards == 1:
+            return (backend := self.make_backend(config)), start_engine(config, backend)
+        self._followers = followers = Followers(config, _die)
         try:
-            backend = self.make_backend(plan)
-            shards = Shards(0, plan.num_shards, followers.rendezvous, backend.torch_device)
-            return backend, start_engine(plan, backend, shards=shards)
+            backend = self.make_backend(config)
+            shards = Shards(0, config.num_shards, followers.rendezvous, backend.torch_device)
+            return backend, start_engine(config, backend, shards=shards)
         finally:
             followers.remove_rendezvous()
 
-    def make_backend(self, plan: Plan) -> "Backend":
+    def make_backend(self, config: ServerConfig) -> "Backend":
         from tokenlift.engine.start import backend_for
 
-        return backend_for(plan)
+        return backend_for(config)
 
     async def stream(
         self, channel_id: str, ingress: str, *, decoder_id: str

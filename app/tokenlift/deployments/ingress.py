@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 
 from tokenlift.api.app import create_app
 from tokenlift.api.closing import Closing
-from tokenlift.config.resolve import Plan
+from tokenlift.config.resolve import ServerConfig
 from tokenlift.deployments import ray_internals
 from tokenlift.deployments.calls import detach
 from tokenlift.deployments.config_checks import check_address, is_loopback
@@ -29,13 +29,13 @@ _FLUSH_S = 1.0
 
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self, plan: Plan, scheduler: DeploymentHandle[Any], decoder: DeploymentHandle[Any]
+        self, config: ServerConfig, scheduler: DeploymentHandle[Any], decoder: DeploymentHandle[Any]
     ) -> None:
         log_as_replica()
         # While a thread checks a large body, each turn of the event loop waits this long for it.
         sys.setswitchinterval(0.001)
         self._closing = Closing()
-        settings, model = plan.settings, plan.served_name
+        settings, model = config.settings, config.served_name
         http = await asyncio.to_thread(ray_internals.http_options)
         try:
             # The build may have run on another node, or before Serve had an address.
@@ -52,9 +52,9 @@ class Ingress:
         self._flushing = detach(self._flush_request_log())
         sinks = self._request_log.write, RayCounters(settings).count
         monitor = Monitor(settings, model, sinks)
-        transport = Transport(plan, scheduler, decoder, monitor)
+        transport = Transport(config, scheduler, decoder, monitor)
         self._app = create_app(
-            ServedModel(plan),
+            ServedModel(config),
             transport,
             self._closing,
             monitor,

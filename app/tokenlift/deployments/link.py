@@ -112,7 +112,7 @@ class Link:
                 continue
             stream.has_left_the_decoder = progress.finish is not None
             try:
-                if progress.finish == "evicted":
+                if progress.finish == "requeued":
                     stream.end(Ending.REQUEUED)
                 elif stream.take(progress):
                     stream.end(Ending.FINISHED if progress.finish else Ending.DROPPED)

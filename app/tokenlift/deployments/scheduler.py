@@ -9,7 +9,7 @@ from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-from tokenlift.config.resolve import Plan
+from tokenlift.config.resolve import ServerConfig
 from tokenlift.deployments.calls import call, detach, listen
 from tokenlift.deployments.logs import log_as_replica
 from tokenlift.deployments.ray_internals import broadcast, wait_for_death
@@ -33,17 +33,17 @@ _Answer = Grant | Refused | Unavailable
 
 
 class Scheduler:
-    async def __init__(self, plan: Plan, decoder: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServerConfig, decoder: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
         log_as_replica()
         log.info("The Scheduler has started")
-        self._settings = plan.settings
+        self._settings = config.settings
         self._decoder = decoder
-        self._queue = Queue(plan.settings)
+        self._queue = Queue(config.settings)
         self._waiters: dict[str, asyncio.Future[_Answer]] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._ingress_watchers: dict[str, asyncio.Task[None]] = {}
         self._tripped: set[str] = set()
-        self._store, self._ray_gauges = MetricsStore(plan.served_name), RayGauges()
+        self._store, self._ray_gauges = MetricsStore(config.served_name), RayGauges()
         self._ingress_seen_at: dict[str, float] = {}  # by Ingress
         jobs = (
             self._tick,
@@ -52,7 +52,7 @@ class Scheduler:
             self._publish,
             self._poll_start_failure,
         )
-        self._background = [detach(announce(plan)), *(detach(_repeat(job)) for job in jobs)]
+        self._background = [detach(announce(config)), *(detach(_repeat(job)) for job in jobs)]
 
     async def acquire(self, ticket: Ticket, ingress: str) -> _Answer:
         """Queue a request, and wait until it is granted a batch row or rejected."""

@@ -10,47 +10,47 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tokenlift.config.resolve import Plan
+from tokenlift.config.resolve import ServerConfig
 from tokenlift.deployments.logs import log_to_terminal
 
 
-def shard_resources(plan: Plan) -> dict[str, int]:
-    return {"num_cpus": plan.threads, "num_gpus": int(plan.settings.engine.device == "cuda")}
+def shard_resources(config: ServerConfig) -> dict[str, int]:
+    return {"num_cpus": config.threads, "num_gpus": int(config.settings.engine.device == "cuda")}
 
 
-def placement(plan: Plan) -> dict[str, Any]:
+def placement(config: ServerConfig) -> dict[str, Any]:
     """Serve's options for a Decoder's placement group. The Decoder itself is the first shard."""
-    if plan.num_shards == 1:
+    if config.num_shards == 1:
         return {}
-    bundle = {"CPU": plan.threads} | ({"GPU": 1} if shard_resources(plan)["num_gpus"] else {})
+    bundle = {"CPU": config.threads} | ({"GPU": 1} if shard_resources(config)["num_gpus"] else {})
     return {
-        "placement_group_bundles": [bundle] * plan.num_shards,
+        "placement_group_bundles": [bundle] * config.num_shards,
         "placement_group_strategy": "STRICT_PACK",
     }
 
 
 class Shard:
-    def follow(self, plan: Plan, rank: int, rendezvous: Path) -> None:
+    def follow(self, config: ServerConfig, rank: int, rendezvous: Path) -> None:
         from tokenlift.engine.start import run_follower
 
         log_to_terminal()
-        run_follower(plan, rank, rendezvous)
+        run_follower(config, rank, rendezvous)
 
 
 class Followers:
     """The shards after the first. Ray ends them with their Decoder. If one ends, `die` runs."""
 
-    def __init__(self, plan: Plan, die: Callable[[str], object]) -> None:
+    def __init__(self, config: ServerConfig, die: Callable[[str], object]) -> None:
         self.rendezvous = Path(tempfile.mkdtemp(prefix="tokenlift-shards-"), "store")
         group, self._actors, calls = ray.util.get_current_placement_group(), [], []
         assert group
-        for rank in range(1, plan.num_shards):
+        for rank in range(1, config.num_shards):
             where = PlacementGroupSchedulingStrategy(group, rank)
             actor: Any = ray.remote(Shard).options(
-                scheduling_strategy=where, **shard_resources(plan)
+                scheduling_strategy=where, **shard_resources(config)
             )
             self._actors.append(actor.remote())
-            calls.append(self._actors[-1].follow.remote(plan, rank, self.rendezvous))
+            calls.append(self._actors[-1].follow.remote(config, rank, self.rendezvous))
 
         def watch() -> None:
             (ended,), _ = ray.wait(calls)

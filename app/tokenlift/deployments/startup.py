@@ -8,13 +8,13 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from tokenlift.config.resolve import Plan
+from tokenlift.config.resolve import ServerConfig
 from tokenlift.deployments import ray_internals
 
 log = logging.getLogger(__name__)
 
 
-async def announce(plan: Plan) -> None:
+async def announce(config: ServerConfig) -> None:
     """Logs the address once the application runs, or what is left if its deploy fails."""
     name = ray_internals.own_app_name()
     while True:
@@ -22,7 +22,7 @@ async def announce(plan: Plan) -> None:
         application = await _application()
         if application and application.status == "RUNNING":
             url = await asyncio.to_thread(_url, name)
-            log.info("Ready: %s at %s/v1, and the console at %s/", plan.served_name, url, url)
+            log.info("Ready: %s at %s/v1, and the console at %s/", config.served_name, url, url)
             return
         if application and application.status == "DEPLOY_FAILED":
             running = await asyncio.to_thread(ray_internals.running_deployments, name)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-from tokenlift.config.resolve import Plan
+from tokenlift.config.resolve import ServerConfig
 from tokenlift.deployments.calls import call, detach
 from tokenlift.deployments.link import Ending, Link, Take
 from tokenlift.deployments.ray_internals import broadcast, own_actor_name
@@ -38,14 +38,14 @@ _POSITION_AFTER_S = 0.25  # a request that waits less than this is told no posit
 class Transport:
     def __init__(
         self,
-        plan: Plan,
+        config: ServerConfig,
         scheduler: DeploymentHandle[Any],
         decoder: DeploymentHandle[Any],
         monitor: Monitor,
     ) -> None:
         self._monitor = monitor
         self._positions = _QueuePositions(partial(_ask, scheduler.positions))
-        self._plan = plan
+        self._config = config
         self._name = own_actor_name()
         self._scheduler = scheduler
         self._decoder = decoder
@@ -111,7 +111,7 @@ class Transport:
             request = replace(request, is_alone=num_deaths == _DEATHS_BEFORE_ALONE)
 
     async def check_ready(self) -> None:
-        if error := await _ask(self._scheduler.check_ready, self._plan.build):
+        if error := await _ask(self._scheduler.check_ready, self._config.build):
             raise error
 
     async def status(
@@ -128,7 +128,7 @@ class Transport:
     def _ticket(self, request: Request, is_resumed: bool, suspect: str | None) -> Ticket:
         sampling, tokens = request.sampling, [*request.prompt, *request.output]
         least = sampling.min_tokens if sampling.stop_tokens else sampling.max_tokens
-        reuses = self._plan.settings.engine.prefix_cache and not sampling.score_prompt
+        reuses = self._config.settings.engine.prefix_cache and not sampling.score_prompt
         return Ticket(
             request.id,
             num_tokens=len(tokens),
@@ -136,7 +136,7 @@ class Transport:
             max_new_tokens=sampling.max_tokens - len(request.output),
             prefix=prefix_hashes(tokens, request.cache_scope) if reuses else (),
             tenant=request.tenant,
-            build=self._plan.build,
+            build=self._config.build,
             may_degrade=request.may_degrade,
             num_followers=request.num_followers,
             is_admitted=request.is_admitted,
@@ -150,7 +150,9 @@ class Transport:
         """Waits for a grant. If the Scheduler dies, the retries rebuild its successor's queue."""
         started_at = time.monotonic()
         # The Scheduler keeps the deadlines. This one is for a Scheduler that never comes back.
-        timeout_s = ticket.tenant.max_wait_s + self._plan.settings.autoscaling.start_timeout_s + 30
+        timeout_s = (
+            ticket.tenant.max_wait_s + self._config.settings.autoscaling.start_timeout_s + 30
+        )
         try:
             async with asyncio.timeout(None if ticket.is_admitted else timeout_s):
                 while True:
@@ -173,7 +175,7 @@ class Transport:
         link = self._links.get(decoder_id)
         if link is None or not link.is_open:
             self._links = {name: other for name, other in self._links.items() if other.is_open}
-            silence_s = self._plan.settings.failover.silence_timeout_s
+            silence_s = self._config.settings.failover.silence_timeout_s
             link = Link(self._decoder, decoder_id, silence_s, self._monitor.merge_snapshot)
             self._links[decoder_id] = link
         return link

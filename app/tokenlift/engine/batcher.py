@@ -41,7 +41,7 @@ class Batcher:
         self._sequences: dict[str, Sequence] = {}
         self._waiting: list[Sequence] = []  # both in order of rank, then of age
         self._running: list[Sequence] = []
-        self._evicted: list[Progress] = []
+        self._requeued: list[Progress] = []
         self._free_rows = list(reversed(range(self._config.num_rows)))
         self._in_flight: deque[Batch] = deque()
         self._is_sealed = False  # a static batch has begun to decode
@@ -50,7 +50,7 @@ class Batcher:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._sequences or self._in_flight or self._evicted)
+        return bool(self._sequences or self._in_flight or self._requeued)
 
     @property
     def waiting(self) -> list[Sequence]:
@@ -91,9 +91,9 @@ class Batcher:
             self._end(sequence)
 
     def requeue_waiting(self) -> list[Progress]:
-        """Evict the requests that wait behind running ones, so that they can run elsewhere."""
+        """Requeues the requests that wait behind running ones, so that they can run elsewhere."""
         movable = [s for s in self._waiting if not (s.is_beam and s.request.output)]
-        return [self._evict(sequence) for sequence in movable if self._running]
+        return [self._requeue(sequence) for sequence in movable if self._running]
 
     def hold_s(self, now: float) -> float:
         """How much longer an idle engine waits for more requests, to start a better batch."""
@@ -134,14 +134,14 @@ class Batcher:
             self._cache.grow(sequence, sequence.num_launched + num_drafts, len(self._running) - 1)
         return min(num_drafts, sequence.num_slots - sequence.num_launched)
 
-    def take_evictions(self) -> list[Progress]:
-        """The requests that planning has evicted since the last call."""
-        evicted, self._evicted = self._evicted, []
-        return evicted
+    def take_requeued(self) -> list[Progress]:
+        """The requests that planning has requeued since the last call."""
+        requeued, self._requeued = self._requeued, []
+        return requeued
 
     def commit(self, outcomes: Outcomes) -> list[Progress]:
         """Take in the results of the oldest batch in flight."""
-        progress = self.take_evictions()
+        progress = self.take_requeued()
         for chunk, outcome in zip(self._in_flight.popleft(), outcomes, strict=True):
             sequence = chunk.sequence
             sequence.num_computed += chunk.count
@@ -206,10 +206,10 @@ class Batcher:
         while self._waiting and _rank(last := self._waiting[-1]) > _rank(self._waiting[0]):
             if now - last.arrived_at < self._config.ageing_s:
                 return
-            self._evicted.append(self._evict(last))
+            self._requeued.append(self._requeue(last))
 
     def _preempt_for_priority(self) -> None:
-        """Evicts running requests for a waiting one of a higher priority, the youngest first."""
+        """Requeues running requests for a waiting one of a higher priority, the youngest first."""
         while (
             self._waiting and self._running and _rank(self._waiting[0]) < _rank(self._running[-1])
         ):
@@ -217,13 +217,13 @@ class Batcher:
                 continue
             if len(self._running) + len(self._free_rows) < self._config.num_rows:
                 return  # a step in flight is about to free a row, and its pages
-            self._evicted.append(self._evict(self._running[-1]))
+            self._requeued.append(self._requeue(self._running[-1]))
             self.stats.num_preemptions += 1
             self.stats.num_priority_preemptions += 1
 
-    def _evict(self, sequence: Sequence) -> Progress:
+    def _requeue(self, sequence: Sequence) -> Progress:
         self._remove(sequence)
-        return Progress(sequence.request.id, (), "evicted")
+        return Progress(sequence.request.id, (), "requeued")
 
     def _plan_decodes(self) -> Batch:
         """Also prepares the sequences in prefill, so that all get their pages in order of rank."""

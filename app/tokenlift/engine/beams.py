@@ -103,7 +103,7 @@ class BeamSearches:
     def _take(
         self, progress: Progress, search: _Search, beam: _Beam, now: float
     ) -> Progress | None:
-        if progress.finish in ("error", "evicted"):
+        if progress.finish in ("error", "requeued"):
             return progress._replace(request_id=search.request.id)
         search.started_at = min(search.started_at, now - progress.prefill_s)
         beam.choices = progress.logprobs[0].top if progress.logprobs else []

@@ -63,7 +63,7 @@ class Engine:
             self._drafters(), self._pacer, config.max_drafts, self._batcher.reserve_drafts
         )
         self._searches = BeamSearches(self._batcher, loaded.copy_page)
-        self.meter = StepMetrics()
+        self.metrics = StepMetrics()
         self._step_ended_at = 0.0
         self._host_times_s = deque([0.0], maxlen=4)  # from a step's end to the next launch's
         self._launched: deque[LaunchedStep] = deque()
@@ -88,9 +88,9 @@ class Engine:
     def load(self) -> Load:
         return self._batcher.load()
 
-    def lanes(self) -> list[RequestTimeline]:
+    def timelines(self) -> list[RequestTimeline]:
         """From any thread."""
-        return self.meter.lanes(self._batcher.waiting, time.monotonic())
+        return self.metrics.timelines(self._batcher.waiting, time.monotonic())
 
     def announce(self, request_id: str) -> None:
         """From any thread: the request is about to be added, and must not wait for drafts."""
@@ -131,8 +131,8 @@ class Engine:
                 self._batcher.withdraw()
                 break
         self._was_idle = not self._launched
-        if self._was_idle:  # planning may have evicted for a request that isn't ready to run
-            return self._searches.absorb(self._batcher.take_evictions(), time.monotonic())
+        if self._was_idle:  # planning may have preempted for a request that isn't ready to run
+            return self._searches.absorb(self._batcher.take_requeued(), time.monotonic())
         launched = self._launched.popleft()
         outcomes, elapsed_s = launched.wait()
         self._step_ended_at = time.perf_counter()
@@ -143,8 +143,8 @@ class Engine:
         progress, now = self._batcher.commit(outcomes), time.monotonic()
         for following in self._launched:  # its masks may have waited for these tokens
             following.sample()
-        self.meter.note(self.stats)
-        progress = self.meter.observe(launched.batch, progress, elapsed_s, now)
+        self.metrics.note(self.stats)
+        progress = self.metrics.observe(launched.batch, progress, elapsed_s, now)
         return self._with_numerics(self._searches.absorb(progress, now))
 
     def _with_numerics(self, progress: list[Progress]) -> list[Progress]:

@@ -75,7 +75,7 @@ class EngineLoop:
             self._inbox.put(request_id)
 
     def requeue_waiting(self) -> None:
-        """After the next step, evict the requests that it had no room for."""
+        """After the next step, requeue the requests that it had no room for."""
         self._is_requeueing = self._engine.has_work
 
     def stop(self) -> None:

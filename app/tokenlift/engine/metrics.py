@@ -84,11 +84,11 @@ class StepMetrics:
             series.PREEMPTIONS, ("cache",), stats.num_preemptions - stats.num_priority_preemptions
         )
 
-    def lanes(self, waiting: Iterable[Sequence], now: float) -> list[RequestTimeline]:
+    def timelines(self, waiting: Iterable[Sequence], now: float) -> list[RequestTimeline]:
         def age_s(at: float) -> float:
             return round(now - at, 3)
 
-        def lane(use: _RowUse, is_over: bool) -> RequestTimeline:
+        def timeline(use: _RowUse, is_over: bool) -> RequestTimeline:
             return RequestTimeline(
                 use.tenant,
                 use.num_prompt_tokens,
@@ -100,18 +100,20 @@ class StepMetrics:
                 age_s(use.seen_at) if is_over else None,
             )
 
-        lanes = [lane(use, True) for use in list(self._past) if now - use.seen_at < TIMELINE_S]
+        timelines = [
+            timeline(use, True) for use in list(self._past) if now - use.seen_at < TIMELINE_S
+        ]
         for use in list(self._current.values()):
             is_over = (sequence := use.sequence()) is None or sequence.row != use.row
             if not is_over or now - use.seen_at < TIMELINE_S:
-                lanes.append(lane(use, is_over))
+                timelines.append(timeline(use, is_over))
         for one in waiting:
             request = one.request
             length, sent_s = len(request.prompt), age_s(one.arrived_at - request.waited_s)
-            lanes.append(
+            timelines.append(
                 RequestTimeline(request.tenant.name, length, len(one.tokens) - length, sent_s)
             )
-        return lanes
+        return timelines
 
     def _begin(self, chunk: Chunk, started_at: float) -> None:
         sequence, request = chunk.sequence, chunk.sequence.request

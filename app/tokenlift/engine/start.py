@@ -3,7 +3,7 @@
 from contextlib import closing
 from pathlib import Path
 
-from tokenlift.config.resolve import Plan
+from tokenlift.config.resolve import ServerConfig
 from tokenlift.engine.constraints.factory import ConstraintFactory
 from tokenlift.engine.engine import Engine
 from tokenlift.engine.worker.gpu import check_collectives, open_gpu
@@ -16,46 +16,49 @@ from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.ops import Backend
 
 
-def backend_for(plan: Plan) -> Backend:
-    settings = plan.settings.engine
+def backend_for(config: ServerConfig) -> Backend:
+    settings = config.settings.engine
     if settings.device == "cuda":
         return open_gpu(
-            plan, settings.gpu_kernels, settings.strict_kernels, num_shards=plan.num_shards
+            config, settings.gpu_kernels, settings.strict_kernels, num_shards=config.num_shards
         )
     from tokenlift_kernels.cpu import CpuBackend
 
     return CpuBackend(
-        plan.threads,
-        multiplies_in_bfloat16=plan.model.dtype == "bfloat16",
-        multiplies_in_int16=plan.model.dtype == "auto",
+        config.threads,
+        multiplies_in_bfloat16=config.model.dtype == "bfloat16",
+        multiplies_in_int16=config.model.dtype == "auto",
     )
 
 
 def start_engine(
-    plan: Plan,
+    config: ServerConfig,
     backend: Backend | None = None,
     depth: int | None = None,
     shards: Shards | None = None,
 ) -> Engine:
-    size = plan.model.vocab_size
-    tokenizer = Tokenizer(plan.checkpoint.load_tokenizer(), size)
+    size = config.model.vocab_size
+    tokenizer = Tokenizer(config.checkpoint.load_tokenizer(), size)
     # This settles which control tokens print. Masks must read the text as the Ingress prints it.
     load_template(
-        tokenizer, plan.chat_template, plan.checkpoint.eos_tokens, plan.settings.model.reply_format
+        tokenizer,
+        config.chat_template,
+        config.checkpoint.eos_tokens,
+        config.settings.model.reply_format,
     )
-    factory = ConstraintFactory(tokenizer, size, plan.ban)
-    backend = backend or backend_for(plan)
-    _check_shards(plan, backend, shards)
-    return Engine(plan, backend, depth, factory, shards)
+    factory = ConstraintFactory(tokenizer, size, config.ban)
+    backend = backend or backend_for(config)
+    _check_shards(config, backend, shards)
+    return Engine(config, backend, depth, factory, shards)
 
 
-def run_follower(plan: Plan, rank: int, meeting: Path) -> None:
-    backend = backend_for(plan)
-    with closing(Shards(rank, plan.num_shards, meeting, backend.torch_device)) as shards:
-        _check_shards(plan, backend, shards)
-        follow(load(plan, backend, shards), shards)
+def run_follower(config: ServerConfig, rank: int, meeting: Path) -> None:
+    backend = backend_for(config)
+    with closing(Shards(rank, config.num_shards, meeting, backend.torch_device)) as shards:
+        _check_shards(config, backend, shards)
+        follow(load(config, backend, shards), shards)
 
 
-def _check_shards(plan: Plan, backend: Backend, shards: Shards | None) -> None:
+def _check_shards(config: ServerConfig, backend: Backend, shards: Shards | None) -> None:
     if shards and isinstance(backend, CudaBackend):
-        check_collectives(backend, shards, plan.settings.engine.strict_kernels)
+        check_collectives(backend, shards, config.settings.engine.strict_kernels)

@@ -78,7 +78,7 @@ class Generation:
         self._usage = _UsageCounter(prepared.engine_requests, request.n)
         self._wants_running_usage = request.wants_running_usage
         first = prepared.engine_requests[0]
-        self._breaker = model.plan.settings.breaker
+        self._breaker = model.config.settings.breaker
         self._may_degrade = (
             first.sampling.temperature > self._breaker.degraded_temperature
             and request.sampling.seed is None
@@ -91,7 +91,7 @@ class Generation:
         self._first_group, self._unstarted = groups[0], iter(groups)
         self._num_unfinished = len(groups)
         # More groups at once than one batch holds would only crowd other clients out of the queue.
-        num_rows = model.plan.settings.engine.num_rows
+        num_rows = model.config.settings.engine.num_rows
         rows_per_group = first.search.width if first.search else 1
         self._num_workers = min(len(groups), num_rows // rows_per_group)
         self._workers: list[asyncio.Task[None]] = []

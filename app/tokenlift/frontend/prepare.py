@@ -112,8 +112,8 @@ def _sampling(request: GenerationRequest, model: ServedModel) -> Sampling:
         rules |= NO_PENALTIES
     if rules["temperature"] < _MIN_TEMPERATURE:
         rules["temperature"] = 0.0
-    rules["top_k"] = min(max(rules["top_k"], 0), model.plan.model.vocab_size)
-    cap = model.plan.settings.limits.max_output_tokens
+    rules["top_k"] = min(max(rules["top_k"], 0), model.config.model.vocab_size)
+    cap = model.config.settings.limits.max_output_tokens
     is_echoed = isinstance(request.input, Prompts) and request.input.echo
     return Sampling(
         max_tokens=cap if asked is None else min(max(asked, 1), cap),
@@ -128,14 +128,14 @@ def _sampling(request: GenerationRequest, model: ServedModel) -> Sampling:
 
 
 def _sampling_defaults(request: GenerationRequest, model: ServedModel) -> Mapping[str, Any]:
-    recommended, defaults = model.plan.checkpoint.generation, _PROMPT_DEFAULTS
+    recommended, defaults = model.config.checkpoint.generation, _PROMPT_DEFAULTS
     if isinstance(request.input, Conversation):
         defaults = {**_CHAT_DEFAULTS, **recommended.chat_sampling}
     return {**defaults, "temperature": 0.0} if recommended.is_greedy else defaults
 
 
 def _stop_strings(request: GenerationRequest, model: ServedModel) -> tuple[str, ...]:
-    own = () if request.stops.ignores_eos else model.plan.checkpoint.generation.stop_strings
+    own = () if request.stops.ignores_eos else model.config.checkpoint.generation.stop_strings
     return tuple(filter(None, [*request.stops.strings, *own]))
 
 
@@ -151,7 +151,9 @@ def _stop_tokens(request: GenerationRequest, model: ServedModel) -> tuple[int, .
 def _control_tokens(texts: Iterable[str], model: ServedModel) -> list[int]:
     """The control tokens that these texts spell. They print nothing, so only their ids match."""
     tokens = (model.vocabulary.control_token_of.get(text) for text in texts)
-    return [token for token in tokens if token is not None and token < model.plan.model.vocab_size]
+    return [
+        token for token in tokens if token is not None and token < model.config.model.vocab_size
+    ]
 
 
 def _common_request(
@@ -173,7 +175,10 @@ def _common_request(
         (),
         sampling,
         ban=request.ban,
-        banned_tokens=(*model.plan.checkpoint.generation.banned_tokens, *((one,) for one in named)),
+        banned_tokens=(
+            *model.config.checkpoint.generation.banned_tokens,
+            *((one,) for one in named),
+        ),
         cache_salt=request.cache_salt,
         wants_notices=request.wants_notices,
     )
@@ -184,7 +189,7 @@ def _with_beam_search(
 ) -> Request:
     search = request.beam_search
     assert search
-    width, max_width = search.width or request.n, model.plan.settings.limits.max_beam_width
+    width, max_width = search.width or request.n, model.config.settings.limits.max_beam_width
     if not max_width:
         message = "use_beam_search is off on this server (limits.max_beam_width is 0)."
         raise RequestError(message, "use_beam_search", "unsupported_parameter")
@@ -204,7 +209,7 @@ def _with_beam_search(
         raise RequestError(message, field, "unsupported_parameter")
     # Ask for enough of each beam's best tokens that `width` of them are not stop tokens.
     sampling = common.sampling
-    count = min(width + len(sampling.stop_tokens), MAX_TOP_LOGPROBS, model.plan.model.vocab_size)
+    count = min(width + len(sampling.stop_tokens), MAX_TOP_LOGPROBS, model.config.model.vocab_size)
     sampling = replace(sampling, temperature=0.0, repetition_penalty=1.0, num_logprobs=count)
     return replace(common, sampling=sampling, search=Search(width, search.length_penalty))
 
@@ -214,7 +219,7 @@ def _engine_requests(
 ) -> list[Request]:
     requests = []
     for prompt in prompts:
-        max_tokens = min(common.sampling.max_tokens, model.plan.max_context - len(prompt))
+        max_tokens = min(common.sampling.max_tokens, model.config.max_context - len(prompt))
         for choice in range(n):
             own = replace(common.sampling, max_tokens=max_tokens, choice=choice)
             requests.append(replace(common, id=secrets.token_hex(12), prompt=prompt, sampling=own))

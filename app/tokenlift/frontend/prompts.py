@@ -12,7 +12,7 @@ from tokenlift.text.tokenizer import TooLong
 def encode_prompt(prompt: Prompt, model: ServedModel, add_bos: bool) -> list[int]:
     try:
         if isinstance(prompt, str):
-            prompt = model.tokenizer.encode(prompt, model.plan.max_context, add_bos)
+            prompt = model.tokenizer.encode(prompt, model.config.max_context, add_bos)
     except TooLong:
         raise _too_long(model, "prompt") from None
     return _checked(prompt, model, "prompt")
@@ -39,7 +39,7 @@ def encode_conversation(
     variables = _template_variables(conversation, model.template, variant)
     messages = [_template_message(one, index) for index, one in enumerate(conversation.messages)]
     tools = [tool.template_spec for tool in conversation.tools]
-    limit = model.plan.max_context if must_fit else None
+    limit = model.config.max_context if must_fit else None
     try:
         tokens = model.template.encode(messages, variables, limit, tools, conversation.ending)
     except TooLong:
@@ -53,7 +53,7 @@ def encode_conversation(
 def _checked(tokens: list[int], model: ServedModel, field: str) -> list[int]:
     if not tokens:
         raise RequestError(f"{field} is empty.", field)
-    if len(tokens) >= model.plan.max_context:
+    if len(tokens) >= model.config.max_context:
         raise _too_long(model, field, len(tokens))
     model.check_tokens(tokens, field)
     return tokens
@@ -62,7 +62,7 @@ def _checked(tokens: list[int], model: ServedModel, field: str) -> list[int]:
 def _too_long(model: ServedModel, field: str, num_tokens: int | None = None) -> RequestError:
     # LiteLLM recognizes this error by its first words, and LangChain by the code in its message.
     return RequestError(
-        f"This model's maximum context length is {model.plan.max_context} tokens, of which the "
+        f"This model's maximum context length is {model.config.max_context} tokens, of which the "
         f"reply needs at least one. Your {field} came to {num_tokens or 'more'} tokens "
         "(context_length_exceeded).",
         field,

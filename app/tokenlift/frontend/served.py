@@ -5,7 +5,7 @@ from collections.abc import Collection
 from importlib import metadata
 from typing import Any
 
-from tokenlift.config.resolve import Plan
+from tokenlift.config.resolve import ServerConfig
 from tokenlift.frontend.errors import RequestError
 from tokenlift.frontend.grammars import Grammars
 from tokenlift.frontend.refusals import Refusals
@@ -17,29 +17,34 @@ from tokenlift.text.tokenizer import Tokenizer
 
 
 class ServedModel:
-    def __init__(self, plan: Plan) -> None:
-        settings = plan.settings.model
-        self.plan = plan
-        self.names = list(dict.fromkeys([plan.served_name, *settings.aliases]))
-        self.tokenizer = Tokenizer(plan.checkpoint.load_tokenizer(), plan.model.vocab_size)
+    def __init__(self, config: ServerConfig) -> None:
+        settings = config.settings.model
+        self.config = config
+        self.names = list(dict.fromkeys([config.served_name, *settings.aliases]))
+        self.tokenizer = Tokenizer(config.checkpoint.load_tokenizer(), config.model.vocab_size)
         self.vocabulary = self.tokenizer.vocabulary
         self.template = load_template(
-            self.tokenizer, plan.chat_template, plan.checkpoint.eos_tokens, settings.reply_format
+            self.tokenizer,
+            config.chat_template,
+            config.checkpoint.eos_tokens,
+            settings.reply_format,
         )
         self.tokenizer.check_fit(
-            plan.model.vocab_size, self.template.sample_prompt() if self.template else []
+            config.model.vocab_size, self.template.sample_prompt() if self.template else []
         )
         added = self.vocabulary.added_token_of.items()
-        self.added_token_of = {one: token for one, token in added if token < plan.model.vocab_size}
+        self.added_token_of = {
+            one: token for one, token in added if token < config.model.vocab_size
+        }
         ends = self.template.end_tokens if self.template else set()
-        self.end_of_turn_tokens = {token for token in ends if token < plan.model.vocab_size}
+        self.end_of_turn_tokens = {token for token in ends if token < config.model.vocab_size}
         self.refusals = Refusals()
         self.grammars = Grammars()
-        self._operators_bans = [(plan.ban, compile_ban(plan.ban))] if plan.ban else []
-        self._facts = _facts_behind_a_reply(plan)
+        self._operators_bans = [(config.ban, compile_ban(config.ban))] if config.ban else []
+        self._facts = _facts_behind_a_reply(config)
         # Some checkpoints end a turn with a token that only their tokenizer names.
-        eos = {*plan.checkpoint.eos_tokens, self.tokenizer.pretrained.eos_token_id} - {None}
-        self.eos_tokens = {token for token in eos if token < plan.model.vocab_size}
+        eos = {*config.checkpoint.eos_tokens, self.tokenizer.pretrained.eos_token_id} - {None}
+        self.eos_tokens = {token for token in eos if token < config.model.vocab_size}
 
     def describe_format(self, tenant: Tenant | None = None) -> dict[str, Any] | None:
         """How the model writes calls and thinking, as far as its template has shown."""
@@ -63,17 +68,17 @@ class ServedModel:
 
     def check_name(self, name: str) -> None:
         """The model's id is accepted too. It is never listed, since a served name may hide it."""
-        if name and name not in self.names and name != self.plan.settings.model.id:
+        if name and name not in self.names and name != self.config.settings.model.id:
             known = ", ".join(self.names)
             message = f"The model {name[:200]!r} does not exist. This server has: {known}."
             raise RequestError(message, "model", "model_not_found")
 
     def shows_template_to(self, tenant: Tenant) -> bool:
         """A template from the settings may hold the operator's own instructions."""
-        return tenant.is_operator or self.plan.chat_template is None
+        return tenant.is_operator or self.config.chat_template is None
 
     def check_tokens(self, tokens: Collection[int], field: str) -> None:
-        size = self.plan.model.vocab_size
+        size = self.config.model.vocab_size
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             message = f"{field} has a token id outside the vocabulary (0 to {size - 1})."
             raise RequestError(message, field)
@@ -94,16 +99,16 @@ class ServedModel:
         ]
 
 
-def _facts_behind_a_reply(plan: Plan) -> str:
+def _facts_behind_a_reply(config: ServerConfig) -> str:
     """A digest of what can change a seeded reply. Batching, threads and file paths can't."""
-    engine = plan.settings.engine
+    engine = config.settings.engine
     facts = [
-        plan.build.weights,
-        plan.checkpoint.description_digest(),
-        plan.chat_template,
-        plan.settings.model.reply_format,
-        plan.max_context,
-        plan.settings.limits.max_output_tokens,
+        config.build.weights,
+        config.checkpoint.description_digest(),
+        config.chat_template,
+        config.settings.model.reply_format,
+        config.max_context,
+        config.settings.limits.max_output_tokens,
         engine.device,
         engine.gpu_kernels if engine.device == "cuda" else None,
         metadata.version("tokenlift"),

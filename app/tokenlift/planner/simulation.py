@@ -222,7 +222,7 @@ class Simulation:
             self._report(decoder)
 
     def _take(self, progress: Progress) -> None:
-        if progress.finish == "evicted":
+        if progress.finish == "requeued":
             self._enqueue(progress.request_id, is_resumed=True)
         elif flight := self._flights.get(progress.request_id):
             if not flight.result.token_times:

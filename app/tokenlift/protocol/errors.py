@@ -6,7 +6,7 @@ class SetupError(Exception):
 
 
 class Refused(Exception):
-    """The Scheduler has no place for a request. The message is meant for the client."""
+    """The Scheduler has no room for a request. The message is meant for the client."""
 
     def __init__(self, message: str, retry_after_s: int = 1, is_for_backlog: bool = False) -> None:
         super().__init__(message)

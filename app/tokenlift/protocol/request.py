@@ -59,8 +59,8 @@ class Request:
     output: Sequence[int] = ()
     tenant: Tenant = field(default_factory=Tenant)
     may_degrade: bool = False
-    num_followers: int = 0  # choices of its reply that join the queue once it has a place
-    is_admitted: bool = False  # its reply has begun, so it waits for a place however long
+    num_followers: int = 0  # choices of its reply that join the queue once it has a grant
+    is_admitted: bool = False  # its reply has begun, so it waits for a grant however long
     priority: int = 0  # as granted: the tenant's, or what waiting has raised it to
     is_alone: bool = False  # it is suspected of killing Decoders
     ban: Ban | None = None  # beside the operator's, which each Decoder has
@@ -84,10 +84,10 @@ class Logprobs(NamedTuple):
     top: list[tuple[int, float]]
 
 
-# An evicted request goes back to the Scheduler's queue: it gave way to a higher priority, or it
-# had no place while another Decoder had one. The last token of a complete one is printed: it ends
-# the grammar. A stop token is not.
-Finish = Literal["stop", "complete", "length", "content_filter", "error", "evicted"]
+# A requeued request goes back to the Scheduler's queue: a higher priority preempted it, or it had
+# no batch row while another Decoder had one. A complete reply has ended its grammar, and its last
+# token is printed. A stop token is not printed.
+Finish = Literal["stop", "complete", "length", "content_filter", "error", "requeued"]
 
 
 class Progress(NamedTuple):

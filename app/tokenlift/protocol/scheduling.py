@@ -103,12 +103,12 @@ class Load:
     totals: Mapping[str, Totals]
     cache: tuple[CacheLoad, ...]
     one_row_s: float  # a step that decodes one request
-    full_step_s: float  # and one with every place taken
+    full_step_s: float  # and one with every batch row taken
     row_s: float  # what each decoding request adds to a full step
     prompt_token_s: float
     step_s: float  # the time that a step with prompt tokens aims at
     is_exclusive: bool = False  # it holds a request that must run alone
-    num_waiting: int = 0  # of its requests, those without a place
+    num_waiting: int = 0  # of its requests, those without a batch row
 
     @property
     def num_requests(self) -> int:

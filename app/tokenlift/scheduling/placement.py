@@ -33,10 +33,10 @@ class _Rivals(NamedTuple):
 class Capacity:
     def __init__(self, report: Report, settings: Settings) -> None:
         self.report = report
-        self.is_suspect = False  # it failed a request, and hasn't answered a roll call since
+        self.is_suspect = False  # it failed a request, and hasn't answered a ping since
         self.breaker = Breaker(settings.breaker)
         self._ttft_s = settings.slo.ttft_ms / 1000
-        self._can_evict = settings.scheduling.batching != "static"
+        self._can_preempt = settings.scheduling.batching != "static"
         self._prefixes = Prefixes(report.load.num_cache_tokens)
         self._leases: dict[str, _Lease] = {}
 
@@ -139,7 +139,7 @@ class Capacity:
         return max(self._ttft_s, 2 * self.report.load.step_s)
 
     def _rivals(self, priority: int) -> _Rivals:
-        floor = priority if self._can_evict else -math.inf
+        floor = priority if self._can_preempt else -math.inf
         staying = [group for group in self.groups() if group.priority >= floor]
         yielding = [group for group in self.groups() if group.priority < floor]
 

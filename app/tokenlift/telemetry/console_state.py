@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tokenlift.config.resolve import Plan
+from tokenlift.config.resolve import ServerConfig
 from tokenlift.protocol.metrics import RequestTimeline
 from tokenlift.protocol.scheduling import ClusterStatus, Report
 from tokenlift.telemetry import series
@@ -21,7 +21,7 @@ _SMOOTHED_INTERVALS = 3  # a Decoder's snapshots don't arrive in step with the i
 
 
 def console_state(
-    plan: Plan,
+    config: ServerConfig,
     status: ClusterStatus | None,
     timelines: Mapping[str, Sequence[RequestTimeline]],
     window: Window,
@@ -36,9 +36,9 @@ def console_state(
 
     table, status = window.table, status or ClusterStatus(0, ())
     return {
-        "model": plan.served_name,
+        "model": config.served_name,
         "tenant": tenant,
-        "slo": dict(zip(("ttft", "gap"), plan.settings.slo.seconds, strict=True)),
+        "slo": dict(zip(("ttft", "gap"), config.settings.slo.seconds, strict=True)),
         "diagnosis": diagnosis.to_json() if diagnosis else None,
         "now": Gauges.of(status)._asdict(),
         "num_ingresses": status.num_ingresses,

@@ -8,7 +8,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from tokenlift.config.resolve import Plan
+from tokenlift.config.resolve import ServerConfig
 from tokenlift.protocol.scheduling import ClusterStatus
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import CountsView
@@ -39,8 +39,10 @@ def percentiles_text(recent: CountsView, model: str) -> bytes:
     return generate_latest(_Families([_percentiles(one, recent, model) for one in histograms]))
 
 
-def gauges_text(status: ClusterStatus | None, recent: Sequence[Interval], plan: Plan) -> bytes:
-    return generate_latest(_Families(_gauges(status, recent, plan)))
+def gauges_text(
+    status: ClusterStatus | None, recent: Sequence[Interval], config: ServerConfig
+) -> bytes:
+    return generate_latest(_Families(_gauges(status, recent, config)))
 
 
 def status_gauges(status: ClusterStatus) -> list[tuple[str, str, float]]:
@@ -100,9 +102,9 @@ def _percentiles(one: series.Series, table: CountsView, model: str) -> Metric:
 
 
 def _gauges(
-    status: ClusterStatus | None, recent: Sequence[Interval], plan: Plan
+    status: ClusterStatus | None, recent: Sequence[Interval], config: ServerConfig
 ) -> Iterator[Metric]:
-    model, settings = plan.served_name, plan.settings
+    model, settings = config.served_name, config.settings
     scheduling, (ttft_s, tpot_s) = settings.scheduling, settings.slo.seconds
 
     def gauge(name: str, description: str, rows: Iterable[tuple[dict[str, str], float]]) -> Metric:
@@ -128,7 +130,7 @@ def _gauges(
     yield gauge("preferred_batch_size", "As set.", [({"size": str(n)}, n) for n in sizes])
     rates = [({"phase": phase}, tokens_per_s(recent, phase)) for phase in ("prefill", "decode")]
     yield gauge("throughput_tokens", "Tokens a second, over the last ten.", rates)
-    known = server_facts(plan, status)
+    known = server_facts(config, status)
     facts = {
         "version": known["runtime_version"],
         "dtype": known["precision"],

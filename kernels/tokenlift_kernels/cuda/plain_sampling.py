@@ -50,7 +50,7 @@ def _fields(words: Tensor) -> _Rules:
 
 
 def _adjust(logits: Tensor, rules: _Rules, tokens: Tensor, lengths: Tensor) -> Tensor:
-    def places(of: Tensor) -> Tensor:
+    def indices_of(of: Tensor) -> Tensor:
         return torch.arange(of.shape[1], device=of.device)
 
     def tally(ids: Tensor, amounts: Tensor) -> Tensor:
@@ -59,13 +59,13 @@ def _adjust(logits: Tensor, rules: _Rules, tokens: Tensor, lengths: Tensor) -> T
         return torch.zeros_like(logits).scatter_add_(1, ids, amounts.float())
 
     ids, stops = rules["bias_tokens"], rules["stop_tokens"]
-    values = logits + tally(ids, rules["biases"] * (places(ids) < rules["num_biases"]))
-    is_known, penalty = places(tokens) < lengths, rules["repetition_penalty"]
+    values = logits + tally(ids, rules["biases"] * (indices_of(ids) < rules["num_biases"]))
+    is_known, penalty = indices_of(tokens) < lengths, rules["repetition_penalty"]
     repeated = torch.where(values > 0, values / penalty, values * penalty)
     values = torch.where(tally(tokens, is_known) > 0, repeated, values)
-    counts = tally(tokens, is_known & (places(tokens) >= rules["prompt_length"]))
+    counts = tally(tokens, is_known & (indices_of(tokens) >= rules["prompt_length"]))
     values -= rules["presence_penalty"] * (counts > 0) + rules["frequency_penalty"] * counts
-    is_barred = (places(stops) < rules["num_stop_tokens"]) & (lengths < rules["min_length"])
+    is_barred = (indices_of(stops) < rules["num_stop_tokens"]) & (lengths < rules["min_length"])
     return values.masked_fill(tally(stops, is_barred) > 0, -math.inf)
 
 
