@@ -183,14 +183,14 @@ def _profile(server: Server, workload: str) -> str:
     for name, role in _ROLES.items():
         roles |= {one.pid: role for one in server.processes(name)}
     with tempfile.TemporaryDirectory() as folder:
-        record = f"perf record -q -N -a -e cpu-clock -F {_SAMPLES_PER_S} -k monotonic"
+        record = f"perf record -o perf.data -q -N -a -e cpu-clock -F {_SAMPLES_PER_S} -k monotonic"
         with subprocess.Popen(record.split(), cwd=folder) as perf:
             try:
                 time.sleep(2)
                 started, ended, num_tokens = asyncio.run(_play(server, workload))
             finally:
                 perf.send_signal(signal.SIGINT)
-        script = f"perf script -F pid,ip,sym,dso --time {started:.6f},{ended:.6f}"
+        script = f"perf script -i perf.data -F pid,ip,sym,dso --time {started:.6f},{ended:.6f}"
         samples = subprocess.check_output(script.split(), cwd=folder, text=True).splitlines()
     counts = collections.Counter[str]()
     for sample in samples:
