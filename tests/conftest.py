@@ -67,12 +67,12 @@ def sharded():
     @contextlib.contextmanager
     def start(config):
         with tempfile.TemporaryDirectory() as folder:
-            meeting, count = Path(folder, "store"), config.num_shards
+            rendezvous, count = Path(folder, "store"), config.num_shards
             followers = [
-                pool.submit(run_follower, config, rank, meeting) for rank in range(1, count)
+                pool.submit(run_follower, config, rank, rendezvous) for rank in range(1, count)
             ]
             backend = backend_for(config)
-            with contextlib.closing(Shards(0, count, meeting, backend.torch_device)) as shards:
+            with contextlib.closing(Shards(0, count, rendezvous, backend.torch_device)) as shards:
                 yield start_engine(config, backend, shards=shards)
                 shards.broadcast_message()
                 assert [one.result(60) for one in followers] == [None] * (count - 1)

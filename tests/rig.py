@@ -13,7 +13,7 @@ from tokenlift.engine.batcher import Batcher
 from tokenlift.engine.cost import StepCost, StepPacer, Terms
 from tokenlift.engine.kv_cache.manager import KVCache
 from tokenlift.engine.sequence import Sample
-from tokenlift.engine.speculation.draft_model import Guess, ModelDrafter
+from tokenlift.engine.speculation.draft_model import DraftToken, ModelDrafter
 from tokenlift.engine.speculation.ngram import NgramDrafter
 from tokenlift.engine.speculation.speculator import Speculator
 from tokenlift.models.checkpoint.random_weights import RandomCheckpoint
@@ -154,7 +154,7 @@ class Rig:
             if chunk.num_logits:
                 is_hit = random.Random(content).random() < self.hit_rate
                 tokens[end:] = [self.next_token(tokens[:end]) + (not is_hit)]
-                guesses.append(Guess(tokens[end], -0.5))
+                guesses.append(DraftToken(tokens[end], -0.5))
         self.elapsed_s += (seconds := StepCost(self.draft_cost).step_s(chunks))
         return guesses, seconds
 
@@ -178,7 +178,7 @@ class Rig:
             tokens[chunk.start + 1 :] = chunk.drafts
         for group in range(len(self.cache.groups)):
             self._attend(chunk, group, tokens)
-        if chunk.chooses:
+        if chunk.samples_token:
             first = end - len(chunk.drafts)
             tokens[first:] = [self.next_token(tokens[:length]) for length in range(first, end + 1)]
         positions = range(end - chunk.num_logits, end)

@@ -15,7 +15,7 @@ from tokenlift_kernels.memory import Arena
 from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Shape
 from tokenlift_kernels.recording import Eager, Floats, Recorder
 from tokenlift_kernels.state import SAMPLE, ForwardBatch, Masks, State
-from tokenlift_kernels.weights import GROUP_INPUTS, Int8Weights, Weights, in_groups, widened_parts
+from tokenlift_kernels.weights import GROUP_INPUTS, Int8Weights, Weights, fp32_chunks, in_groups
 
 _FORMATS = {
     torch.float32: _native.Format.float32,
@@ -46,11 +46,11 @@ class CpuBackend(HostBackend):
         self._processor = _native.Processor(instruction_set, num_threads)
         self._allocate = allocate or Arena()
         self._num_threads = num_threads
-        self._uses_pairs = multiplies_in_bfloat16 and self._processor.takes_pairs
+        self._uses_bf16_dot = multiplies_in_bfloat16 and self._processor.takes_pairs
         self._uses_int16 = multiplies_in_int16 and self._processor.takes_int16
         build = zlib.crc32(Path(_native.__file__).read_bytes())
         self.numerics = (
-            f"cpu ({instruction_set}, bf16 {self._uses_pairs}, int16 {self._uses_int16}), "
+            f"cpu ({instruction_set}, bf16 {self._uses_bf16_dot}, int16 {self._uses_int16}), "
             f"build {build:08x}, torch {torch.__version__}"
         )
 
@@ -63,7 +63,7 @@ class CpuBackend(HostBackend):
     ) -> _native.Matrix:
         if isinstance(weights, Int8Weights):
             kind, source = _native.Format.int8, _int8_columns(weights)
-        elif self._uses_pairs and weights.dtype == torch.bfloat16:
+        elif self._uses_bf16_dot and weights.dtype == torch.bfloat16:
             kind, source = _native.Format.bfloat16_pairs, _in_whole_blocks(weights)
         elif self._uses_int16 and weights.dtype.itemsize == 2:
             kind, source = _native.Format.int16, _int16_columns(weights)
@@ -140,7 +140,7 @@ def _int16_columns(weights: torch.Tensor) -> NDArray[np.uint8]:
     num_outputs, num_inputs = weights.shape
     width = num_inputs + -num_inputs % _native.BLOCK_INPUTS
     columns = torch.empty(num_outputs, 2 + width, dtype=torch.int16)
-    for own, wide in widened_parts(weights):
+    for own, wide in fp32_chunks(weights):
         by_norm = torch.linalg.vector_norm(wide, dim=2).amax(1) / _native.MAX_WEIGHT_NORM
         by_peak = wide.abs().amax((1, 2)) / torch.iinfo(torch.int16).max
         scales = by_norm.maximum(by_peak).clamp_(min=1e-30).log2_().ceil_().exp2_().unsqueeze(1)

@@ -59,7 +59,7 @@ class Attending(Protocol):
         softcap: float = 0.0,
         group: int = 0,
     ) -> Rows:
-        """Rotate queries and keys, store keys and values, and attend. `qkv` is used up.
+        """Rotates queries and keys, stores keys and values, and attends. It overwrites `qkv`.
 
         A query sees `window` keys, its own included. Scores become `softcap * tanh(s / softcap)`.
         `group` picks the page table. Pages before the window are never read: they may be freed.
@@ -79,10 +79,10 @@ class Ops(Attending, Protocol):
     ) -> Rows: ...
 
     def apply(self, op: RowOp, x: Rows) -> Rows:
-        """`x` is used up. An op that reads positions must come before `select_logit_rows`."""
+        """Overwrites `x`. An op that reads positions must come before `select_logit_rows`."""
 
     def linear(self, x: Rows, weights: Matrix, add_to: Rows | None = None) -> Rows:
-        """`x @ weights.T`, with the matrix's bias and activation. `add_to` is used up."""
+        """`x @ weights.T`, with the matrix's bias and activation. It may overwrite `add_to`."""
 
     def add(self, x: Rows, add_to: Rows) -> Rows: ...
 
@@ -94,7 +94,7 @@ class Ops(Attending, Protocol):
     ) -> Rows:
         """Run a torch function of all rows. Its result has `width` columns, or as many as `x`.
 
-        `x` is used up. After the rows of logits are selected, this can only be the last op.
+        It may overwrite `x`. After `select_logit_rows`, this can only be the last op.
         """
 
 
@@ -120,7 +120,10 @@ class Pending(Protocol):
 
 
 class Sampler(Protocol):
-    """Ends a pass, before the next begins. A device computes the logits while masks are built."""
+    """Call it before the next pass, to launch sampling.
+
+    On a GPU, the forward pass runs while the host builds the masks.
+    """
 
     def __call__(self, masks: Masks | None = None, /) -> Pending: ...
 

@@ -41,7 +41,7 @@ class ReferenceBackend(HostBackend):
         gelu: bool = False,
         bias: Tensor | None = None,
     ) -> _Matrix:
-        wide = weights.widened() if isinstance(weights, Int8Weights) else weights.float()
+        wide = weights.dequantize() if isinstance(weights, Int8Weights) else weights.float()
         return _Matrix(wide, gated, gelu, bias)
 
     def caches(self, shape: CacheShape) -> list[Tensor]:

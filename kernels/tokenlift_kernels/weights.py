@@ -21,7 +21,7 @@ class Int8Weights(NamedTuple):
     def shape(self) -> torch.Size:
         return self.values.shape
 
-    def widened(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         wide = in_groups(self.values) * self.scales.unsqueeze(2)
         return wide.flatten(1)[:, : self.values.shape[1]]
 
@@ -36,7 +36,7 @@ def in_groups(weights: Tensor) -> Tensor:
     return weights.reshape(len(weights), -1, GROUP_INPUTS)
 
 
-def widened_parts(weights: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def fp32_chunks(weights: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Some outputs at a time, and a copy of their groups in fp32."""
     at_once = _WEIGHTS_AT_ONCE_ON_A_GPU if weights.is_cuda else _WEIGHTS_AT_ONCE
     count = max(1, at_once // weights.shape[1])
@@ -50,7 +50,7 @@ def quantize(weights: Tensor) -> Int8Weights:
     num_outputs, num_inputs = weights.shape
     values = weights.new_empty(weights.shape, dtype=torch.int8)
     scales = weights.new_empty(num_outputs, -(-num_inputs // GROUP_INPUTS), dtype=torch.float32)
-    for own, wide in widened_parts(weights):
+    for own, wide in fp32_chunks(weights):
         scales[own] = wide.abs().amax(2).clamp_(min=1e-30) / 127
         values[own] = wide.div_(scales[own].unsqueeze(2)).round_().flatten(1)[:, :num_inputs]
     return Int8Weights(values, scales)

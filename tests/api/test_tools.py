@@ -13,7 +13,7 @@ from tests.api.conftest import serving
 from tests.api.scripted import writing
 from tests.schemas import Cat
 from tokenlift.config.settings import ModelSettings
-from tokenlift.text.reply.known import KNOWN
+from tokenlift.text.reply.known_formats import KNOWN
 
 
 def tool(name, /, **properties):

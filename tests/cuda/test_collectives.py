@@ -64,7 +64,9 @@ def test_if_one_shard_cannot_sum_in_a_graph_none_uses_graphs(capture, others, us
         device, answers = Device(), iter(others)
         device.capture = capture
         backend = CudaBackend(device, torch.float32, {None: Choice(Kernels())})
-        pair = SimpleNamespace(count=2, sum=lambda x: 2 * x, numbers=lambda x: [x, next(answers)])
+        pair = SimpleNamespace(
+            count=2, sum=lambda x: 2 * x, gather_numbers=lambda x: [x, next(answers)]
+        )
         check_collectives(backend, pair, is_strict)
         return backend._choices[None].uses_graphs, backend.fallbacks
 

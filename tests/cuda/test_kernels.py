@@ -23,8 +23,8 @@ from tokenlift_kernels.cuda.step import PAGE_SIZE, Size, new_step
 from tokenlift_kernels.cuda.tiles import Tiling
 from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
-from tokenlift_kernels.reference import ReferenceOps, activate
-from tokenlift_kernels.row_ops import ROW_OPS
+from tokenlift_kernels.reference import ReferenceBackend, ReferenceOps, activate
+from tokenlift_kernels.row_ops import ROW_OPS, Softcap
 from tokenlift_kernels.state import ForwardBatch
 from tokenlift_kernels.weights import quantize
 
@@ -95,7 +95,7 @@ def test_flash_attention_takes_the_long_chunks_of_a_step(heads, monkeypatch):
 
 
 @pytest.mark.parametrize(("gated", "has_bias"), [(True, False), (False, True)])
-@pytest.mark.parametrize("num_rows", [2, 257], ids=["split inputs", "widened in pieces"])
+@pytest.mark.parametrize("num_rows", [2, 257], ids=["split inputs", "dequantize in pieces"])
 def test_int8_in_parts_gives_the_whole_product(monkeypatch, gated, has_bias, num_rows):
     monkeypatch.setattr(matmul, "_WIDENED_WEIGHTS", 7 * 1700)
     device, dice = CountingDevice(), torch.Generator().manual_seed(0)
@@ -149,8 +149,8 @@ def test_the_check_of_a_large_device_has_both_long_items_and_many_parts(monkeypa
     device, seen, right = CountingDevice(), [], Tiling.tables
     device.num_processors = 132
     monkeypatch.setattr(Tiling, "tables", lambda *args: seen.append(right(*args)) or seen[-1])
-    monkeypatch.setattr(Kernels, "_fields", ("decode_attention",))
-    monkeypatch.setattr(Kernels, "_replace", lambda _, **kernels: Kernels())
+    monkeypatch.setattr("tokenlift_kernels.cuda.check.ops_of", lambda _: ["decode_attention"])
+    monkeypatch.setattr(PassTrial, "run", lambda *_: None)
     check(device, torch.float16, Shape(64, 0, 0, 2, 2, 64), "triton", (verdicts := []).append)
     assert verdicts[0] == ("decode_attention", "triton", None)
     assert max((items[:, 5] - items[:, 4]).max() for items, _ in seen) > 5 * PAGE_SIZE
@@ -246,3 +246,23 @@ def test_the_items_cover_each_tokens_keys_once(spans, tile_tokens, num_shares, l
     assert (
         not merged and len(set(stored)) == len(stored) and max(stored, default=0) < tiling.max_parts
     )
+
+
+def test_a_row_op_may_change_the_residual_stream():
+    table = torch.randn(32, 16, generator=torch.Generator().manual_seed(0))
+
+    def top_logprobs(backend):
+        matrix, state = backend.matrix(table), backend.state(1, PAGE_SIZE, PAGE_SIZE)
+        state.write_tokens(0, [3, 4])
+        state.write_sampling(0, key=0, prompt_length=2, num_logprobs=5)
+
+        def forward(ops):
+            return ops.linear(
+                ops.select_logit_rows(ops.apply(Softcap(0.5), ops.embed(matrix))), matrix
+            )
+
+        run = backend.record(forward, state, 2, None)
+        return run(ForwardBatch([(0, 0, 2, 1)]))().wait().samples["top_logprobs"][0, :5]
+
+    device = CudaBackend(CountingDevice(), torch.float32, {None: Choice(Kernels(), False)})
+    assert top_logprobs(device) == pytest.approx(top_logprobs(ReferenceBackend()), abs=1e-4)

@@ -133,7 +133,7 @@ def test_a_request_sits_out_while_its_slow_masks_are_built(engines, tokenizer, m
     requests = tempted(tokenizer, ["the"])[:2]  # the second has a grammar
     expected, results, gate = generate(engines("plain"), requests), {}, threading.Event()
     monkeypatch.setattr(grammar, "_SLOW_MASK_S", 1e-9)
-    grammar._ASIDE.submit(gate.wait)
+    grammar._BACKGROUND.submit(gate.wait)
     try:
         for one in requests:
             engines(kind).add(one)
@@ -148,16 +148,22 @@ def test_a_request_sits_out_while_its_slow_masks_are_built(engines, tokenizer, m
 
 
 def test_masks_may_turn_slow_in_a_step_with_drafts(engines, tokenizer, monkeypatch):
-    (one,), masks, submit = tempted(tokenizer, ["the"])[3:4], Grammar.masks, grammar._ASIDE.submit
+    (one,), masks, submit = (
+        tempted(tokenizer, ["the"])[3:4],
+        Grammar.masks,
+        grammar._BACKGROUND.submit,
+    )
     expected, events = generate(engines("plain"), [one]), []
 
     def slow_with_drafts(self, drafts):
-        self._num_aside += 3 * bool(drafts)
+        self._num_in_background += 3 * bool(drafts)
         events.append("used")
         return masks(self, drafts)
 
     monkeypatch.setattr(Grammar, "masks", slow_with_drafts)
-    monkeypatch.setattr(grammar._ASIDE, "submit", lambda *a: events.append("begun") or submit(*a))
+    monkeypatch.setattr(
+        grammar._BACKGROUND, "submit", lambda *a: events.append("begun") or submit(*a)
+    )
     results = generate(engines("draft"), [one])
     assert results == expected and results[0].num_accepted > 3
     assert "begun" in events and "begun begun" not in " ".join(events)

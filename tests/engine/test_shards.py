@@ -12,7 +12,7 @@ from tests.models.test_parity import errors
 from tokenlift.config.machine import Machine
 from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
-from tokenlift.models.layers import LayerLoader
+from tokenlift.models.layer_loader import LayerLoader
 from tokenlift_kernels.reference import ReferenceBackend
 
 EIGHT_HEADS = {"hidden_size": 128, "num_attention_heads": 8}

@@ -47,7 +47,7 @@ def test_a_quantized_weight_is_within_half_a_level_of_its_own_group():
         )
         / 127
     )
-    assert ((quantized.widened() - weights).abs() <= 0.501 * level).all()
+    assert ((quantized.dequantize() - weights).abs() <= 0.501 * level).all()
     assert quantized.values.min() == -127
     assert torch.equal(weights, kept)
 
@@ -58,7 +58,7 @@ def test_int8_gives_the_product_of_what_was_rounded(backend, outputs, inputs, ga
     x[::2, 5] *= 300
     x[3] = 0
     bias = None if gated else randn(outputs, seed=2)
-    expected = functional.linear(in_bytes(x), quantize(weights).widened(), bias)
+    expected = functional.linear(in_bytes(x), quantize(weights).dequantize(), bias)
     expected = activate(expected) if gated else expected
     native = probe(backend, x, weights, gated=gated, bias=bias, int8=True)
     for count in [*range(1, 15), 150]:
@@ -155,4 +155,4 @@ class TestEitherFormat:
         table = randn(77, 300).bfloat16()
         matrix = backend.matrix(quantize(table) if int8 else table)
         out = Probe(backend, randn(77, 1), lambda ops, _: ops.embed(matrix))((0, 0, 77))
-        assert torch.equal(out, quantize(table).widened() if int8 else table.float())
+        assert torch.equal(out, quantize(table).dequantize() if int8 else table.float())

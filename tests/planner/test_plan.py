@@ -15,8 +15,8 @@ from tokenlift.config.settings import parse_settings
 from tokenlift.models.shapes import SHAPES
 from tokenlift.planner.calibration import calibrate, settings_of
 from tokenlift.planner.devices import DEVICES
+from tokenlift.planner.model_spec import find_shape
 from tokenlift.planner.replica import Fit, Replica
-from tokenlift.planner.shape import find_shape
 from tokenlift.planner.simulation import Simulation
 from tokenlift.protocol.errors import SetupError
 

@@ -20,8 +20,8 @@ from tokenlift.planner.calibration import NUM_ROUNDS, calibrate, settings_of
 from tokenlift.planner.devices import DEVICES, measure_this_machine
 from tokenlift.planner.estimates import MOST_BUSY, Estimate, Question, best_batch, estimate
 from tokenlift.planner.forecast import forecast
+from tokenlift.planner.model_spec import find_shape
 from tokenlift.planner.replica import Replica
-from tokenlift.planner.shape import find_shape
 from tokenlift.protocol.errors import SetupError
 
 _BATCHES, _CONTEXT = (1, 4, 16, 64, 256), 2000

@@ -26,8 +26,8 @@ def cache_groups(
 ) -> tuple[CacheGroup, ...]:
     """The bytes count `num_copies` of the target, for shards that share one machine's memory.
 
-    A draft model keeps its keys behind the page numbers of group 0. It may start on a request at
-    any time, from the first token, so that group then frees nothing.
+    A draft model has KV tensors of its own, and uses the page tables of group 0. It may start on a
+    request at any time, from the first token, so that group then frees nothing.
     """
     groups: dict[int, CacheGroup] = {}
     for layer, group in zip(target.layers, group_of_each_layer(target), strict=True):

@@ -23,7 +23,7 @@ class Stats:
     num_priority_preemptions: int = 0  # of those, for a higher priority and not for want of pages
 
 
-def _rank(sequence: Sequence) -> int:
+def _priority_key(sequence: Sequence) -> int:
     return -sequence.request.priority
 
 
@@ -39,7 +39,7 @@ class Batcher:
         self.stats = Stats()
         self._pacer, self._config, self._cache = pacer, pacer.config, cache
         self._sequences: dict[str, Sequence] = {}
-        self._waiting: list[Sequence] = []  # both in order of rank, then of age
+        self._waiting: list[Sequence] = []  # both in order of priority, then of age
         self._running: list[Sequence] = []
         self._requeued: list[Progress] = []
         self._free_rows = list(reversed(range(self._config.num_rows)))
@@ -63,9 +63,9 @@ class Batcher:
             raise ValueError(f"request {request.id} is already running")
         sequence = Sequence(request, self._cache.page_size, now, constraints)
         self._sequences[request.id] = sequence
-        bisect.insort_right(self._waiting, sequence, key=_rank)
+        bisect.insort_right(self._waiting, sequence, key=_priority_key)
 
-    def branch(
+    def continue_beam(
         self, parent_id: str, request: Request, now: float, constraints: list[Constraint]
     ) -> list[PageCopy]:
         """Continues a paused beam with one more token: as the same sequence, or as a fork of it.
@@ -193,17 +193,22 @@ class Batcher:
         if not (self._is_sealed and self._running):
             self._admit()
             for sequence in self._running:
-                if sequence.num_uncomputed > 1:
+                if sequence.num_unscheduled > 1:
                     self._prepare_prefill(sequence)
-            pending = [sequence for sequence in self._running if sequence.num_uncomputed > 1]
+            pending = [sequence for sequence in self._running if sequence.num_unscheduled > 1]
             self._is_sealed = not pending
             if pending:
                 return self._chunk_prefills(pending, [])
         return self._plan_decodes()
 
     def _requeue_starved(self, now: float) -> None:
-        """Higher priorities could pass a request here for ever. In the Scheduler, it ages."""
-        while self._waiting and _rank(last := self._waiting[-1]) > _rank(self._waiting[0]):
+        """Requeues requests that have waited `ageing_s` behind higher priorities.
+
+        Here they could wait for ever. In the Scheduler's queue their priority rises with age.
+        """
+        while self._waiting and _priority_key(last := self._waiting[-1]) > _priority_key(
+            self._waiting[0]
+        ):
             if now - last.arrived_at < self._config.ageing_s:
                 return
             self._requeued.append(self._requeue(last))
@@ -211,7 +216,9 @@ class Batcher:
     def _preempt_for_priority(self) -> None:
         """Requeues running requests for a waiting one of a higher priority, the youngest first."""
         while (
-            self._waiting and self._running and _rank(self._waiting[0]) < _rank(self._running[-1])
+            self._waiting
+            and self._running
+            and _priority_key(self._waiting[0]) < _priority_key(self._running[-1])
         ):
             if self._admit_first(self._num_rows()):
                 continue
@@ -226,25 +233,28 @@ class Batcher:
         return Progress(sequence.request.id, (), "requeued")
 
     def _plan_decodes(self) -> Batch:
-        """Also prepares the sequences in prefill, so that all get their pages in order of rank."""
+        """Schedules a token for each sequence that decodes, and gets pages for those in prefill.
+
+        One loop does both, so that all get their pages in order of priority.
+        """
         batch = []
         # Preemption shortens the list from its end, and so spares those already planned.
         for sequence in self._running:
-            if (num_uncomputed := sequence.num_uncomputed) > 1:
+            if (num_unscheduled := sequence.num_unscheduled) > 1:
                 self._prepare_prefill(sequence)
-            elif num_uncomputed and sequence.is_ready and self._reserve_next_slot(sequence):
+            elif num_unscheduled and sequence.is_ready and self._reserve_next_slot(sequence):
                 batch.append(sequence.launch(1))
         return batch
 
     def _prepare_prefill(self, sequence: Sequence) -> None:
-        """Others may have computed more of its prefix, and a windowed group needs new pages."""
+        """Looks its prefix up again, and allocates its next pages in the windowed groups."""
         self._cache.reuse_prefix(sequence)
         if sequence.num_slots < len(sequence.tokens):
             self._cache.grow(sequence, len(sequence.tokens), len(self._running) - 1)
             self._reserve_next_slot(sequence)
 
     def _reserve_next_slot(self, sequence: Sequence) -> bool:
-        """Preempts the last running sequences if it has to, down to this one itself."""
+        """Gets a slot for its next token. That may preempt the last running ones, or itself."""
         while sequence.num_launched >= sequence.num_slots:
             self._cache.grow(sequence, sequence.num_launched + 1)
             if sequence.num_launched < sequence.num_slots:
@@ -264,7 +274,7 @@ class Batcher:
         self._running.remove(sequence)
         self._free(sequence)
         sequence.was_preempted = True
-        bisect.insort_left(self._waiting, sequence, key=_rank)
+        bisect.insort_left(self._waiting, sequence, key=_priority_key)
         self.stats.num_preemptions += 1
 
     def _admit(self) -> None:
@@ -291,16 +301,18 @@ class Batcher:
     def _start(self, sequence: Sequence) -> None:
         sequence.row = self._free_rows.pop()
         self._waiting.remove(sequence)
-        bisect.insort_right(self._running, sequence, key=_rank)
+        bisect.insort_right(self._running, sequence, key=_priority_key)
 
     def _chunk_prefills(self, pending: list[Sequence], decodes: Batch) -> Batch:
         """Chunked prefill: cuts each prompt to what is left of the step's budget.
 
-        The oldest prompt is sure of half the budget. The rest goes to the shortest first.
+        The oldest prompt of the highest priority is sure of half the budget. The others go next,
+        by priority and then the shortest first. What they leave goes to the oldest too.
         """
         if not (pending := [one for one in pending if one.is_ready and one.num_computable]):
             return []
         self._step_s, budget = self._pacer.step_s(decodes), self._pacer.prefill_budget(decodes)
+        # Sequences with a common prefix compute it once: one claims each page, and the others wait.
         claims: dict[bytes, Sequence] = {}
         for chunk in (chunk for batch in self._in_flight for chunk in batch):
             self._claim(claims, chunk.sequence, chunk.start, chunk.count)
@@ -313,14 +325,16 @@ class Batcher:
         budget.spend(oldest, reserved)
         self._claim(claims, oldest, oldest.num_launched, reserved)
         batch = []
-        for sequence in sorted(others, key=lambda other: (_rank(other), other.num_uncomputed)):
+        for sequence in sorted(
+            others, key=lambda other: (_priority_key(other), other.num_unscheduled)
+        ):
             if self._waits_for_prefix(claims, sequence):
                 continue
             if count := budget.affordable(sequence):
                 budget.spend(sequence, count)
                 self._claim(claims, sequence, sequence.num_launched, count)
                 batch.append(sequence.launch(count))
-        budget.refund(oldest, reserved)
+        budget.refund(oldest, reserved)  # so that its chunk is sized as one piece
         return [oldest.launch(max(reserved, budget.affordable(oldest))), *batch]
 
     def _claim(

@@ -84,7 +84,7 @@ class BeamSearches:
             for beam in search.beams:
                 self._drop(beam)
 
-    def absorb(self, all_progress: list[Progress], now: float) -> list[Progress]:
+    def merge_outputs(self, all_progress: list[Progress], now: float) -> list[Progress]:
         """Takes the beams' progress out, and adds that of the searches that have ended."""
         if not self._searches:
             return all_progress
@@ -129,7 +129,7 @@ class BeamSearches:
             name = parent.id if one is heirs[parent.id] else None
             beam = self._new_beam(search, (*parent.tokens, token), logprob, constraints, name)
             request = replace(search.request, id=beam.id, output=beam.tokens)
-            for copied in self._batcher.branch(parent.id, request, now, constraints):
+            for copied in self._batcher.continue_beam(parent.id, request, now, constraints):
                 self._copy_page(*copied)
 
     def _new_beam(

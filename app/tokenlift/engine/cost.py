@@ -9,12 +9,13 @@ from tokenlift.config.engine_config import EngineConfig
 from tokenlift.engine.sequence import Batch, Sequence
 
 _LEARNING_RATE = 0.3
-_MAX_SURPRISE = 2.0  # one stalled step says little about the next
-# Weights are read while the arithmetic runs, so the two take little more than the longer of them.
-_OVERLAP = 4
+_MAX_ERROR_RATIO = 2.0  # one stalled step says little about the next
+# Weights are read while the arithmetic runs, so the layers take a smooth maximum of the two times:
+# (read ** p + compute ** p) ** (1 / p).
+_SMOOTH_MAX_POWER = 4
 # Kernels work in tiles, so some numbers of rows cost more than the curve says.
-_MAX_BUMPY_ROWS = 32
-_BUMP_LEARNING_RATE, _BUMP_RANGE = 0.1, (0.8, 1.6)
+_MAX_CORRECTED_ROWS = 32
+_CORRECTION_RATE, _CORRECTION_RANGE = 0.1, (0.8, 1.6)
 
 
 class Span(Protocol):
@@ -52,7 +53,7 @@ def work_of(batch: Iterable[Span]) -> Terms:
 class StepCost:
     def __init__(self, seconds: Terms) -> None:
         self.seconds = seconds
-        self._bumps = dict.fromkeys(map(float, range(2, _MAX_BUMPY_ROWS + 1)), 1.0)
+        self._corrections = dict.fromkeys(map(float, range(2, _MAX_CORRECTED_ROWS + 1)), 1.0)
 
     @property
     def one_row_s(self) -> float:
@@ -78,28 +79,32 @@ class StepCost:
         return self._layers_s(work) + self._attention_s(work)
 
     def spare_s(self, batch: Iterable[Span], limit_s: float) -> float:
-        """The time, as `chunk_s` counts it, that can join a batch until its step takes so long."""
+        """How much work, in `chunk_s` seconds, can be added before the step takes `limit_s`."""
         work = work_of(batch)
         layers_s = max(limit_s - self._attention_s(work), self.seconds.step)
-        arithmetic_s: float = (layers_s**_OVERLAP - self.seconds.step**_OVERLAP) ** (1 / _OVERLAP)
+        arithmetic_s: float = (
+            layers_s**_SMOOTH_MAX_POWER - self.seconds.step**_SMOOTH_MAX_POWER
+        ) ** (1 / _SMOOTH_MAX_POWER)
         return arithmetic_s - self._arithmetic_s(work)
 
     def observe(self, batch: Iterable[Span], elapsed_s: float) -> None:
         """Scale each term toward the measured time, as far as it decided the prediction.
 
-        Terms use positive, and one that a run of steps doesn't exercise keeps its value.
+        Terms stay positive, and a term that a step doesn't use is unchanged.
         """
         shares = self._shares_s(work := work_of(batch))
         predicted = sum(shares)
-        ratio = min(max(elapsed_s / predicted, 1 / _MAX_SURPRISE), _MAX_SURPRISE)
+        ratio = min(max(elapsed_s / predicted, 1 / _MAX_ERROR_RATIO), _MAX_ERROR_RATIO)
         pull = _LEARNING_RATE / predicted
         scaled = (
             s * ratio ** (pull * share) for s, share in zip(self.seconds, shares, strict=True)
         )
         self.seconds = Terms(*scaled)
-        if work.token == work.logit_row and work.token in self._bumps:
-            bump = self._bumps[work.token] * ratio**_BUMP_LEARNING_RATE
-            self._bumps[work.token] = min(max(bump, _BUMP_RANGE[0]), _BUMP_RANGE[1])
+        if work.token == work.logit_row and work.token in self._corrections:
+            correction = self._corrections[work.token] * ratio**_CORRECTION_RATE
+            self._corrections[work.token] = min(
+                max(correction, _CORRECTION_RANGE[0]), _CORRECTION_RANGE[1]
+            )
 
     def scale(self, factor: float) -> None:
         self.seconds = Terms(*(factor * seconds for seconds in self.seconds))
@@ -111,16 +116,18 @@ class StepCost:
         return work.key * self.seconds.key + work.pair * self.seconds.pair
 
     def _layers_s(self, work: Terms) -> float:
-        bump = self._bumps.get(work.token, 1.0) if work.token == work.logit_row else 1.0
-        powers = self.seconds.step**_OVERLAP + self._arithmetic_s(work) ** _OVERLAP
-        return float(bump * powers ** (1 / _OVERLAP))
+        correction = self._corrections.get(work.token, 1.0) if work.token == work.logit_row else 1.0
+        powers = (
+            self.seconds.step**_SMOOTH_MAX_POWER + self._arithmetic_s(work) ** _SMOOTH_MAX_POWER
+        )
+        return float(correction * powers ** (1 / _SMOOTH_MAX_POWER))
 
     def _shares_s(self, work: Terms) -> list[float]:
         step, token, logit_row, *attention = (
             s * n for s, n in zip(self.seconds, work, strict=True)
         )
         layers_s, arithmetic_s = self._layers_s(work), token + logit_row
-        weights_s = layers_s / (1 + (arithmetic_s / step) ** _OVERLAP)
+        weights_s = layers_s / (1 + (arithmetic_s / step) ** _SMOOTH_MAX_POWER)
         scale = (layers_s - weights_s) / arithmetic_s
         return [weights_s, token * scale, logit_row * scale, *attention]
 
@@ -168,7 +175,7 @@ class StepPacer:
         return self.cost.one_row_s <= self.config.tpot_s
 
     def num_rows_within_tpot(self, length: int) -> int:
-        """It always allows the rows whose arithmetic hides behind the reading of the weights."""
+        """The largest decode batch that meets TPOT, or that is memory-bound if that is larger."""
         seconds = max(self.cost.spare_s([], self.config.tpot_s), self.cost.seconds.step)
         return max(1, int(seconds / self.cost.row_s(length)))
 

@@ -38,7 +38,7 @@ class ConstraintSource(Protocol):
 
 
 class Engine:
-    """Used from one thread. At `depth` 2, each step is planned before the last is committed."""
+    """For one thread. `depth` is the steps in flight: at 2, one is planned while one runs."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Engine:
         self._step_ended_at = 0.0
         self._host_times_s = deque([0.0], maxlen=4)  # from a step's end to the next launch's
         self._launched: deque[LaunchedStep] = deque()
-        self.work_s = 0.0  # spent on tokens so far, beyond reading the weights
+        self.work_s = 0.0  # the time of all steps without drafts, less their reading of weights
         self._has_warned = self._was_idle = False
         log.info("On %s, one row takes %.1f ms a step", backend.name, 1000 * cost.one_row_s)
         self._warn_if_slow()
@@ -82,7 +82,7 @@ class Engine:
 
     @property
     def hold_s(self) -> float:
-        """How long the next step waits: for more requests, or for masks that are built aside."""
+        """How long the next step waits: for more requests, or for masks built in the background."""
         return self._batcher.hold_s(time.monotonic()) or _MASK_POLL_S * self._was_idle
 
     def load(self) -> Load:
@@ -118,7 +118,7 @@ class Engine:
         self._batcher.cancel(request_id)
 
     def requeue_waiting(self) -> list[Progress]:
-        return self._searches.absorb(self._batcher.requeue_waiting(), time.monotonic())
+        return self._searches.merge_outputs(self._batcher.requeue_waiting(), time.monotonic())
 
     def step(self) -> list[Progress]:
         """Advance every scheduled request by one forward pass."""
@@ -132,7 +132,7 @@ class Engine:
                 break
         self._was_idle = not self._launched
         if self._was_idle:  # planning may have preempted for a request that isn't ready to run
-            return self._searches.absorb(self._batcher.take_requeued(), time.monotonic())
+            return self._searches.merge_outputs(self._batcher.take_requeued(), time.monotonic())
         launched = self._launched.popleft()
         outcomes, elapsed_s = launched.wait()
         self._step_ended_at = time.perf_counter()
@@ -145,10 +145,10 @@ class Engine:
             following.sample()
         self.metrics.note(self.stats)
         progress = self.metrics.observe(launched.batch, progress, elapsed_s, now)
-        return self._with_numerics(self._searches.absorb(progress, now))
+        return self._with_numerics(self._searches.merge_outputs(progress, now))
 
     def _with_numerics(self, progress: list[Progress]) -> list[Progress]:
-        """The first tokens of each request say what computed them."""
+        """Tags each request's first and last progress with the numerics, for its fingerprint."""
         return [
             one._replace(numerics=self._numerics) if one.prefill_s or one.finish else one
             for one in progress

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
 
 from tokenlift.protocol.scheduling import Memory
 
@@ -19,6 +18,8 @@ class Hardware:
     """A GPU, as NVML sees it. Otherwise the processor, and this process's share of the memory."""
 
     def __init__(self, gpu_uuid: str | None) -> None:
+        import psutil  # the selftest uses this module where there is none
+
         self.name = "GPU" if gpu_uuid else _processor_name()
         self.power_limit_w: float | None = None
         self._is_gpu, self._gpu = bool(gpu_uuid), None

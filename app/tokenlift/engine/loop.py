@@ -49,7 +49,8 @@ class EngineLoop:
         self._preparing: dict[str, Future[list[Constraint]]] = {}
         self._lock = threading.RLock()
         self.current_step: int | None = None  # its number, while one runs
-        # Written at once, for other threads: the time spent waiting, and since when it does now.
+        # The idle time so far, and the start of the current wait. As one tuple, other threads read
+        # both at once.
         self._idle: tuple[float, float | None] = 0.0, None
         self._is_requeueing = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)

@@ -63,7 +63,7 @@ class StepMetrics:
                         num_prefill_tokens + chunk.count,
                         num_prefills + 1,
                     )
-                if chunk.chooses:
+                if chunk.samples_token:
                     use.first_token_at = now
                     prefills_s[sequence.request.id] = now - use.started_at
         kind = "prefill" if num_prefills == len(batch) else "mixed" if num_prefills else "decode"

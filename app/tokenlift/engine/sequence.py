@@ -36,11 +36,11 @@ class Constraint(Protocol):
 
     @property
     def is_ready(self) -> bool:
-        """Its next mask would hold up no step."""
+        """Its next mask can be had without delaying a step."""
 
     @property
     def may_overlap(self) -> bool:
-        """Its mask after the token that is being chosen would hold up no step either."""
+        """Its masks are fast enough to schedule a step before the last token is known."""
 
     def masks(self, drafts: list[int]) -> Iterator[bytes]:
         """A bit for each token that may come next, then the same after each of the drafts."""
@@ -83,7 +83,7 @@ class Sequence:
         self.max_length = len(request.prompt) + request.sampling.max_tokens
         self.num_computed = 0
         self.num_launched = 0  # computed, or part of a step in flight
-        self.num_awaited = 0  # tokens that steps in flight are choosing
+        self.num_output_placeholders = 0  # tokens that steps in flight are choosing
         self.num_draft_computed = 0  # in the draft model's cache
         self.num_cached = 0  # prompt tokens that another request computed
         self.was_preempted = False
@@ -101,15 +101,15 @@ class Sequence:
         self._is_scoring = request.sampling.score_prompt and not request.output
 
     @property
-    def num_uncomputed(self) -> int:
-        """Tokens to compute before the next one can be chosen."""
-        length = len(self.tokens) + self.num_awaited
+    def num_unscheduled(self) -> int:
+        """The tokens that no step has taken yet. The next one is sampled after the last."""
+        length = len(self.tokens) + self.num_output_placeholders
         return length - self.num_launched if length < self.max_length else 0
 
     @property
     def num_computable(self) -> int:
         """The uncomputed tokens that have slots in the cache."""
-        return min(self.num_uncomputed, self.num_slots - self.num_launched)
+        return min(self.num_unscheduled, self.num_slots - self.num_launched)
 
     @property
     def is_in_flight(self) -> bool:
@@ -118,7 +118,8 @@ class Sequence:
     @property
     def is_ready(self) -> bool:
         return not self.constraints or all(
-            one.may_overlap if self.num_awaited else one.is_ready for one in self.constraints
+            one.may_overlap if self.num_output_placeholders else one.is_ready
+            for one in self.constraints
         )
 
     @property
@@ -149,14 +150,14 @@ class Sequence:
         """How many of the next `count` tokens, from the last, must yield logits."""
         if self._is_scoring:
             return max(0, min(count, self.num_launched + count - len(self._prompt_logprobs)))
-        return int(count == self.num_uncomputed)
+        return int(count == self.num_unscheduled)
 
     def launch(self, count: int) -> "Chunk":
-        chooses, is_first = count == self.num_uncomputed, not self.is_row_written
-        num_logits = self.num_logits(count) if self._is_scoring else int(chooses)
-        chunk = Chunk(self, self.row, self.num_launched, count, num_logits, chooses, is_first)
+        samples_token, is_first = count == self.num_unscheduled, not self.is_row_written
+        num_logits = self.num_logits(count) if self._is_scoring else int(samples_token)
+        chunk = Chunk(self, self.row, self.num_launched, count, num_logits, samples_token, is_first)
         self.num_launched += count
-        self.num_awaited += chooses and not self.is_beam
+        self.num_output_placeholders += samples_token and not self.is_beam
         self.is_row_written = True
         return chunk
 
@@ -170,21 +171,21 @@ class Sequence:
     def withdraw(self, chunk: "Chunk") -> None:
         """Undo the last launch."""
         self.num_launched = chunk.start
-        self.num_awaited -= chunk.chooses and not self.is_beam
+        self.num_output_placeholders -= chunk.samples_token and not self.is_beam
         self.is_row_written = not chunk.is_first
 
     def advance(self, chunk: "Chunk", samples: list[Sample]) -> Progress | None:
         """Take in a computed chunk's samples."""
-        if num_scored := len(samples) - chunk.chooses - len(chunk.drafts):
+        if num_scored := len(samples) - chunk.samples_token - len(chunk.drafts):
             self._prompt_logprobs += [one.logprobs for one in samples[:num_scored] if one.logprobs]
-        if not chunk.chooses:
+        if not chunk.samples_token:
             return None
         if self.is_beam:
             (token, logprobs, _), name = samples[-1], self.request.id
             return Progress(name, [token], None, [logprobs] if logprobs else [])
         chosen, finish = self._accept(samples[num_scored:], chunk.drafts)
         tokens = [sample.token for sample in chosen]
-        self.num_awaited -= 1
+        self.num_output_placeholders -= 1
         num_accepted = 0
         if chunk.drafts:
             num_accepted = sum(a == b for a, b in zip(tokens, chunk.drafts, strict=False))
@@ -234,15 +235,15 @@ class Chunk:
     start: int
     count: int
     num_logits: int
-    chooses: bool  # it reaches the last token, and so chooses the next
-    is_first: bool  # the row still holds another request
+    samples_token: bool  # it reaches the sequence's last token
+    is_first: bool  # since admission, so the runner must write the row's tokens and sampling rules
     drafts: list[int] = field(default_factory=list)  # its last tokens, which are only guesses
 
     @property
     def may_draft(self) -> bool:
-        """It decodes the reply's last token, known or still awaited, and not in a new row."""
+        """It decodes one token, and is neither a beam's nor the first chunk since admission."""
         sequence = self.sequence
-        is_last = self.chooses and self.count == 1
+        is_last = self.samples_token and self.count == 1
         is_decoding = not self.is_first and self.start >= len(sequence.request.prompt)
         return is_last and is_decoding and not sequence.is_beam
 
@@ -253,7 +254,9 @@ class Chunk:
 
     @property
     def needs_masks(self) -> bool:
-        return self.chooses and bool(self.sequence.constraints) and not self.sequence.has_ended
+        return (
+            self.samples_token and bool(self.sequence.constraints) and not self.sequence.has_ended
+        )
 
 
 Batch = list[Chunk]

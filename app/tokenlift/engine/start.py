@@ -52,9 +52,9 @@ def start_engine(
     return Engine(config, backend, depth, factory, shards)
 
 
-def run_follower(config: ServerConfig, rank: int, meeting: Path) -> None:
+def run_follower(config: ServerConfig, rank: int, rendezvous: Path) -> None:
     backend = backend_for(config)
-    with closing(Shards(rank, config.num_shards, meeting, backend.torch_device)) as shards:
+    with closing(Shards(rank, config.num_shards, rendezvous, backend.torch_device)) as shards:
         _check_shards(config, backend, shards)
         follow(load(config, backend, shards), shards)
 

@@ -42,9 +42,9 @@ def tenant_loads(sequences: Iterable[Sequence], cost: StepCost) -> tuple[TenantL
             num_requests=sum(map(_num_rows, group)),
             num_tokens=sum(len(sequence.tokens) for sequence in group),
             pending_prefill_s=tuple(
-                cost.chunk_s(s.num_launched, s.num_uncomputed, 1)
+                cost.chunk_s(s.num_launched, s.num_unscheduled, 1)
                 for s in group
-                if s.num_uncomputed > 1
+                if s.num_unscheduled > 1
             ),
         )
         for (tenant, priority), group in members.items()

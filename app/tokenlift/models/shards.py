@@ -43,8 +43,8 @@ def within_deadline(collective: Callable[[], _T]) -> _T:
 
 
 class Shards:
-    def __init__(self, rank: int, count: int, meeting: Path, device: torch.device) -> None:
-        """Waits for the other shards. All name the same new file as their `meeting`."""
+    def __init__(self, rank: int, count: int, rendezvous: Path, device: torch.device) -> None:
+        """Waits for the other shards. All name the same new file as their `rendezvous`."""
         self.rank, self.count = rank, count
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # no port faces a network
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
@@ -52,7 +52,7 @@ class Shards:
         os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")
         backends = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(
-            backends, meeting.as_uri(), timeout=_PATIENCE, world_size=count, rank=rank
+            backends, rendezvous.as_uri(), timeout=_PATIENCE, world_size=count, rank=rank
         )
         self.gather_numbers(0)  # all have met, so none is late for the trial
         total = within_deadline(lambda: float(self.sum(torch.tensor([1.0 + rank], device=device))))

@@ -6,7 +6,7 @@ import time
 import torch
 
 from tokenlift.models.checkpoint.base import Checkpoint
-from tokenlift.models.layers import Block, Layer, LayerLoader, Norm
+from tokenlift.models.layer_loader import Block, Layer, LayerLoader, Norm
 from tokenlift.models.model import LayerCache, Model
 from tokenlift.models.shards import Shards
 from tokenlift_kernels.ops import Backend, Ops, Rows

@@ -58,7 +58,7 @@ class _Peer:
         if spec.is_int8:
             for weight in (*self._rounded.parameters(), *self._exact.parameters()):
                 if weight.dim() == 2:
-                    weight.copy_(quantize(weight).widened())
+                    weight.copy_(quantize(weight).dequantize())
         self._device = device
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:

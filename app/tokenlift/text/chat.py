@@ -12,7 +12,7 @@ import jinja2
 from tokenlift.protocol.errors import SetupError
 from tokenlift.text.markers import Markers
 from tokenlift.text.reply.format import ReplyFormat
-from tokenlift.text.reply.known import GENERIC
+from tokenlift.text.reply.known_formats import GENERIC
 from tokenlift.text.template.discovery import Declared, find_format
 from tokenlift.text.template.history import History
 from tokenlift.text.template.probing import find_traits

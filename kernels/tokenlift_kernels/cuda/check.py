@@ -41,10 +41,10 @@ def check(
     dtype: torch.dtype,
     shape: Shape,
     preference: str,
-    tell: Callable[[Verdict], object],
+    on_verdict: Callable[[Verdict], object],
 ) -> Choice:
-    # A step is cut finely for a large device. With two processors, its items are as long as those
-    # of a full batch, and go through the kernel's whole pipeline.
+    # Attention is also tried as if the GPU had two SMs. Small inputs then make work items as long
+    # as those of a full batch, which go through the kernel's whole pipeline.
     small = copy.copy(device)
     small.num_processors = 2
     trials, kernels = Trials(device, dtype, shape), Kernels()
@@ -58,7 +58,7 @@ def check(
 
         makers = candidates(op, preference, shape, dtype)
         attempts = {source: partial(try_out, make) for source, make in makers.items()}
-        kernels = kernels.with_kernel(op, _first_to_pass(device, op, attempts, tell))
+        kernels = kernels.with_kernel(op, _first_to_pass(device, op, attempts, on_verdict))
 
     def try_pass(uses_graphs: bool) -> Choice:
         PassTrial(device, dtype, shape).run(choice := Choice(kernels, uses_graphs))
@@ -68,14 +68,14 @@ def check(
     is_capturable = kernels.decode_attention.is_capturable or kernels.prompt_attention.is_capturable
     if shape.is_eager or not is_capturable:
         del ways["graphs"]
-    return _first_to_pass(device, "whole_pass", ways, tell)
+    return _first_to_pass(device, "whole_pass", ways, on_verdict)
 
 
 def _first_to_pass(
     device: Device,
     op: str,
     attempts: Mapping[str, Callable[[], _T]],
-    tell: Callable[[Verdict], object],
+    on_verdict: Callable[[Verdict], object],
 ) -> _T:
     for source, attempt in attempts.items():
         try:
@@ -85,9 +85,9 @@ def _first_to_pass(
                 raise
             verdict = Verdict(op, source, fault_of(error))
         else:
-            tell(Verdict(op, source, None))
+            on_verdict(Verdict(op, source, None))
             return passed
-        tell(verdict)
+        on_verdict(verdict)
         try:
             device.free_bytes()
         except RuntimeError:  # as after a bad address, when CUDA fails every further call

@@ -20,4 +20,4 @@ class Matrix(NamedTuple):
         rows = self.weights.index_select(0, indices)
         if self.scales is None:
             return rows
-        return Int8Weights(rows, self.scales.index_select(0, indices)).widened().to(self.dtype)
+        return Int8Weights(rows, self.scales.index_select(0, indices)).dequantize().to(self.dtype)

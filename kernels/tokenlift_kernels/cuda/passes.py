@@ -1,4 +1,4 @@
-"""Queues a pass on the device, as a graph where one fits, and its samples' way back."""
+"""Launches a forward pass, as a CUDA graph if one fits, and copies its samples to the host."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tokenlift_kernels.cuda.device import Device, Work
+from tokenlift_kernels.cuda.device_ops import DeviceOps
 from tokenlift_kernels.cuda.kernels import Kernels
-from tokenlift_kernels.cuda.layers import DeviceOps
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import (
     MAX_SHORT_TOKENS,
@@ -25,7 +25,7 @@ from tokenlift_kernels.cuda.step import (
 from tokenlift_kernels.ops import Forward, Pending, Result, Sampler
 from tokenlift_kernels.state import SAMPLE, ForwardBatch, Masks
 
-# A step is padded to the next of these. A larger one outlasts its launches, and needs no graph.
+# A step is padded to the next of these. A larger one hides the time of its launches anyway.
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 _FREE_LOGIT_ROWS = 64  # they take no longer than reading the output layer does
 _SAMPLE_WORDS = SAMPLE.itemsize // 4
@@ -39,7 +39,7 @@ class _Graph(NamedTuple):
 
 
 class DevicePass:
-    """Nothing here waits for the device, but the Pending that a sampler returns."""
+    """Only `Pending.wait` waits for the device."""
 
     def __init__(
         self,
@@ -101,7 +101,9 @@ class DevicePass:
         if count:
             self._kernels.sample(samples, logits, step, send_masks(self._device, masks))
             # This comes last: it replaces drafts that the penalties of later positions read.
-            self._state.words.index_copy_(0, step.logit_words[:count], samples[:, 0].clamp(min=0))
+            self._state.words.index_copy_(
+                0, step.output_offsets[:count], samples[:, 0].clamp(min=0)
+            )
         staged = self._device.staging(count, _SAMPLE_WORDS, dtype=torch.int32)
         staged.copy_(samples, non_blocking=True)
         return _InFlight(self._device, staged, started, self._device.mark())

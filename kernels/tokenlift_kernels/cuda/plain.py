@@ -32,13 +32,15 @@ def add_and_norm(
 
 
 def linear(x: Tensor, matrix: Matrix) -> Tensor:
-    """With the matrix's bias and activation. Weights in int8 are widened at each call."""
+    """With the matrix's bias and activation. Weights in int8 are dequantized at each call."""
     if matrix.scales is None:
         out = functional.linear(x, matrix.weights, matrix.bias)
     else:
         count = max(1, _WEIGHTS_AT_ONCE // x.shape[1])
         parts = map(Int8Weights, matrix.weights.split(count), matrix.scales.split(count))
-        out = torch.cat([functional.linear(x, own.widened().to(x.dtype)) for own in parts], dim=1)
+        out = torch.cat(
+            [functional.linear(x, own.dequantize().to(x.dtype)) for own in parts], dim=1
+        )
         out = out if matrix.bias is None else out + matrix.bias
     return activate(out, matrix.gated, matrix.gelu) if matrix.gated or matrix.gelu else out
 

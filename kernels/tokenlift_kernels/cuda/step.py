@@ -37,14 +37,14 @@ class Step:
     attention_tables: list[Tensor]
     slots_by_group: list[Tensor]  # for each token, where its key and value are stored
     # For each token. Padding reads the first token of row 0, and is stored in the spare page.
-    token_words: Tensor
+    token_offsets: Tensor
     rows: Tensor
     positions: Tensor
     # For each row of logits. Padding is not sampled.
     logit_tokens: Tensor
     logit_rows: Tensor
     logit_lengths: Tensor
-    logit_words: Tensor  # where the chosen token goes
+    output_offsets: Tensor  # where the chosen token goes
     group: int = field(default=0, kw_only=True)  # the cache group whose pages attention reads
 
     def for_group(self, group: int) -> "Step":
@@ -133,7 +133,7 @@ def _starts(tables: list[Table]) -> list[int]:
 
 
 def _token_tables(state: DeviceState, batch: ForwardBatch, size: Size) -> list[Table]:
-    """The fields of Step from `token_words` to `logit_words`, then each group's slots."""
+    """The fields of Step from `token_offsets` to `output_offsets`, then each group's slots."""
     chunk, index = spread(batch.counts)
     rows, starts, counts, num_logits = batch.table.astype(np.int64)[chunk].T
     positions = starts + index

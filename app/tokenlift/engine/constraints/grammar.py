@@ -11,10 +11,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenlift.text.tokenizer import Tokenizer
 from tokenlift.text.vocabulary import Vocabulary
 
-# After a slower mask the next ones are built aside, while the request sits out steps. That lasts
-# for this many tokens, times the square of how much slower it was.
-_SLOW_MASK_S, _NUM_ASIDE = 0.003, 32
-_ASIDE = ThreadPoolExecutor(1, "masks")
+# After a slower mask the next ones are built in the background, while the request sits out steps.
+# That lasts for this many tokens, times the square of how much slower it was.
+_SLOW_MASK_S, _NUM_BACKGROUND_MASKS = 0.003, 32
+_BACKGROUND = ThreadPoolExecutor(1, "masks")
 # Sets of tokens that llguidance allows in one go. The short ones serve strings near a maxLength.
 _SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (4, 6, 8, 10, 12, 16, 30, "")]
 _MAX_FORCED_BYTES = 1024  # more than one step can take as drafts
@@ -56,7 +56,7 @@ class Grammar:
         self._has_had_choice = False
         self._markers = markers
         self._stop_tokens = stop_tokens
-        self._num_aside = 0
+        self._num_in_background = 0
         self._next_mask: Future[bytes] | None = None  # until it is done, it owns the matcher
         for token in output:
             self._consume(token)
@@ -65,14 +65,14 @@ class Grammar:
 
     @property
     def is_ready(self) -> bool:
-        """Asking starts a slow mask. Any sooner, and accepted drafts could meet it at work."""
-        if self._num_aside and not self._next_mask:
-            self._next_mask = _ASIDE.submit(self._mask)
+        """Reading this starts a slow mask. Starting it in `advance` would race with drafts."""
+        if self._num_in_background and not self._next_mask:
+            self._next_mask = _BACKGROUND.submit(self._mask)
         return self._next_mask is None or self._next_mask.done()
 
     @property
     def may_overlap(self) -> bool:
-        return self._num_aside == 0
+        return self._num_in_background == 0
 
     @property
     def is_satisfied(self) -> bool:
@@ -89,11 +89,11 @@ class Grammar:
         return iter(masks)
 
     def num_allowed(self, drafts: list[int]) -> int:
-        """None while masks are slow, since each draft would need one too."""
-        return 0 if self._num_aside else self._matcher.validate_tokens(drafts)
+        """0 while masks are slow, since each draft would need one too."""
+        return 0 if self._num_in_background else self._matcher.validate_tokens(drafts)
 
     def forced(self) -> list[int]:
-        if self._num_aside or not (text := self._matcher.compute_ff_bytes()):
+        if self._num_in_background or not (text := self._matcher.compute_ff_bytes()):
             return []
         tokens, length = self._matcher.compute_ff_tokens(), self._markers.first_in(text)
         ends = accumulate(len(self._markers.bytes_of[token]) for token in tokens)
@@ -107,11 +107,14 @@ class Grammar:
         self._since_choice.append(token)
         self._consume(token)
         self.is_complete = self._matcher.is_stopped()
-        self._num_aside, self._next_mask = max(0, self._num_aside - 1), None
+        self._num_in_background, self._next_mask = max(0, self._num_in_background - 1), None
 
     def _forget_drafts(self) -> None:
-        """llguidance keeps its last mask through a rollback, and may give it for another text of
-        the same length. It keeps only masks that force no text, so one of those replaces it."""
+        """Works around llguidance's cache of its last mask, which survives a rollback.
+
+        That mask could be given for another text of the same length. Only a mask that forces no
+        text replaces it, so this goes back to the last such position, and replays the tokens.
+        """
         self._drafts = []
         if self._has_had_choice:
             self._matcher.rollback(len(self._since_choice))
@@ -131,7 +134,9 @@ class Grammar:
         started = time.thread_time()
         mask = bytearray(self._matcher.compute_bitmask())
         if (slowness := (time.thread_time() - started) / _SLOW_MASK_S) > 1:
-            self._num_aside = max(self._num_aside, round(_NUM_ASIDE * slowness**2))
+            self._num_in_background = max(
+                self._num_in_background, round(_NUM_BACKGROUND_MASKS * slowness**2)
+            )
         _check(self._matcher)
         for token in self._markers.tokens_of.get(self._matcher.compute_ff_bytes(), ()):
             mask[token // 8] |= self._matcher.validate_tokens([token]) << token % 8
@@ -146,7 +151,7 @@ class Matchers:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._markers = MarkerStarts(tokenizer.vocabulary, vocab_size)
-        spelling = TokenizerWrapper(_Spelling(tokenizer, vocab_size, self._markers))
+        spelling = TokenizerWrapper(_TokenizerAdapter(tokenizer, vocab_size, self._markers))
         self._tokenizer = LLTokenizer(spelling, slices=_SLICES)
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
@@ -161,7 +166,7 @@ class Matchers:
         return matcher
 
 
-class _Spelling:
+class _TokenizerAdapter:
     """llguidance's view of a tokenizer. Its end token is one that the model doesn't have."""
 
     bos_token_id = None

@@ -34,7 +34,7 @@ class Group:
     def num_missing(self, table: PageTable, sequence: Sequence, num_tokens: int) -> int:
         """The pages to add for the sequence's first `num_tokens`.
 
-        A windowed group takes pages only one step ahead, since it frees others as prefill goes on.
+        A windowed group holds at most a window and a step's tokens, and slides on during prefill.
         """
         if self.window:
             ahead = max(self.window, sequence.num_launched) + self._max_step_tokens
@@ -86,8 +86,8 @@ class KVCache:
         self.groups = [Group(size, group.window, layout) for size, group in pools]
         self.page_size = layout.page_size
         self.caches_prefixes = caches_prefixes
-        # The draft model has memory of its own behind the page numbers of group 0. These are the
-        # pages there that it has filled.
+        # The draft model has KV tensors of its own, and uses the page tables of group 0. These are
+        # the pages that it has filled.
         self._draft_hashes: dict[int, bytes] = {}
 
     def admit(self, sequence: Sequence, num_spare: int) -> bool:
@@ -117,16 +117,14 @@ class KVCache:
         """The prefix lookup: skips the sequence ahead over pages that others have computed."""
         if not self.caches_prefixes or sequence.is_in_flight:
             return
-        begin, end, agreed = (
-            sequence.num_computed // self.page_size,
-            sequence.num_reusable_pages,
-            -1,
-        )
-        # A shorter hit in one group moves the pages that a windowed group needs, so repeat.
-        while begin < end != agreed:
-            agreed = end
+        begin, end = sequence.num_computed // self.page_size, sequence.num_reusable_pages
+        # A shorter hit in one group moves the window that another needs, so repeat until all agree.
+        while end > begin:
+            before = end
             for group in self.groups:
                 end = group.longest_hit(sequence, begin, end)
+            if end == before:
+                break
         if end > begin:
             for group, table in zip(self.groups, sequence.tables, strict=True):
                 group.take_hit(table, sequence, begin, end)

@@ -7,29 +7,29 @@ from collections.abc import Sequence
 class PagePool:
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
-        self._num_holders = [0] * num_pages
+        self._ref_counts = [0] * num_pages
         # A stack, so that memory already touched is used again before new memory is.
-        self._blank = list(reversed(range(num_pages)))
+        self._unused = list(reversed(range(num_pages)))
         # Cached pages that no request holds, least recently used first.
-        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def num_free_pages(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._unused) + len(self._evictable)
 
     def __contains__(self, prefix_hash: bytes) -> bool:
         return prefix_hash in self._page_of
 
     def allocate(self) -> int:
         """A page for one writer. There must be a free one."""
-        if self._blank:
-            page = self._blank.pop()
+        if self._unused:
+            page = self._unused.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
+            page, _ = self._evictable.popitem(last=False)
             del self._page_of[self._hash_of.pop(page)]
-        self._num_holders[page] = 1
+        self._ref_counts[page] = 1
         return page
 
     def publish(self, page: int, prefix_hash: bytes) -> None:
@@ -41,22 +41,22 @@ class PagePool:
     def share(self, prefix_hash: bytes) -> int:
         """Hold the page with that hash, for reading. It must be in the pool."""
         page = self._page_of[prefix_hash]
-        self._idle.pop(page, None)
-        self._num_holders[page] += 1
+        self._evictable.pop(page, None)
+        self._ref_counts[page] += 1
         return page
 
     def hold(self, pages: Sequence[int]) -> None:
         """Share pages that are in use, published or not."""
         for page in pages:
-            self._num_holders[page] += 1
+            self._ref_counts[page] += 1
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first: it is evicted first, and is useless without those before it.
         for page in reversed(pages):
-            self._num_holders[page] -= 1
-            if self._num_holders[page] > 0:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page] > 0:
                 continue
             if page in self._hash_of:
-                self._idle[page] = None
+                self._evictable[page] = None
             else:
-                self._blank.append(page)
+                self._unused.append(page)

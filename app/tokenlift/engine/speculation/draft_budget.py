@@ -19,7 +19,7 @@ class Draft(NamedTuple):
 
 
 class DraftBudget:
-    """One step's. Time is counted in the tokens that it would otherwise give: `tokens_per_s`."""
+    """One step's budget for drafts. `tokens_per_s` turns time into the tokens that it costs."""
 
     def __init__(
         self, cost: StepCost, batch: Batch, boost: float, limits: dict[Sequence, int]
@@ -34,24 +34,24 @@ class DraftBudget:
         least_s = _LEAST_ROW_SHARE * cost.seconds.token
 
         @cache
-        def rows_s(count: int) -> float:
+        def verify_s(count: int) -> float:
             return max(cost.work_s(work.with_rows(count, length)) - self.step_s, count * least_s)
 
-        self.rows_s = rows_s
+        self.verify_s = verify_s
         most = max(1, *limits.values())
         # A token that is less likely than this is not worth its row.
-        self.least_chance = self.tokens_per_s * min(rows_s(n) / n for n in (1, most))
+        self.least_chance = self.tokens_per_s * min(verify_s(n) / n for n in (1, most))
 
     def spend(self, seconds: float) -> None:
         self.spent_s += seconds
         self.slack_s -= seconds
 
     def net_gain(self, chances: Iterable[float], each_s: float = 0.0) -> float:
-        """The tokens that a draft's best length gains, less its time, if all draft as far."""
+        """Expected accepted tokens less their cost, at the best length, if all draft that many."""
         num_requests, best, gain = len(self.limits), 0.0, 0.0
         for count, chance in enumerate(chances, 1):
             gain += chance
-            seconds = self.rows_s(count * num_requests) / num_requests + count * each_s
+            seconds = self.verify_s(count * num_requests) / num_requests + count * each_s
             best = max(best, gain - self.tokens_per_s * seconds)
         return best
 
@@ -60,11 +60,11 @@ class DraftBudget:
         offers = [(chance, one) for one, draft in drafts.items() for chance in draft.chances]
         offers.sort(key=lambda offer: -offer[0])
         counts = range(1, min(len(offers), max_rows) + 1)
-        num_affordable = bisect.bisect_right(counts, self.slack_s, key=self.rows_s)
+        num_affordable = bisect.bisect_right(counts, self.slack_s, key=self.verify_s)
         best, num_chosen, gain = 0.0, 0, 0.0
         for count, (chance, _) in enumerate(offers[:num_affordable], 1):
             gain += chance
-            if (net_gain := gain - self.tokens_per_s * self.rows_s(count)) > best:
+            if (net_gain := gain - self.tokens_per_s * self.verify_s(count)) > best:
                 best, num_chosen = net_gain, count
         lengths = dict.fromkeys(drafts, 0)
         for _, sequence in offers[:num_chosen]:

@@ -1,6 +1,6 @@
 """The `draft` drafter: a small model that samples with the target's rules and noise.
 
-It shares the target's rows and page numbers, and has its own memory behind those pages. It prefills
+It shares the target's batch rows and page tables, and has KV tensors of its own. It prefills
 a request's tokens only once that is worth the time, and never in a step with the target's prefill.
 """
 
@@ -17,14 +17,18 @@ from tokenlift.engine.kv_cache.manager import KVCache
 from tokenlift.engine.sequence import Sequence
 from tokenlift.engine.speculation.draft_budget import AcceptanceRate, Draft, DraftBudget
 
-_FIRST_HIT_RATE = 0.65
+_FIRST_ACCEPTANCE_RATE = 0.65
 # A new request starts from the hit rate of earlier ones, which drifts back to the rate above.
-_SHARED_A_GUESS, _RESTORED_A_STEP = 0.05, 0.001
-_LENIENCE = 1.25  # only a poor record counts: an ordinary one's ups and downs are noise
-_KEPT_A_GUESS, _KEPT_A_STEP = 0.95, 0.995  # old results fade, so a drafter that missed tries again
+_PRIOR_LEARNING_RATE, _PRIOR_RECOVERY_RATE = 0.05, 0.001
+# Inflates the prior, so that only a clearly poor history lowers a new request's estimate.
+_LENIENCE = 1.25
+_DECAY_PER_GUESS, _DECAY_PER_STEP = (
+    0.95,
+    0.995,
+)  # old results fade, so a drafter that missed tries again
 # The draft model's cost is measured only when it runs. So an estimate that keeps it from running
 # shrinks by this factor each step, until the model is tried again.
-_DOUBT = 0.999
+_COST_DECAY = 0.999
 _LEAST_HORIZON = 128  # tokens that a reply is taken to go on for
 _MARGIN = 1.25  # on the draft model's time, so that a doubtful case isn't tried
 
@@ -39,16 +43,16 @@ class DraftChunk:
     num_logits: int
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int  # negative if the logits were not finite
     logprob: float
 
 
 # Runs the draft model. Returns a guess for each chunk that has logits, and the time taken.
-DraftPass = Callable[[list[DraftChunk]], tuple[list[Guess], float]]
+DraftPass = Callable[[list[DraftChunk]], tuple[list[DraftToken], float]]
 
 
-def _evidence(logprob: float) -> float:
+def _log_odds(logprob: float) -> float:
     """The target agrees somewhat more often than the draft model believes."""
     belief = min(max(math.exp(logprob), 0.01), 0.998)
     return 0.8 * math.log(belief / (1 - belief)) + 0.5
@@ -56,10 +60,10 @@ def _evidence(logprob: float) -> float:
 
 @dataclass
 class _Prior:
-    hit_rate: float = _FIRST_HIT_RATE
+    acceptance_rate: float = _FIRST_ACCEPTANCE_RATE
 
     def move(self, target: float, share: float) -> None:
-        self.hit_rate = self.hit_rate + share * (target - self.hit_rate)
+        self.acceptance_rate = self.acceptance_rate + share * (target - self.acceptance_rate)
 
 
 @dataclass
@@ -69,23 +73,23 @@ class _Record:
     num_hits: float = 0.0
     num_guesses: float = 0.0
     position: int = 0  # of the first of the guesses, which have yet to be judged
-    guesses: list[Guess] = field(default_factory=list)
+    guesses: list[DraftToken] = field(default_factory=list)
 
     @property
-    def hit_rate(self) -> float:
-        first = min(_LENIENCE * self.prior.hit_rate, _FIRST_HIT_RATE)
+    def acceptance_rate(self) -> float:
+        first = min(_LENIENCE * self.prior.acceptance_rate, _FIRST_ACCEPTANCE_RATE)
         return (self.num_hits + 2 * first) / (self.num_guesses + 2)
 
-    def judge(self, sequence: Sequence) -> None:
+    def update(self, sequence: Sequence) -> None:
         """Learn from the last guesses, and roll back what was computed after a wrong one."""
-        self._fade(_KEPT_A_STEP)
+        self._fade(_DECAY_PER_STEP)
         if not self.guesses:
             return
         end = self.position
         for guess, token in zip(self.guesses, sequence.tokens[end:], strict=False):
-            self.acceptance.learn(_evidence(guess.logprob), guess.token == token)
-            self.prior.move(guess.token == token, _SHARED_A_GUESS)
-            self._fade(_KEPT_A_GUESS)
+            self.acceptance.learn(_log_odds(guess.logprob), guess.token == token)
+            self.prior.move(guess.token == token, _PRIOR_LEARNING_RATE)
+            self._fade(_DECAY_PER_GUESS)
             self.num_guesses += 1
             if guess.token != token:
                 break
@@ -113,12 +117,12 @@ class ModelDrafter:
 
     def expected_gains(self, budget: DraftBudget) -> dict[Sequence, float]:
         pass_s, net_gains = self._pass_s(list(budget.limits)) / len(budget.limits), {}
-        self._prior.move(_FIRST_HIT_RATE, _RESTORED_A_STEP)
+        self._prior.move(_FIRST_ACCEPTANCE_RATE, _PRIOR_RECOVERY_RATE)
         for sequence, limit in budget.limits.items():
             if not (record := self._records.get(sequence)):
                 record = self._records[sequence] = _Record(self._prior)
-            record.judge(sequence)
-            chances = [record.hit_rate**count for count in range(1, limit + 1)]
+            record.update(sequence)
+            chances = [record.acceptance_rate**count for count in range(1, limit + 1)]
             if not (net_gain := budget.net_gain(chances, pass_s)):
                 continue
             self._cache.reuse_draft_prefix(sequence)
@@ -129,14 +133,14 @@ class ModelDrafter:
             backlog_s = self._cost.chunk_s(start, length - 1 - start, 0)
             if (net_gain := net_gain - _MARGIN * budget.tokens_per_s * backlog_s / num_steps) > 0:
                 net_gains[sequence] = net_gain
-        best_rate = max(self._records[sequence].hit_rate for sequence in budget.limits)
+        best_rate = max(self._records[sequence].acceptance_rate for sequence in budget.limits)
         if not net_gains and best_rate > 0.5 and budget.net_gain([best_rate]):
-            self._cost.scale(_DOUBT)
+            self._cost.scale(_COST_DECAY)
         return net_gains
 
     def draft(self, sequences: list[Sequence], budget: DraftBudget) -> dict[Sequence, Draft]:
         drafts = {sequence: Draft([], []) for sequence in sequences}
-        chunks = self._first_chunks(sequences, budget.slack_s - budget.rows_s(len(sequences)))
+        chunks = self._first_chunks(sequences, budget.slack_s - budget.verify_s(len(sequences)))
         while chunks:
             for chunk in chunks:
                 self._cache.forget_draft_pages(
@@ -170,20 +174,24 @@ class ModelDrafter:
                 num_left -= count
         return chunks
 
-    def _extend(self, sequence: Sequence, draft: Draft, guess: Guess, budget: DraftBudget) -> bool:
+    def _extend(
+        self, sequence: Sequence, draft: Draft, guess: DraftToken, budget: DraftBudget
+    ) -> bool:
         """Returns whether a further token could be of use."""
         record = self._records[sequence]
         record.position = len(sequence.tokens)
-        record.guesses.append(guess if guess.token >= 0 else Guess(-1, 0.0))
+        record.guesses.append(guess if guess.token >= 0 else DraftToken(-1, 0.0))
         if guess.token < 0:
             return False
-        chance = record.acceptance.chance(_evidence(guess.logprob))
+        chance = record.acceptance.chance(_log_odds(guess.logprob))
         draft.tokens.append(guess.token)
         draft.chances.append(chance * (draft.chances[-1] if draft.chances else 1.0))
         has_room = len(draft.tokens) < budget.limits[sequence]
         is_over = guess.token in sequence.request.sampling.stop_tokens
         return (
-            has_room and not is_over and draft.chances[-1] * record.hit_rate > budget.least_chance
+            has_room
+            and not is_over
+            and draft.chances[-1] * record.acceptance_rate > budget.least_chance
         )
 
     def _is_worth_another_pass(
@@ -194,12 +202,12 @@ class ModelDrafter:
         gain = 0.0
         for depth in range(1, max(budget.limits[s] - len(drafts[s].tokens) for s in sequences) + 1):
             gain += sum(
-                drafts[s].chances[-1] * self._records[s].hit_rate ** depth for s in sequences
+                drafts[s].chances[-1] * self._records[s].acceptance_rate ** depth for s in sequences
             )
-            seconds = depth * pass_s + budget.rows_s(num_rows + depth * len(sequences))
+            seconds = depth * pass_s + budget.verify_s(num_rows + depth * len(sequences))
             if seconds > budget.slack_s:
                 break
-            if gain > budget.tokens_per_s * (seconds - budget.rows_s(num_rows)):
+            if gain > budget.tokens_per_s * (seconds - budget.verify_s(num_rows)):
                 return True
         return False
 

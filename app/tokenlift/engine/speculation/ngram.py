@@ -7,13 +7,13 @@ from weakref import WeakKeyDictionary
 from tokenlift.engine.sequence import Sequence
 from tokenlift.engine.speculation.draft_budget import AcceptanceRate, Draft, DraftBudget
 
-_INDEXED_A_STEP = 512  # tokens, which take about a millisecond
-_LONGEST_TELLING = 64  # a longer match is no better evidence
+_MAX_INDEXED_PER_STEP = 512  # tokens, which take about a millisecond
+_MAX_MATCH_LENGTH = 64  # a longer match is no better evidence
 
 
-def _evidence(match_length: int) -> float:
+def _log_odds(match_length: int) -> float:
     """One chance in five after one matching token, even odds after three, and 9 to 1 after 18."""
-    return 1.25 * math.log(min(match_length, _LONGEST_TELLING)) - 1.4
+    return 1.25 * math.log(min(match_length, _MAX_MATCH_LENGTH)) - 1.4
 
 
 class _Text:
@@ -29,13 +29,13 @@ class _Text:
             if position >= first_output:
                 length, source = self.suffixes.match()
                 if length:
-                    self._acceptance.learn(_evidence(length), tokens[source] == tokens[position])
+                    self._acceptance.learn(_log_odds(length), tokens[source] == tokens[position])
             self.suffixes.add(tokens[position])
 
     def guess(self, tokens: list[int], limit: int, least_chance: float) -> Draft:
         (length, source), draft, chance = self.suffixes.match(), Draft([], []), 1.0
         for index in range(limit if length else 0):
-            chance *= self._acceptance.chance(_evidence(length + index))
+            chance *= self._acceptance.chance(_log_odds(length + index))
             if chance < least_chance:
                 break
             draft.tokens.append(tokens[source + index % (len(tokens) - source)])  # a loop repeats
@@ -59,7 +59,7 @@ class NgramDrafter:
         self._texts: WeakKeyDictionary[Sequence, _Text] = WeakKeyDictionary()
 
     def expected_gains(self, budget: DraftBudget) -> dict[Sequence, float]:
-        num_to_index, net_gains = _INDEXED_A_STEP, {}
+        num_to_index, net_gains = _MAX_INDEXED_PER_STEP, {}
         for sequence, limit in budget.limits.items():
             text = self._texts.get(sequence) or self._texts.setdefault(sequence, _Text())
             start, tokens = text.suffixes.num_tokens, sequence.tokens
@@ -80,24 +80,24 @@ class NgramDrafter:
 
 
 class SuffixAutomaton:
-    """Finds the longest end of a growing text that has occurred in it before.
+    """Finds the longest suffix of a growing text that has occurred in it before.
 
     It takes constant time a token on average, and at most two states a token.
 
-    A state stands for the pieces of the text that end at the same places. Its link leads to the
-    longest of their ends that ends at more places.
+    A state is the substrings with the same end positions. Its suffix link points to their longest
+    suffix that ends at more positions.
     """
 
     def __init__(self) -> None:
         self.num_tokens = 0
         self._next: list[dict[int, int]] = [{}]
         self._link = [-1]
-        self._length = [0]  # of the state's longest piece
+        self._length = [0]  # of the state's longest substring
         self._end = [0]  # just past one of its occurrences
         self._last = 0
 
     def match(self) -> tuple[int, int]:
-        """The length of the longest repeated end, and the index of the token that followed it."""
+        """The length of the longest repeated suffix, and the index of the token after it."""
         state = max(self._link[self._last], 0)
         return self._length[state], self._end[state]
 
@@ -113,7 +113,7 @@ class SuffixAutomaton:
             link[new] = self._split(state, token)
 
     def _split(self, state: int, token: int) -> int:
-        """The state whose longest piece is that of `state` and the token."""
+        """The state whose longest substring is that of `state` followed by the token."""
         nexts, link = self._next, self._link
         old, length = nexts[state][token], self._length[state] + 1
         if self._length[old] == length:

@@ -6,10 +6,11 @@ from tokenlift.engine.cost import StepPacer
 from tokenlift.engine.sequence import Batch, Sequence
 from tokenlift.engine.speculation.draft_budget import Draft, DraftBudget, Drafter
 
-_HOPELESS = 0.95  # where a row needs a token this likely, the batch is compute-bound
-_SLACK_BESIDE_PREFILL = 0.02  # of the step: a resumed stream stands still until it is prefilled
-_KEPT_A_STEP = 0.85
-_LOOK_PERIOD = 8  # steps, where the host has no time to spare for a look at each
+_MAX_BREAK_EVEN_CHANCE = 0.95  # where a row needs a token this likely, the batch is compute-bound
+# The share that drafts may add to a step that prefills a resumed request, whose stream is stalled.
+_SLACK_BESIDE_PREFILL = 0.02
+_DECAY_PER_STEP = 0.85
+_PROBE_INTERVAL = 8  # steps, where the host has no time to spare for a look at each
 
 
 class Speculator:
@@ -32,7 +33,7 @@ class Speculator:
         self._max_tokens = max_tokens
         self._reserve_drafts = reserve_drafts
         # Recent steps' expected tokens, and those that their time would have given undrafted.
-        self._num_with = self._num_without = 1.0
+        self._tokens_with_drafts = self._tokens_without_drafts = 1.0
         self._num_overlapped = 0
         # Whether the next step should wait for the one in flight, so that it can have drafts.
         self.needs_the_last_tokens = False
@@ -43,7 +44,7 @@ class Speculator:
         `stall_s` is how long the device stands idle before a step that doesn't overlap.
         """
         self.needs_the_last_tokens = False
-        is_overlapped = any(chunk.sequence.num_awaited > 1 for chunk in batch)
+        is_overlapped = any(chunk.sequence.num_output_placeholders > 1 for chunk in batch)
         if not self._drafters or (is_overlapped and not self._is_time_to_look(batch, stall_s)):
             return 0.0
         if any(chunk.is_before_first_token for chunk in batch):
@@ -72,11 +73,15 @@ class Speculator:
             sequence.add_drafts(chunks[sequence], drafts[sequence].tokens[:count])
         if not is_all_decoding:
             return 0.0
-        rows_s = budget.rows_s(sum(lengths.values()))
-        extra_s = budget.spent_s + rows_s
-        self._num_with = _KEPT_A_STEP * self._num_with + 1 + gain / len(chunks)
-        self._num_without = _KEPT_A_STEP * self._num_without + 1 + extra_s / budget.step_s
-        return rows_s
+        verify_s = budget.verify_s(sum(lengths.values()))
+        extra_s = budget.spent_s + verify_s
+        self._tokens_with_drafts = (
+            _DECAY_PER_STEP * self._tokens_with_drafts + 1 + gain / len(chunks)
+        )
+        self._tokens_without_drafts = (
+            _DECAY_PER_STEP * self._tokens_without_drafts + 1 + extra_s / budget.step_s
+        )
+        return verify_s
 
     def _is_time_to_look(self, batch: Batch, stall_s: float) -> bool:
         """It never is if one draft for each request would make the step compute-bound."""
@@ -84,14 +89,14 @@ class Speculator:
         if len(batch) > 1 and 2 * len(batch) * cost.seconds.token > cost.seconds.step:
             return False
         self._num_overlapped += 1
-        return self._num_overlapped % _LOOK_PERIOD == 0 or 2 * stall_s <= cost.step_s(batch)
+        return self._num_overlapped % _PROBE_INTERVAL == 0 or 2 * stall_s <= cost.step_s(batch)
 
     def _budget(
         self, batch: Batch, sequences: list[Sequence], is_all_decoding: bool
     ) -> DraftBudget:
-        """Time is worth the recent rate of tokens with drafts: a poor draft displaces those."""
+        """Values time at the recent throughput with drafts, which a weak draft must then beat."""
         limits = {s: min(self._max_tokens, s.max_length - s.num_launched - 1) for s in sequences}
-        boost = max(1.0, self._num_with / self._num_without)
+        boost = max(1.0, self._tokens_with_drafts / self._tokens_without_drafts)
         budget = DraftBudget(self._pacer.cost, batch, boost, limits)
         if is_all_decoding:  # drafts may lengthen a step as far as a prompt may
             budget.slack_s = self._pacer.step_s(batch) - budget.step_s
@@ -104,7 +109,7 @@ class Speculator:
         budget: DraftBudget, drafters: list[Drafter]
     ) -> dict[Sequence, tuple[float, Drafter]]:
         """The most that a drafter expects to gain for each request, and that drafter."""
-        if budget.least_chance > _HOPELESS or budget.rows_s(1) > budget.slack_s:
+        if budget.least_chance > _MAX_BREAK_EVEN_CHANCE or budget.verify_s(1) > budget.slack_s:
             return {}
         best: dict[Sequence, tuple[float, Drafter]] = {}
         for drafter in drafters:

@@ -47,7 +47,7 @@ def open_gpu(
 ) -> CudaBackend:
     failures: list[str] = []
 
-    def tell(verdict: Verdict) -> None:
+    def on_verdict(verdict: Verdict) -> None:
         note(verdict)
         if verdict.fault is None:
             log.info("Kernel check passed: %s", verdict.name)
@@ -63,7 +63,9 @@ def open_gpu(
     shapes = dict.fromkeys(shape_of(spec, target.vocab_size) for spec in specs)
     try:
         with out_of_memory("checking its kernels", "End the other programs that use it."):
-            choices = {shape: check(device, dtype, shape, preference, tell) for shape in shapes}
+            choices = {
+                shape: check(device, dtype, shape, preference, on_verdict) for shape in shapes
+            }
     except Unusable as error:
         raise SetupError(
             f"The kernel check can't go on: {error}. Try engine.gpu_kernels: torch, or another "

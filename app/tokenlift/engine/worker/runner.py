@@ -12,7 +12,7 @@ import numpy as np
 from tokenlift.config.engine_config import EngineConfig
 from tokenlift.engine.cost import Terms
 from tokenlift.engine.sequence import Batch, Chunk, Outcomes, Sample, Sequence
-from tokenlift.engine.speculation.draft_model import DraftChunk, Guess
+from tokenlift.engine.speculation.draft_model import DraftChunk, DraftToken
 from tokenlift.engine.worker.load import Loaded
 from tokenlift.protocol.request import Logprobs
 from tokenlift_kernels.ops import Pass, Pending, Sampler
@@ -28,7 +28,10 @@ class Runner:
         self.interrupt = Interrupt(self._state)
 
     def launch(self, batch: Batch, drafts_s: float = 0.0) -> "LaunchedStep":
-        """Raises Abandoned if a request arrives within `drafts_s`, the time that drafts add."""
+        """Starts a step. Raises Abandoned, so that it is planned again, if a new request waits.
+
+        That applies for the first `drafts_s` seconds, which is the time that drafts add.
+        """
         started = time.perf_counter()
         rows, failures = [], {}
         for chunk in batch:
@@ -46,7 +49,7 @@ class Runner:
                 launched.sample()
         return launched
 
-    def draft(self, chunks: list[DraftChunk]) -> tuple[list[Guess], float]:
+    def draft(self, chunks: list[DraftChunk]) -> tuple[list[DraftToken], float]:
         """The draft model's sampler leaves each guess in the request's row, for its next pass."""
         started = time.perf_counter()
         for chunk in chunks:
@@ -55,7 +58,7 @@ class Runner:
         assert self._draft_pass
         with self.interrupt.armed(math.inf):
             samples = self._draft_pass(ForwardBatch(rows))().wait().samples
-        guesses = map(Guess, samples["token"].tolist(), samples["logprob"].tolist())
+        guesses = map(DraftToken, samples["token"].tolist(), samples["logprob"].tolist())
         return list(guesses), time.perf_counter() - started
 
     def measure(self, of_draft: bool = False) -> Terms:
@@ -99,7 +102,7 @@ class Runner:
             self._send_pages(sequence)
         if chunk.drafts:
             self._state.write_tokens(sequence.row, chunk.drafts, first=chunk.start + 1)
-        if sequence.is_beam and chunk.chooses:
+        if sequence.is_beam and chunk.samples_token:
             self._state.write_tokens(sequence.row, sequence.tokens[-1:], len(sequence.tokens) - 1)
         if not chunk.is_first:
             return
@@ -158,7 +161,9 @@ class LaunchedStep:
     @property
     def knows_its_masks(self) -> bool:
         """A mask depends on the token before it, which an earlier step may still be choosing."""
-        return not any(c.needs_masks and c.sequence.num_awaited > 1 for c in self._masked)
+        return not any(
+            c.needs_masks and c.sequence.num_output_placeholders > 1 for c in self._masked
+        )
 
     def sample(self) -> Pending:
         """Ends the pass, once. On the CPU, all of it runs here."""

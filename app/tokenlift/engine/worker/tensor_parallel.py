@@ -18,7 +18,7 @@ from tokenlift_kernels.state import ForwardBatch, State
 def lead(loaded: Loaded, shards: Shards) -> Loaded:
     """Wraps the leader's passes: each is first sent to the others, with the changes before it."""
     changes: list[tuple[Any, ...]] = []
-    state = _Announcing(loaded.state, changes)
+    state = _BroadcastState(loaded.state, changes)
 
     def copy_page(group: int, source: int, target: int) -> None:
         loaded.copy_page(group, source, target)
@@ -45,7 +45,7 @@ def follow(loaded: Loaded, shards: Shards) -> None:
         loaded.target_pass(ForwardBatch(chunks))()
 
 
-class _Announcing(State):
+class _BroadcastState(State):
     """Notes each change of pages for the other shards.
 
     The back end doesn't see its flag to abandon: a pass that the others have begun must end.

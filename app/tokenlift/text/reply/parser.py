@@ -1,4 +1,15 @@
-"""Splits a reply into its thinking, its content and its tool calls, as it arrives."""
+"""Splits a reply into its thinking, its content and its tool calls, as it arrives.
+
+The model's CallFormat says how it writes a call. In the Hermes format, for example:
+
+    <tool_call>\\n    {"name": "$name", "arguments":    {"city": "Oslo"}    }\\n</tool_call>
+    an opening       a layout's head                   the arguments       its tail
+
+`$name` is a hole, which matches the name of any tool of the request. A format may put it in the
+tail instead. A format with no opening marker has "bare starts": text that is a sign of a call.
+
+Each method is a generator, a `Reading`, that yields when it needs more text than has arrived.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,6 +22,7 @@ from tokenlift.text.reply.shape import ReplyShape
 
 _LEAD = r"\s{0,4}"  # before a tag that begins a part
 _NEWLINES = r"\n{0,4}"
+_NEVER = compiled("(?!)")  # to take all text, until the reply ends
 _WORD = compiled(r"[\p{L}*#]*\s*")
 
 
@@ -70,7 +82,7 @@ class ReplyParser:
         if shape.drops_first_word:
             yield from scanner.take(_WORD)
         if not shape.is_answer_free:
-            yield from scanner.take_until(compiled("(?!)"), self._add_content)
+            yield from scanner.take_until(_NEVER, self._add_content)
         elif (yield from self._text()):
             assert shape.calls
             yield from self._calls(shape.calls.after_text)
@@ -125,7 +137,7 @@ class ReplyParser:
         before = _LEAD + one_of(openings, self._holes)
         while (yield from self._call(form, before)) and form.separator is not None:
             before = one_of([form.separator], self._holes)
-        yield from self._scanner.take_until(compiled("(?!)"), lambda _: None)
+        yield from self._scanner.take_until(_NEVER, lambda _: None)
 
     def _call(self, form: CallFormat, before: str) -> Reading[bool]:
         heads = one_of((layout.head for layout in form.layouts), self._holes)

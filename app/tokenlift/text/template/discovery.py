@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from tokenlift.text.reply.format import TAG, Call, ReplyFormat, marker_of
 from tokenlift.text.reply.grammar import calls_grammar
-from tokenlift.text.reply.known import GENERIC, KNOWN, json_between
+from tokenlift.text.reply.known_formats import GENERIC, KNOWN, json_between
 from tokenlift.text.reply.parser import ReplyParser
 from tokenlift.text.reply.shape import ReplyShape
 from tokenlift.text.reply.tools import make_tool

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenlift.text.reply.format import Call, ReplyFormat
-from tokenlift.text.reply.known import GENERIC_CALLS
+from tokenlift.text.reply.known_formats import GENERIC_CALLS
 from tokenlift.text.reply.scanner import compiled, one_of
 from tokenlift.text.template.roles import SYSTEM_ROLES
 from tokenlift.text.template.traits import Message, Traits

@@ -24,6 +24,10 @@ class _Hidden:
         delta, self.delta = self.delta, None
         return torch.zeros_like(self.residual, dtype=self.dtype) if delta is None else delta
 
+    def summed(self) -> Tensor:
+        """The residual stream itself, with the pending addition made."""
+        return self.residual.add_(self.take_delta())
+
 
 class DeviceOps:
     def __init__(self, kernels: Kernels, step: Step, attention: Attention) -> None:
@@ -34,7 +38,11 @@ class DeviceOps:
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
         step = self._step
-        return step.state.words.index_select(0, step.token_words), step.positions, step.logit_tokens
+        return (
+            step.state.words.index_select(0, step.token_offsets),
+            step.positions,
+            step.logit_tokens,
+        )
 
     def embed(self, table: Matrix, scale: float = 1.0, positions: Matrix | None = None) -> _Hidden:
         tokens, indices, _ = self.inputs()
@@ -50,15 +58,16 @@ class DeviceOps:
     def layer_norm(self, x: _Hidden, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return self._kernels.add_and_norm(x.residual, x.take_delta(), weight, epsilon, bias)
 
-    def apply(self, op: RowOp, x: Tensor) -> Tensor:
-        self._kernels.row_ops[op.name](op, x, self._step.positions)
+    def apply(self, op: RowOp, x: Tensor | _Hidden) -> Tensor | _Hidden:
+        rows = x.summed() if isinstance(x, _Hidden) else x
+        self._kernels.row_ops[op.name](op, rows, self._step.positions)
         return x
 
     def linear(
         self, x: Tensor | _Hidden, weights: Matrix, add_to: _Hidden | None = None
     ) -> Tensor | _Hidden:
         if isinstance(x, _Hidden):  # a block with no norm before it
-            x = x.residual.add_(x.take_delta()).to(x.dtype)
+            x = x.summed().to(x.dtype)
         out = self._kernels.linear(x, weights)
         return out if add_to is None else self.add(out, add_to)
 
