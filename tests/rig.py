@@ -46,7 +46,9 @@ def make_batcher(cost, num_pages, windows=(0,), **fields):
     checkpoint = RandomCheckpoint(SHAPES["tiny"])
     config = EngineConfig(checkpoint=checkpoint, max_context=0, num_pages=num_pages, **fields)
     groups = tuple(CacheGroup(window, 1) for window in windows)
-    layout = CacheLayout(groups, config.page_size, config.num_rows, config.max_step_tokens)
+    layout = CacheLayout(
+        groups, config.page_size, config.num_rows, config.max_step_tokens, 0, False
+    )
     pacer, cache = StepPacer(cost, config), KVCache(layout, num_pages, config.prefix_cache)
     return Batcher(pacer, cache), pacer, cache
 

@@ -200,3 +200,18 @@ def test_a_containers_limits_count(tmp_path, files):
         (tmp_path / name).write_text(text)
     machine = this_machine(tmp_path)
     assert (machine.num_cores, machine.num_cpus, machine.available_bytes) == (1, 1, 2000)
+
+
+def test_windows_leave_memory_for_a_longer_context_unless_the_cache_is_sized_by_hand(
+    resolve_for_gpu, tmp_path
+):
+    kinds = ["sliding_attention"] * 5 + ["full_attention"]
+    sizes = {"num_hidden_layers": 6, "layer_types": kinds, "max_position_embeddings": 10**9}
+
+    def resolved(window, **engine):
+        folder = variants.save(tmp_path / str(window), "gemma3_text", window, **sizes)
+        return resolve_for_gpu(model={"id": str(folder)}, engine={"max_batch_size": 1, **engine})
+
+    assert 5.9 < resolved(128).max_context / resolved(10**9).max_context < 6
+    by_hand = resolved(128, kv_cache_tokens=64_000)
+    assert by_hand.cache_layout.pool_sizes(by_hand.num_pages) == [1000, 1000]

@@ -62,7 +62,7 @@ class Attending(Protocol):
         """Rotates queries and keys, stores keys and values, and attends. It overwrites `qkv`.
 
         A query sees `window` keys, its own included. Scores become `softcap * tanh(s / softcap)`.
-        `group` picks the page table. Pages before the window are never read: they may be freed.
+        `group` picks the page table. Pages before the window may be freed, and hold anything.
         """
 
 

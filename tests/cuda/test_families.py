@@ -1,5 +1,6 @@
 """Each family on the CUDA back end, against transformers in fp32."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -10,8 +11,10 @@ from tests.generate import generate, random_tokens, request
 from tests.models import variants
 from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
-from tokenlift.engine.start import start_engine
+from tokenlift.engine.kv_cache.pool import PagePool
+from tokenlift.engine.start import backend_for, start_engine
 from tokenlift.engine.worker import gpu
+from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.reference import ReferenceBackend
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": 128}
@@ -77,3 +80,30 @@ def test_two_shards_match(sharded, tmp_path):
     """Over gloo. Only Ray gives each shard the GPU of its own that NCCL needs."""
     with sharded(config_of(tmp_path, "gpt2", 2, strict_kernels=True)) as engine:
         assert_matches(engine, tmp_path)
+
+
+@pytest.mark.parametrize("kernels", ["triton", "torch"])
+def test_no_kernel_uses_a_page_that_has_left_the_window(tmp_path, monkeypatch, kernels):
+    monkeypatch.setattr(gpu, "find_device", CountingDevice)
+    caches, allocate, release, freed = [], CudaBackend.caches, PagePool.release, []
+
+    def keep(backend, shape):
+        caches[:] = [*caches[-1:], *allocate(backend, shape)]  # the full layer, then the windowed
+        return caches[-shape.num_layers :]
+
+    def poison(pool, pages):
+        release(pool, pages)
+        if pool is engine.cache.groups[1].pool:
+            freed.extend(pages)
+            caches[1][:, [1 + page for page in pages]] = math.nan
+
+    config = config_of(tmp_path, "gemma3_text", gpu_kernels=kernels, prefix_cache=False)
+    backend = backend_for(config)
+    monkeypatch.setattr(CudaBackend, "caches", keep)
+    engine = start_engine(config, backend)
+    monkeypatch.setattr(PagePool, "release", poison)
+    one = request(0, random_tokens(100, 1), 3, num_logprobs=0)
+    (result,) = generate(engine, [one])
+    expected = tiny.reference_logprobs(tmp_path, [*one.prompt, *result.tokens[:-1]])[-3:].max(-1)
+    assert [x.chosen for x in result.logprobs] == pytest.approx(expected.values.tolist(), abs=1e-3)
+    assert len(freed) == 2

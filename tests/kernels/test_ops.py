@@ -236,8 +236,8 @@ def test_a_row_op_that_does_not_fit_is_an_error_not_a_crash(make_native, op):
         row_op_probe(make_native(), op, 96)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_pages_that_have_left_the_window_may_hold_anything(make_native, dtype):
+@pytest.mark.parametrize(("dtype", "window"), [(torch.float16, 40), (torch.float32, 5)])
+def test_pages_that_have_left_the_window_may_hold_anything(make_native, dtype, window):
     inputs = randn(2 * LENGTH, 4 * 16)
     inputs[LENGTH:] = torch.nan
 
@@ -245,11 +245,14 @@ def test_pages_that_have_left_the_window_may_hold_anything(make_native, dtype):
         backend = make_native()
         (cache,) = backend.caches(CacheShape(1, 2 * 38, 16, 1, 16, dtype))
         cos_sin = randn(LENGTH, 16, seed=1)
-        probe = Probe(backend, inputs, lambda ops, x: ops.attention(x, cos_sin, cache, 40))
-        probe((0, 0, 400))
-        if reuses_pages:  # position 400 sees from 361 on, which is in page 22
-            probe.state.page_tables[0, 1, :22] = probe.state.page_tables[0, 0, :22]
-            probe((1, 0, 22 * 16))
-        return probe((0, 400, 30))
+        probe = Probe(backend, inputs, lambda ops, x: ops.attention(x, cos_sin, cache, window))
+        tables, num_freed = probe.state.page_tables[0], (408 - window) // 16
+        if reuses_pages:  # slots that are not written yet hold NaN too
+            tables[1] = tables[0]
+            probe((1, 0, LENGTH))
+        probe((0, 0, 407))
+        if reuses_pages:
+            probe((1, 0, num_freed * 16))
+        return probe((0, 407, 3))
 
     assert torch.equal(last_tokens(True), last_tokens(False))

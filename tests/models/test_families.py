@@ -79,10 +79,12 @@ def test_the_text_model_of_a_gemma_that_sees_images_is_served(make_engine, tmp_p
     assert errors(make_engine(whole, "float32"), text, random_tokens(120, 1))[0].max() < 1e-3
 
 
-def test_mistral_small_is_a_mistral_inside_a_multimodal_config(make_engine, tmp_path):
-    folder = tiny.save_model(
-        tmp_path, family="mistral3", model_type="mistral", head_dim=16, sliding_window=None
-    )
+@pytest.mark.parametrize("window", [None, 20])
+def test_mistral_small_is_a_mistral_inside_a_multimodal_config(make_engine, tmp_path, window):
+    text = {"model_type": "mistral", "head_dim": 16, "sliding_window": window}
+    if window:  # transformers gives it to every layer of a Mistral, whatever this list says
+        text["layer_types"] = ["full_attention", "sliding_attention"]
+    folder = tiny.save_model(tmp_path, family="mistral3", **text)
     assert not find_target(ModelSettings(id=str(folder))).spec.why_fallback
     assert errors(make_engine(folder, "float32"), folder, random_tokens(60, 1))[0].max() < 1e-3
 

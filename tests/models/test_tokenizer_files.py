@@ -5,8 +5,10 @@ import json
 
 import pytest
 import sentencepiece
+import tokenizers
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+from tokenizers import models, pre_tokenizers
 
 from tests import tiny
 from tokenlift.models.checkpoint.tokenizer_files import load_tokenizer
@@ -52,6 +54,19 @@ def test_tokenizer_json_is_used_where_tekken_lies_beside_it(folder):
     save_tekken(folder)
     (theirs := tiny.byte_level_tokenizer()).save_pretrained(folder)
     assert Tokenizer(load_tokenizer(folder), 0).encode(TEXT) == theirs.encode(TEXT)
+
+
+def test_a_tokenizer_json_beside_tekken_splits_text_as_tekken_does(folder):
+    """Mistral Small 3.1 ships Llama's pattern, which takes 'T for a contraction."""
+    save_tekken(folder)
+    backend = tokenizers.Tokenizer(models.BPE({str(i): i for i in range(100_001)}, []))
+    split = pre_tokenizers.Split(tokenizers.Regex(r"(?i:'t)|\p{L}+|."), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [split, pre_tokenizers.ByteLevel(False, False, False)]
+    )
+    backend.save(str(folder / "tokenizer.json"))
+    pieces = load_tokenizer(folder).backend_tokenizer.pre_tokenizer.pre_tokenize_str("'The")
+    assert [piece for piece, _ in pieces] == ["'The"]
 
 
 def test_a_sentencepiece_model_needs_no_tokenizer_json(folder):

@@ -15,7 +15,7 @@ from tokenlift.config.settings import parse_settings
 from tokenlift.models.shapes import SHAPES
 from tokenlift.planner.calibration import calibrate, settings_of
 from tokenlift.planner.devices import DEVICES
-from tokenlift.planner.model_spec import find_shape
+from tokenlift.planner.model_spec import find_spec
 from tokenlift.planner.replica import Fit, Replica
 from tokenlift.planner.simulation import Simulation
 from tokenlift.protocol.errors import SetupError
@@ -195,10 +195,10 @@ def folder_with(tmp_path, **config):
 
 @pytest.mark.parametrize(
     ("model_type", "num_tables"),
-    [("gemma3_text", 1), ("llama", 2), ("vaultgemma", 1), ("unheard_of", 2)],
+    [("gemma3_text", 1), ("llama", 2), ("vaultgemma", 1), ("stablelm", 2), ("unheard_of", 2)],
 )
 def test_embeddings_are_tied_if_the_family_ties_them_by_default(tmp_path, model_type, num_tables):
-    spec = find_shape(folder_with(tmp_path, model_type=model_type))
+    spec = find_spec(folder_with(tmp_path, model_type=model_type))
     in_a_layer = 64 * (64 + 32 + 32 + 64) + 3 * 64 * 128
     assert spec.weight_bytes == pytest.approx(2 * (6 * in_a_layer + num_tables * 64_000), rel=0.01)
 
@@ -213,11 +213,23 @@ def test_embeddings_are_tied_if_the_family_ties_them_by_default(tmp_path, model_
 )
 def test_a_config_that_the_planner_cannot_use_is_refused(tmp_path, config, complaint):
     with pytest.raises(SetupError, match=complaint):
-        find_shape(folder_with(tmp_path, **config))
+        find_spec(folder_with(tmp_path, **config))
+
+
+def test_a_multimodal_config_that_is_silent_on_tying_follows_its_text_config(tmp_path):
+    folder, file = folder_with(tmp_path, model_type="mistral"), tmp_path / "config.json"
+    alone = find_spec(folder)
+    file.write_text(
+        json.dumps({"model_type": "mistral3", "text_config": json.loads(file.read_text())})
+    )
+    assert find_spec(folder).weight_bytes == alone.weight_bytes
 
 
 def test_a_layer_with_a_window_holds_only_that_window(tmp_path):
-    spec = find_shape(folder_with(tmp_path, model_type="gemma3_text", sliding_window=100))
+    spec = find_spec(folder_with(tmp_path, model_type="gemma3_text", sliding_window=100))
     replica, layer_bytes = Replica(spec, DEVICES["h100"]), 2 * 2 * 16 * 2
     assert replica.cache_bytes(50) == 6 * 50 * layer_bytes
     assert replica.cache_bytes(800) == (800 + 5 * 100) * layer_bytes
+    # A server keeps room for two steps of prefill too, and half of a large cache for prefixes.
+    assert replica.pool_bytes(1, 8000) == (8000 + 5 * (100 + 2 + 2 * 2048)) * layer_bytes
+    assert replica.pool_bytes(10, 8000) == (80_000 + 5 * (80_000 - 8192) // 2) * layer_bytes

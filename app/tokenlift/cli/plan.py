@@ -20,7 +20,7 @@ from tokenlift.planner.calibration import NUM_ROUNDS, calibrate, settings_of
 from tokenlift.planner.devices import DEVICES, measure_this_machine
 from tokenlift.planner.estimates import MOST_BUSY, Estimate, Question, best_batch, estimate
 from tokenlift.planner.forecast import forecast
-from tokenlift.planner.model_spec import find_shape
+from tokenlift.planner.model_spec import find_spec
 from tokenlift.planner.replica import Replica
 from tokenlift.protocol.errors import SetupError
 
@@ -37,7 +37,7 @@ def plan(
     **options: Any,
 ) -> None:
     flags, records = workload_flags(options), [read_record(one) for one in options.pop("calibrate")]
-    load, shape = load_workload(workload, flags), find_shape(model)
+    load, shape = load_workload(workload, flags), find_spec(model)
     is_simulated = (
         workload or flags.keys() - _FOR_THE_TABLE or options["replicas"] or options["config"]
     )

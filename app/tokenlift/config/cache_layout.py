@@ -47,21 +47,26 @@ class CacheLayout:
     page_size: int
     num_rows: int
     max_step_tokens: int
+    longest_request: int  # that the model could take, in tokens
+    has_equal_pools: bool  # as when the settings give the cache's size in tokens
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
     def pool_sizes(self, num_pages: int) -> list[int]:
-        """A narrower group gets what a full batch can use, but at least half of `num_pages`.
+        """A narrower group gets what a full batch can use there, or more for cached prefixes.
 
-        The pages that no request uses hold cached prefixes, and a hit needs them in every group.
+        A prefix hit needs pages in every group. So once group 0 can hold the longest request, each
+        two pages that it has beyond that give the narrower groups one.
         """
-        sizes = [num_pages]
+        if self.has_equal_pools:
+            return [num_pages] * len(self.groups)
+        sizes, for_prefixes = [num_pages], (num_pages - self.pages_for(self.longest_request)) // 2
         for group in self.groups[1:]:
             # A window straddles one more page, and the batcher keeps a spare one for each request.
             in_use = self.num_rows * (self.pages_for(group.window) + 2)
             in_use += 2 * self.pages_for(self.max_step_tokens)  # two steps may be in flight
-            sizes.append(min(num_pages, max(in_use, num_pages // 2)))
+            sizes.append(min(num_pages, max(in_use, for_prefixes)))
         return sizes
 
     def num_bytes(self, num_pages: int) -> int:

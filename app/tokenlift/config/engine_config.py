@@ -20,6 +20,7 @@ class EngineConfig:
     # The KV cache.
     page_size: int
     num_pages: int | None  # None: as many as the GPU has room for
+    has_equal_pools: bool = False  # layers with a window get `num_pages` too
     prefix_cache: bool = True
 
     # Batching.
@@ -45,4 +46,5 @@ class EngineConfig:
     @property
     def cache_layout(self) -> CacheLayout:
         groups = cache_groups(self.model, self.draft_model)
-        return CacheLayout(groups, self.page_size, self.num_rows, self.max_step_tokens)
+        sizes = self.page_size, self.num_rows, self.max_step_tokens
+        return CacheLayout(groups, *sizes, self.model.max_positions, self.has_equal_pools)

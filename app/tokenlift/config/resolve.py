@@ -115,6 +115,7 @@ def batching_fields(settings: Settings) -> dict[str, Any]:
     engine, scheduling, speculation = settings.engine, settings.scheduling, settings.speculation
     ttft_s, tpot_s = settings.slo.seconds
     return {
+        "has_equal_pools": engine.kv_cache_tokens != "auto",
         "prefix_cache": engine.prefix_cache,
         "num_rows": engine.num_rows,
         "max_step_tokens": step_tokens(settings),

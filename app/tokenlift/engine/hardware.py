@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-
 from tokenlift.protocol.scheduling import Memory
 
 log = logging.getLogger(__name__)

@@ -41,7 +41,7 @@ def estimate(replica: Replica, context: int, batch: int, question: Question) -> 
     step_s = replica.step_s(Terms(1, batch, batch, num_keys, num_keys))
     prefill_s = replica.step_s(Terms(1, context, 1, context, context * context / 2))
     ttft_s = prefill_s + (replica.fit.request if replica.fit else 0)
-    num_bytes = replica.weight_bytes + cache_bytes
+    num_bytes = replica.weight_bytes + replica.pool_bytes(batch, context)
     requests_per_s = 1 / (prefill_s + question.output_tokens * step_s / batch)
     replicas = math.ceil(question.rate / (MOST_BUSY * requests_per_s)) if question.rate else None
     price = question.price and question.price * replica.num_shards

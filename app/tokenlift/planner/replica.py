@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tokenlift.config.cache_layout import CacheGroup, cache_groups
+from tokenlift.config.cache_layout import CacheGroup, CacheLayout, cache_groups
+from tokenlift.config.sizing.footprint import CPU_STEP_TOKENS
 from tokenlift.engine.cost import Terms
 from tokenlift.models.spec import ModelSpec
 from tokenlift.planner.devices import Device
 from tokenlift.protocol.errors import SetupError
+from tokenlift_kernels.state import GPU_STEP_TOKENS
 
 BYTES_PER_WEIGHT = {"none": None, "int8": 1.0, "int4": 0.5}
 _BANDWIDTH_SHARE, _COMPUTE_SHARE, _MEMORY_SHARE = 0.8, 0.6, 0.9
@@ -68,6 +70,14 @@ class Replica:
     def cache_bytes(self, context: int) -> int:
         """What a request of that length holds while it decodes, and reads in each step."""
         return sum(min(context, window or context) * size for window, size in self.cache_groups)
+
+    def pool_bytes(self, batch: int, context: int) -> int:
+        """The smallest cache in which a server, sized for that batch, would hold it."""
+        step_tokens = GPU_STEP_TOKENS if self.device.is_gpu else CPU_STEP_TOKENS
+        groups, longest = self.cache_groups, self.model.max_positions
+        layout = CacheLayout(groups, 1, batch, step_tokens, longest, has_equal_pools=False)
+        held = min(context, groups[0].window or context)
+        return layout.num_bytes(max(context, batch * held))
 
     @property
     def usable_bytes(self) -> float:

@@ -163,10 +163,8 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
     block.head_size = size;
     block.values_offset = cache.values_offset();
     for (int group = 0; group < kBlockGroups; ++group) {
-      // Pages before the window may belong to another request by now, and hold NaN. Keys that no
-      // query sees get a weight of zero, so any of this request's own can stand in for them.
       const int position = start + group * kGroupSize;
-      block.groups[group] = cache.keys(std::clamp(position, first_seen(0), num_keys - 1));
+      block.groups[group] = position < num_keys ? cache.keys(position) : block.groups[0];
     }
     const auto seen_by = [&](int query) {
       return std::min(kBlockKeys, num_visible[query] - start);
@@ -186,8 +184,10 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
           if (limits.softcap) cap_scores(own, end, limits.softcap);
           softmaxes[query + r].merge(own, first, end, tile + r * size, size);
         }
+        // Pages before the window may belong to another request by now, and hold NaN. Their scores
+        // have been replaced, and their values must not be multiplied, even by zero.
         const int common = seen_by(query);
-        block.template mix<kRows>(tile, scores, 0, common);
+        block.template mix<kRows>(tile, scores, std::max(0, first_seen(query) - start), common);
         for (int r = 1; r < kRows; ++r) {
           const int end = seen_by(query + r);
           if (end > common)

@@ -10,7 +10,7 @@ from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS
 
 CPU_PAGE_SIZE = 16
-_CPU_STEP_TOKENS = 512
+CPU_STEP_TOKENS = 512
 
 
 class Sizes(TypedDict):
@@ -45,6 +45,8 @@ class Footprint(NamedTuple):
             GPU_PAGE_SIZE if is_gpu else CPU_PAGE_SIZE,
             settings.engine.num_rows,
             step_tokens(settings),
+            longest_request=target.max_positions,
+            has_equal_pools=settings.engine.kv_cache_tokens != "auto",
         )
         return cls(weight_bytes + (draft.weight_bytes if draft else 0), cache, target)
 
@@ -68,7 +70,7 @@ def context_within(settings: Settings, model: ModelSpec, cache_tokens: int) -> i
 
 
 def step_tokens(settings: Settings) -> int:
-    default = GPU_STEP_TOKENS if settings.engine.device == "cuda" else _CPU_STEP_TOKENS
+    default = GPU_STEP_TOKENS if settings.engine.device == "cuda" else CPU_STEP_TOKENS
     asked = settings.engine.max_step_tokens
     return max(default, 2 * settings.engine.num_rows) if asked == "auto" else asked
 

@@ -15,14 +15,25 @@ from tokenlift.models.torchless import torch_hidden
 from tokenlift.protocol.errors import SetupError
 
 _TensorShapes = Mapping[str, tuple[int, ...]] | None
+_LLAMA_KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "tie_word_embeddings",
+)
 
 
 class Unservable(Exception):
     """Says why neither a native family nor the fallback can run a model."""
 
 
-class UnknownModelType(Unservable):
-    """transformers has no code for the model, and may not run any that the model brings."""
+class InvalidConfig(Unservable):
+    pass
 
 
 class ModelConfig(NamedTuple):
@@ -39,15 +50,33 @@ def read_config(
 ) -> ModelConfig:
     """Loads no torch into this process. `shapes` has the stored tensors, where they are known."""
     stored = read_json(folder / "config.json")
-    kind = str(stored.get("model_type"))
     try:
-        config = _read_native(folder, kind)
+        config = _read_native(folder, stored)
     except NotNative as why:
         config = _read_for_fallback(folder, stored, shapes, is_trusted, str(why))
-    return config._replace(spec=replace(config.spec, weight_dtype=stored_dtype(stored)))
+    return config._replace(spec=replace(config.spec, weight_dtype=_stored_dtype(stored)))
 
 
-def stored_dtype(stored: Mapping[str, Any]) -> str:
+def read_as_llama(folder: Path) -> ModelSpec:
+    """For estimates alone: takes a model that nothing here can run for a Llama of its sizes."""
+    stored = read_json(folder / "config.json")
+    keys = stored | (stored.get("text_config") or {})
+    with torch_hidden():
+        from transformers import CONFIG_MAPPING
+
+        if (kind := str(keys.get("model_type"))) in CONFIG_MAPPING:
+            is_tied = getattr(CONFIG_MAPPING[kind], "tie_word_embeddings", False)
+            keys = {"tie_word_embeddings": is_tied} | keys
+    try:
+        spec = llama.of_sizes(**{key: keys[key] for key in _LLAMA_KEYS if key in keys})
+    except AttributeError as error:
+        raise Unservable(f"it is not built like Llama: its config has no {error.name!r}") from None
+    except (ValueError, TypeError, ZeroDivisionError) as error:
+        raise InvalidConfig(f"its config.json is not valid ({error})") from None
+    return replace(spec, weight_dtype=_stored_dtype(stored))
+
+
+def _stored_dtype(stored: Mapping[str, Any]) -> str:
     configs = stored, stored.get("text_config") or {}
     dtypes = (one.get(key) for one in configs for key in ("dtype", "torch_dtype"))
     return str(next(filter(None, dtypes), "float32"))
@@ -62,8 +91,8 @@ def read_json(file: Path) -> dict[str, Any]:
         raise SetupError(f"{file} is not a JSON object: {error}") from None
 
 
-def _read_native(folder: Path, kind: str) -> ModelConfig:
-    if kind not in FAMILIES and kind not in MULTIMODAL:
+def _read_native(folder: Path, stored: Mapping[str, Any]) -> ModelConfig:
+    if (kind := str(stored.get("model_type"))) not in FAMILIES and kind not in MULTIMODAL:
         raise NotNative(f"{kind} is no native family")
     with torch_hidden():
         from transformers import AutoConfig
@@ -78,8 +107,9 @@ def _read_native(folder: Path, kind: str) -> ModelConfig:
         except NotNative:
             raise
         except Exception as error:  # transformers raises several kinds for a bad field
-            raise Unservable(f"its config.json is not valid ({error})") from None
-    is_tied = bool(whole.tie_word_embeddings)  # a multimodal config overrules its text config
+            raise InvalidConfig(f"its config.json is not valid ({error})") from None
+    # A multimodal config overrules its text config, but only where it says so itself.
+    is_tied = bool(stored.get("tie_word_embeddings", spec.tied_embeddings))
     return ModelConfig(replace(spec, tied_embeddings=is_tied), text.eos_token_id)
 
 
@@ -91,13 +121,9 @@ def _read_for_fallback(
 
         is_known = (kind := str(stored.get("model_type"))) in CONFIG_MAPPING
     if not is_known and "auto_map" not in stored:
-        raise UnknownModelType(
-            f"this version of transformers doesn't know its model_type, {kind!r}"
-        )
+        raise Unservable(f"this version of transformers doesn't know its model_type, {kind!r}")
     if not (is_known or is_trusted):
-        raise UnknownModelType(
-            "it brings code of its own. Read that, then set model.trust_remote_code"
-        )
+        raise Unservable("it brings code of its own. Read that, then set model.trust_remote_code")
     found = _probe(folder, shapes, runs_own_code=not is_known)
     # A Llama with as many weights, and the same cache, stands in for sizing and the cost model.
     like = llama.of_sizes(**found["sizes"])

@@ -37,8 +37,12 @@ def _load(folder: Path) -> Any:
         return tokenizer
     from transformers import AutoTokenizer
 
+    # Some of Mistral's tokenizer.json files split text otherwise than their tekken.json does.
+    fixes = {"fix_mistral_regex": True} if tekken.exists() else {}
     # Mistral's own format would give a tokenizer that has no `tokenizers` back end.
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    return AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=False, mistral_format=False, **fixes
+    )
 
 
 def _processors_template(folder: Path) -> Any:

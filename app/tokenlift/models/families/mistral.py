@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window in all layers, in some, or in none."""
+"""Mistral: Llama with a sliding window in all layers or none. Ministral lists the layers."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from tokenlift.models.spec import LayerSpec, ModelSpec
 
 def read(config: Any) -> ModelSpec:
     def layer(index: int) -> LayerSpec:
-        window = options.window(config, index)
+        lists_layers = config.model_type == "ministral"
+        window = options.window(config, index) if lists_layers else config.sliding_window or 0
         return LayerSpec(
             llama.attention(config, rope=options.rope(config), window=window),
             llama.feed_forward(config, config.hidden_act),
