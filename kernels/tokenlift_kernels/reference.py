@@ -227,8 +227,8 @@ def gumbel_noise(key: NDArray[np.uint32], position: int, vocab_size: int) -> NDA
     offset = _scramble(key[:1] ^ _scramble(key[1:] + np.uint32(position)))
     mask = _scramble(key[1:] ^ offset)
     bits = _scramble(_scramble(np.arange(vocab_size, dtype=np.uint32) + offset) ^ mask)
-    uniform: NDArray[np.float64] = ((bits >> 9) + 0.5) * 2.0**-23
-    return -np.log(-np.log(uniform))
+    uniform = ((bits >> 9) + 0.5) * 2.0**-23
+    return np.asarray(-np.log(-np.log(uniform)))
 
 
 def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:

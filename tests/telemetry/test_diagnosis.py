@@ -10,7 +10,7 @@ from tests.rig import COST
 from tests.scheduling.simulation import Simulation
 from tokenlift.config.settings import Settings
 from tokenlift.engine.cost import Terms
-from tokenlift.engine.metrics import Meter
+from tokenlift.engine.metrics import StepMetrics
 from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry import series
 from tokenlift.telemetry.counts import Counts
@@ -24,7 +24,7 @@ ANYONE = Tenant("anyone", max_wait_s=30)
 
 class Watched(Simulation):
     def __init__(self, **options):
-        self._meters, self._request_stats = defaultdict(Meter), {}
+        self._step_metrics, self._request_stats = defaultdict(StepMetrics), {}
         self._busy_s, self._work_s, self._last_shares = Counter(), Counter(), {}
         super().__init__(breaker={"enabled": False}, **options)
         self.counts, self._store, self._snapshotters = Counts(), MetricsStore("model"), {}
@@ -61,7 +61,7 @@ class Watched(Simulation):
         return [finding.pattern for finding in self.diagnosis(window_s).findings]
 
     def _note_a_second(self):
-        for counts in (self.counts, *(metrics.counts for metrics in self._meters.values())):
+        for counts in (self.counts, *(metrics.counts for metrics in self._step_metrics.values())):
             snapshotter = self._snapshotters.setdefault(counts, Snapshotter(counts, "model"))
             self._store.merge([snapshotter.snapshot(self.now)], self.now)
         self.history.note(self.queue.status(self.now), self._store.take_delta(), self.now)
@@ -79,7 +79,7 @@ class Watched(Simulation):
         super()._enqueue(call, **flags)
 
     def _commit(self, name, batch):
-        step_s, metrics = self._free_at[name] - self.now, self._meters[name]
+        step_s, metrics = self._free_at[name] - self.now, self._step_metrics[name]
         self._busy_s[name] += step_s
         self._work_s[name] += step_s - self.cost.seconds.step
         progress = metrics.observe(batch, super()._commit(name, batch), step_s, self.now + step_s)

@@ -83,4 +83,4 @@ def _signature(figures: Figures) -> _Vector:
     """Prefill tells the cost of a prompt's tokens from the wait before them."""
     spreads = [figures.latency_ms[name] for name in ("ttft", "prefill", "tpot")]
     means = [spread.mean if spread else 1 for spread in spreads]
-    return np.log(np.maximum([figures.duration_s, *means], 1e-6))
+    return np.asarray(np.log(np.maximum([figures.duration_s, *means], 1e-6)))
