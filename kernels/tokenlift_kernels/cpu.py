@@ -96,8 +96,10 @@ class CpuBackend(HostBackend):
     ) -> Pass:
         def new_buffer(width: int) -> Floats:
             stride = self._processor.padded(width) + _ROW_GAP
-            memory = self._allocate(4 * max_tokens * stride).view(np.float32)
-            return memory.reshape(max_tokens, stride)[:, :width]
+            # The kernels check the padding by the stride, which numpy may drop from a single row.
+            num_rows = max(max_tokens, 2)
+            memory = self._allocate(4 * num_rows * stride).view(np.float32)
+            return memory.reshape(num_rows, stride)[:, :width]
 
         def new_program() -> _native.Program:
             return _native.Program(self._processor, state.tokens, _bytes_of(state.sampling))
