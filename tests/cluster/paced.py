@@ -23,15 +23,15 @@ class PacedDecoder(Decoder):
         def record_paced(forward, state, *sizes):
             run = record(forward, state, *sizes)
 
-            def paced(chunks):
-                starts = state.tokens[chunks[:, 0], :3].tolist()
+            def paced(batch):
+                starts = state.tokens[batch.rows, :3].tolist()
                 if KILLS in starts:
                     os._exit(9)
                 if HANGS in starts and not (marker := Path.home() / "has hung").exists():
                     marker.touch()
                     threading.Event().wait()
-                time.sleep(STEP_S + TOKEN_S * chunks[:, 2].sum())
-                return run(chunks)
+                time.sleep(STEP_S + TOKEN_S * batch.num_tokens)
+                return run(batch)
 
             return paced
 
