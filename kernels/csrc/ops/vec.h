@@ -75,10 +75,15 @@ INLINE Vec log(Vec x) {
   return fma(__builtin_convertvector(exponent, Vec), splat(0.693147181f), series * ratio);
 }
 
+#ifndef UNROLL_DEPTH  // an instruction set with small tiles may unroll the loop below
+#define UNROLL_DEPTH
+#endif
+
 // The inner loop of matmul and attention: sums[r][v] += x[r][k] * vectors(k)[v], k by k.
 template <Vec (*kMultiplyAdd)(Vec, Vec, Vec) = fma, int kRows, int kVecs, class Vectors>
 INLINE void accumulate(Vec (&sums)[kRows][kVecs], const float* x, std::ptrdiff_t stride, int depth,
                        const Vectors& vectors) {
+  UNROLL_DEPTH
   for (int k = 0; k < depth; ++k) {
     Vec w[kVecs];
     vectors.get(k, w);
