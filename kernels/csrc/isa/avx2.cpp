@@ -11,7 +11,7 @@ constexpr int kMatmulRows = 5, kMatmulVecs = 2;
 constexpr int kByteRows = 4;
 constexpr int kAttentionRows = 6, kAttentionVecs = 2;
 // Without this, matmul on Zen 3 is up to 8% slower, depending on where the linker puts its loop.
-#define UNROLL_DEPTH _Pragma("GCC unroll 2")
+#define UNROLL_DEPTH PRAGMA(GCC unroll 2)
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
