@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from harness import SMOL_1_7B, SMOL_135M
 from harness.command_line import run_measurements
 from harness.engines import Engine, Sampling, compare, make_engine
+from harness.peers import serve_peer
 from harness.servers import serve
 
 _WORKLOAD = Path(__file__).with_name("speculation.yaml")
@@ -19,10 +20,12 @@ def gain(
     draft_model: str = SMOL_135M,
     prompts: Path = _PROMPTS,
     temperatures: tuple[float, ...] = (0.0, 0.8),
+    peer: str = "",
 ) -> None:
     """One user's tokens a second after the first, on servers without and with a draft model.
 
-    The prompts' file has a line {"kind": ..., "prompt": ...} for each chat message.
+    The prompts' file has a line {"kind": ..., "prompt": ...} for each chat message. A peer is
+    a command that starts another server on {port}. It is asked afterwards, with greedy decoding.
     """
     with (
         serve(model={"id": model}, speculation={"method": "none"}) as plain,
@@ -39,6 +42,10 @@ def gain(
                     f"{kind}, temperature {temperature}: {slow:.1f} tok/s without drafts, "
                     f"{fast:.1f} with ({fast / slow:.1f}x)"
                 )
+    if peer:
+        with serve_peer(peer) as other:
+            for kind, group in other.bench(_WORKLOAD, "--trace", prompts)["groups"].items():
+                print(f"{kind}, temperature 0, peer: {group['decode_tokens_per_s']:.1f} tok/s")
 
 
 def ngram_cost(model: str = SMOL_135M, output_tokens: int = 150, runs: int = 3) -> None:

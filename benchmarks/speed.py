@@ -1,11 +1,14 @@
 """How many tokens a second does Tokenlift give, and how soon does the first one come?"""
 
+import itertools
 import json
 import statistics
 import subprocess
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -13,12 +16,18 @@ from huggingface_hub import snapshot_download
 from harness import SMOL_1_7B, SMOL_135M, SMOL_360M
 from harness.command_line import run_measurements
 from harness.engines import Engine, Request, Sampling, compare, make_engine, random_tokens
-from harness.servers import PLAIN_DECODING, serve, tokenlift_command
+from harness.peers import serve_peer
+from harness.servers import PLAIN_DECODING, Server, serve, tokenlift_command
 from tokenlift.bench.schedule import Call, Schedule
-from tokenlift.bench.workload import load_workload
+from tokenlift.bench.workload import Workload, load_workload
 
 _WORKLOADS = ("solo", "chat8", "crowd40", "long", "prefix")
 _QUANTIZATIONS = ("none", "int8")
+_SPARE_TOKENS = 256  # in each user's share of a peer's context
+
+_Workloads = dict[str, dict[str, int]]  # built-in workloads, each with the fields to change in it
+_Figures = tuple[float, float]  # tokens a second, and the median milliseconds to a first token
+_Player = Callable[[str, str, _Workloads], Iterator[_Figures]]  # of a model and a quantization
 
 
 def server(
@@ -26,30 +35,15 @@ def server(
     workloads: tuple[str, ...] = _WORKLOADS,
     quantizations: tuple[str, ...] = _QUANTIZATIONS,
     runs: int = 3,
+    peer: str = "",
 ) -> None:
-    """The built-in workloads of `tokenlift bench`, through the whole server."""
-    _serve_workloads(model, {name: [name] for name in workloads}, quantizations, runs)
+    """The built-in workloads of `tokenlift bench`, on the whole server and a bare engine in turn.
 
-
-def large_model(
-    model: str = SMOL_1_7B, quantizations: tuple[str, ...] = _QUANTIZATIONS, runs: int = 3
-) -> None:
-    """`solo` and `chat8` on a larger model, with one request for each user."""
-    workloads = {"solo": ["solo", "--requests=1"], "chat8": ["chat8", "--requests=8"]}
-    _serve_workloads(model, workloads, quantizations, runs)
-
-
-def _serve_workloads(
-    model: str, workloads: dict[str, list[str]], quantizations: tuple[str, ...], runs: int
-) -> None:
-    for quantization in quantizations:
-        figures = defaultdict(list)
-        with serve(model={"id": model, "quantization": quantization}, **PLAIN_DECODING) as running:
-            for name in [*workloads] * runs:
-                record = running.bench(*workloads[name])
-                ttft_ms = record["latency_ms"]["ttft"]["p50"]
-                figures[name].append((record["output_tokens_per_s"], ttft_ms))
-        _print_medians(figures, quantization)
+    A peer takes turns too. It is a command that starts another server, in which {port}, {users},
+    {context} (the tokens that all users need together) and {quantization} are filled in.
+    """
+    players = {"server": _on_server, "bare engine": _on_bare_engine, **_peer_player(peer)}
+    _take_turns(players, model, {name: {} for name in workloads}, quantizations, runs)
 
 
 def engine(
@@ -57,20 +51,80 @@ def engine(
     workloads: tuple[str, ...] = _WORKLOADS,
     quantizations: tuple[str, ...] = _QUANTIZATIONS,
     dtype: str = "auto",
-    runs: int = 3,
+    runs: int = 1,
 ) -> None:
-    """The same workloads on a bare engine, with no Ray and no HTTP."""
+    """The same workloads on a bare engine alone, with no Ray and no HTTP."""
+    players: dict[str, _Player] = {"bare engine": partial(_on_bare_engine, dtype=dtype)}
+    _take_turns(players, model, {name: {} for name in workloads}, quantizations, runs)
+
+
+def large_model(
+    model: str = SMOL_1_7B,
+    quantizations: tuple[str, ...] = _QUANTIZATIONS,
+    runs: int = 3,
+    peer: str = "",
+) -> None:
+    """`solo` and `chat8` on a larger model, with one request a user. `peer` is as in `server`."""
+    workloads = {"solo": {"requests": 1}, "chat8": {"requests": 8}}
+    _take_turns({"server": _on_server, **_peer_player(peer)}, model, workloads, quantizations, runs)
+
+
+def _take_turns(
+    players: dict[str, _Player],
+    model: str,
+    workloads: _Workloads,
+    quantizations: tuple[str, ...],
+    runs: int,
+) -> None:
+    """Each player starts anew for its turn, so that it has the machine to itself."""
     for quantization in quantizations:
-        bare = make_engine(model, model={"quantization": quantization, "dtype": dtype})
         figures = defaultdict(list)
-        for name in [*workloads] * runs:
-            figures[name].append(_play(bare, name))
-        _print_medians(figures, quantization)
+        for who, play in [*players.items()] * runs:
+            for name, figure in zip(workloads, play(model, quantization, workloads), strict=True):
+                figures[name, who].append(figure)
+        for name, who in itertools.product(workloads, players):
+            rates, ttfts_ms = zip(*figures[name, who], strict=True)
+            print(
+                f"{name}, quantization {quantization}, {who}: {statistics.median(rates):.1f} tok/s "
+                f"({min(rates):.1f} to {max(rates):.1f}), "
+                f"first token {statistics.median(ttfts_ms):.0f} ms"
+            )
 
 
-def _play(bare: Engine, name: str) -> tuple[float, float]:
-    """Returns tokens a second, and the median time to a first token in milliseconds."""
-    schedule = Schedule(workload := load_workload(name, {}))
+def _on_server(model: str, quantization: str, workloads: _Workloads) -> Iterator[_Figures]:
+    with serve(model={"id": model, "quantization": quantization}, **PLAIN_DECODING) as running:
+        for name, changes in workloads.items():
+            yield _bench(running, name, changes)
+
+
+def _peer_player(command: str) -> dict[str, _Player]:
+    def play(_model: str, quantization: str, workloads: _Workloads) -> Iterator[_Figures]:
+        for name, changes in workloads.items():
+            schedule = Schedule(workload := load_workload(name, changes))
+            longest = max(call.prompt_tokens + call.output_tokens for call in schedule)
+            users = schedule.num_users or 1
+            context = users * (workload.prefix_tokens + longest + _SPARE_TOKENS)
+            with serve_peer(command, users=users, context=context, quantization=quantization) as it:
+                yield _bench(it, name, changes)
+
+    return {"peer": play} if command else {}
+
+
+def _bench(running: Server, name: str, changes: dict[str, int]) -> _Figures:
+    record = running.bench(name, *(f"--{key}={value}" for key, value in changes.items()))
+    return record["output_tokens_per_s"], record["latency_ms"]["ttft"]["p50"]
+
+
+def _on_bare_engine(
+    model: str, quantization: str, workloads: _Workloads, dtype: str = "auto"
+) -> Iterator[_Figures]:
+    bare = make_engine(model, model={"quantization": quantization, "dtype": dtype})
+    for name, changes in workloads.items():
+        yield _play(bare, load_workload(name, changes))
+
+
+def _play(bare: Engine, workload: Workload) -> _Figures:
+    schedule = Schedule(workload)
     prefix, top_p = random_tokens(workload.prefix_tokens), 0.95 if workload.temperature else 1.0
 
     def run(calls: list[Call]) -> list[float]:
@@ -99,12 +153,6 @@ def _play(bare: Engine, name: str) -> tuple[float, float]:
     ttfts_s = run(list(schedule))
     rate = sum(call.output_tokens for call in schedule) / (time.perf_counter() - started)
     return rate, 1000 * statistics.median(ttfts_s)
-
-
-def _print_medians(figures: dict[str, list[tuple[float, float]]], quantization: str) -> None:
-    for name, runs in figures.items():
-        rate, ttft_ms = map(statistics.median, zip(*runs, strict=True))
-        print(f"{name} ({quantization=!s}): {rate:.1f} tok/s, first token {ttft_ms:.0f} ms")
 
 
 def default_model(model: str = SMOL_360M, quantizations: tuple[str, ...] = _QUANTIZATIONS) -> None:

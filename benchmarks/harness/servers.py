@@ -30,7 +30,7 @@ from tokenlift.cli.ports import free_port, private_serve
 _BENCHMARKS = Path(__file__).resolve().parents[1]
 _SERVE_RUN = (str(Path(sys.executable).with_name("serve")), "run")
 LOCAL_CLUSTER = (sys.executable, str(_BENCHMARKS.parent / "cluster/local.py"))
-_START_TIMEOUT_S = 1800  # a first start downloads the model
+START_TIMEOUT_S = 1800  # a first start downloads the model
 
 # Speculation and the breaker would flatter a speed that is measured on prompts of random words.
 PLAIN_DECODING: dict[str, Any] = {"speculation": {"method": "none"}, "breaker": {"enabled": False}}
@@ -114,18 +114,18 @@ def serve(
             _wait_until_ready(process, log)
             yield Server(f"http://127.0.0.1:{port}", process.pid)
         finally:
-            _stop(process)
+            stop(process)
 
 
 def _wait_until_ready(process: subprocess.Popen[bytes], log: Path) -> None:
-    deadline = time.monotonic() + _START_TIMEOUT_S
+    deadline = time.monotonic() + START_TIMEOUT_S
     while "Ready: " not in (text := log.read_text(errors="replace")):
         if process.poll() is not None or "did not start" in text or time.monotonic() > deadline:
             raise SystemExit(f"The server did not start. Its log ends:\n{text[-3000:]}")
         time.sleep(0.1)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def stop(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
         processes = process_tree(process.pid)
         process.terminate()
