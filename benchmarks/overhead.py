@@ -143,7 +143,8 @@ def _median_us(work: Callable[[], object]) -> float:
 async def ingress(short_requests: int = 5000, long_requests: int = 512) -> None:
     """Each process's CPU time for a request and for a token, with an engine that does nothing."""
     parts = ["tokenlift:Ingress", "tokenlift:Scheduler", "tokenlift:Decoder", "haproxy -"]
-    with serve(import_path="harness.engines:build_stub_server") as server:
+    # The stub repeats one token. With drafts on, each step would stream several at once.
+    with serve(import_path="harness.engines:build_stub_server", **PLAIN_DECODING) as server:
         short = await _cpu_s_per_request(server, parts, short_requests, 1)
         long = await _cpu_s_per_request(server, parts, long_requests, 201)
     for part, short_s, long_s in zip(parts, short, long, strict=True):
