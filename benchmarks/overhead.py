@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -117,27 +117,30 @@ def _peak_shares(engine: Engine, bytes_per_token: list[int], length: int) -> lis
 
 def growth(model: str = SMOL_135M) -> None:
     """Whether host time grows with a reply's length, or with the queue's."""
-    engine, num_users, num_tokens = make_stub_engine(model), 8, 0
-    idle_load = engine.load()
-    for user in range(num_users):
-        engine.add(Request(str(user), random_tokens(50), Sampling(8000)))
-    for length in (400, 4000):
+    engines, num_users = {length: make_stub_engine(model) for length in (400, 4000)}, 8
+    idle_load = engines[400].load()
+    for length, engine in engines.items():
+        for user in range(num_users):
+            engine.add(Request(str(user), random_tokens(50), Sampling(8000)))
+        num_tokens = 0
         while num_tokens < num_users * (length - _NUM_TIMED_CALLS // 2):
             num_tokens += sum(len(progress.tokens) for progress in engine.step())
-        num_tokens += num_users * _NUM_TIMED_CALLS
-        print(f"a token, after {length:,}: {_median_us(engine.step) / num_users:.1f} us")
-    for num_queued in (1000, 10_000):
-        request_us = _median_us(scheduler_cycle(idle_load, num_queued))
-        print(f"a request, with {num_queued:,} queued: {request_us:.0f} us")
+    steps = {length: engine.step for length, engine in engines.items()}
+    for length, step_us in _medians_us(steps).items():
+        print(f"a token, after {length:,}: {step_us / num_users:.1f} us")
+    cycles = {size: scheduler_cycle(idle_load, size) for size in (1000, 10_000)}
+    for size, request_us in _medians_us(cycles).items():
+        print(f"a request, with {size:,} queued: {request_us:.0f} us")
 
 
-def _median_us(work: Callable[[], object]) -> float:
-    def once_s() -> float:
+def _medians_us(work_by_size: Mapping[int, Callable[[], object]]) -> dict[int, float]:
+    """Calls each in turn, so that the machine's drift falls on all alike."""
+    seconds = collections.defaultdict(list)
+    for size, work in [*work_by_size.items()] * _NUM_TIMED_CALLS:
         started = time.perf_counter()
         work()
-        return time.perf_counter() - started
-
-    return 1e6 * statistics.median(once_s() for _ in range(_NUM_TIMED_CALLS))
+        seconds[size].append(time.perf_counter() - started)
+    return {size: 1e6 * statistics.median(times) for size, times in seconds.items()}
 
 
 async def ingress(short_requests: int = 5000, long_requests: int = 512) -> None:
