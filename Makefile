@@ -45,7 +45,7 @@ build/clients/.installed: tests/clients/requirements.txt
 	$(@D)/bin/pip install -r $<
 	touch $@
 
-# The figures of docs/performance.md, one measurement at a time. It takes over an hour, on an
+# The figures of docs/performance.md, one measurement at a time. It takes about 90 minutes, on an
 # otherwise idle machine. Needs Linux, perf and chromium. A failure doesn't stop the rest.
 BENCHMARKS ?= speed accuracy speculation steering overload faults overhead simulated_gpu
 benchmarks: $(INSTALLED)
