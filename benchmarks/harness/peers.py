@@ -2,14 +2,10 @@
 
 import contextlib
 import shlex
-import subprocess
-import tempfile
-import time
 import urllib.request
 from collections.abc import Iterator
-from pathlib import Path
 
-from harness.servers import START_TIMEOUT_S, Server, stop
+from harness.servers import Server, started
 from tokenlift.cli.ports import free_port
 
 
@@ -19,18 +15,8 @@ def serve_peer(command: str, **fields: object) -> Iterator[Server]:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     words = [word.format(port=port, **fields) for word in shlex.split(command)]
-    with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(words, stdout=log, stderr=log, start_new_session=True)
-        try:
-            deadline = time.monotonic() + START_TIMEOUT_S
-            while not _is_healthy(url):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    text = Path(log.name).read_text(errors="replace")
-                    raise SystemExit(f"The peer did not start. Its log ends:\n{text[-3000:]}")
-                time.sleep(0.1)
-            yield Server(url, process.pid)
-        finally:
-            stop(process)
+    with started(words, lambda _log: _is_healthy(url)) as pid:
+        yield Server(url, pid)
 
 
 def _is_healthy(url: str) -> bool:

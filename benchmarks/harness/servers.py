@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ from tokenlift.cli.ports import free_port, private_serve
 _BENCHMARKS = Path(__file__).resolve().parents[1]
 _SERVE_RUN = (str(Path(sys.executable).with_name("serve")), "run")
 LOCAL_CLUSTER = (sys.executable, str(_BENCHMARKS.parent / "cluster/local.py"))
-START_TIMEOUT_S = 1800  # a first start downloads the model
+_START_TIMEOUT_S = 1800  # a first start downloads the model
 
 # Speculation and the breaker would flatter a speed that is measured on prompts of random words.
 PLAIN_DECODING: dict[str, Any] = {"speculation": {"method": "none"}, "breaker": {"enabled": False}}
@@ -99,33 +99,44 @@ def serve(
     ):
         settings["request_log"] = {"folder": f"{folder}/requests"}
         config["applications"][0].update(import_path=import_path, args=settings)
-        file, log = Path(folder, "serve_config.yaml"), Path(folder, "server.log")
+        file = Path(folder, "serve_config.yaml")
         file.write_text(yaml.safe_dump(config))
         import_folders = filter(None, [os.environ.get("PYTHONPATH"), str(_BENCHMARKS)])
         environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
         environment |= variables | {"RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}
         environment["PYTHONPATH"] = os.pathsep.join(import_folders)
-        with log.open("wb") as out:
-            # In its own session, or Ctrl-C would end it before its processes are listed.
-            process = subprocess.Popen(
-                [*command, file], env=environment, stdout=out, stderr=out, start_new_session=True
-            )
+        with started([*command, str(file)], lambda log: "Ready: " in log, environment) as pid:
+            yield Server(f"http://127.0.0.1:{port}", pid)
+
+
+@contextlib.contextmanager
+def started(
+    command: list[str], is_ready: Callable[[str], bool], environment: dict[str, str] | None = None
+) -> Iterator[int]:
+    """Runs a server's command, and gives its process id once `is_ready`, which is shown its log."""
+    with tempfile.NamedTemporaryFile() as log:
+        # In its own session, or Ctrl-C would end it before its processes are listed.
+        process = subprocess.Popen(
+            command, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
         try:
-            _wait_until_ready(process, log)
-            yield Server(f"http://127.0.0.1:{port}", process.pid)
+            _wait_until(is_ready, process, Path(log.name))
+            yield process.pid
         finally:
-            stop(process)
+            _stop(process)
 
 
-def _wait_until_ready(process: subprocess.Popen[bytes], log: Path) -> None:
-    deadline = time.monotonic() + START_TIMEOUT_S
-    while "Ready: " not in (text := log.read_text(errors="replace")):
+def _wait_until(
+    is_ready: Callable[[str], bool], process: subprocess.Popen[bytes], log: Path
+) -> None:
+    deadline = time.monotonic() + _START_TIMEOUT_S
+    while not is_ready(text := log.read_text(errors="replace")):
         if process.poll() is not None or "did not start" in text or time.monotonic() > deadline:
             raise SystemExit(f"The server did not start. Its log ends:\n{text[-3000:]}")
         time.sleep(0.1)
 
 
-def stop(process: subprocess.Popen[bytes]) -> None:
+def _stop(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
         processes = process_tree(process.pid)
         process.terminate()
