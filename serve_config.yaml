@@ -59,6 +59,7 @@ applications:
       strict_kernels: false   # true refuses to start if a GPU kernel fails its check
     ingress:
       replicas: 1             # each uses one core at most
+      node_resource: null     # a Ray resource that marks their nodes and the Scheduler's; null: the head
       cors_origins: []        # origins of web pages that may call the server, or ["*"]
       allowed_hosts: []       # Host names besides localhost, for a loopback server with no tenants
       gateway_checks_keys: false   # true allows a public address with no tenants

@@ -22,7 +22,6 @@ from tokenlift.engine.roofline import Roofline
 from tokenlift.models.checkpoint.random_weights import RandomCheckpoint
 from tokenlift.models.shapes import SHAPES
 from tokenlift.protocol.request import Request, Sampling
-from tokenlift.protocol.scheduling import StepOutput
 from tokenlift_kernels.cuda.attention import TritonAttention
 from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.cuda.device import Device, Work
@@ -162,7 +161,7 @@ def _measure(tokens: np.ndarray, max_drafts: int) -> Figures:
     for progress in takewhile(
         lambda step: not any(p.finish for p in step), iter(engine.step, None)
     ):
-        pickle.dumps(StepOutput(progress))
+        pickle.dumps(progress)
         num_steps, num_tokens = num_steps + 1, num_tokens + sum([len(p.tokens) for p in progress])
     seconds = time.perf_counter() - started
     idle_share = max(0.0, 1 - gpu.busy_s / seconds)

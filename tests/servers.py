@@ -61,6 +61,12 @@ class Server(Client):
         assert answer.status == 200, answer.text
         return answer.json if is_json and answer.text else answer.text
 
+    def ray_total(self, series, label=""):
+        """The sum of a series in Ray's own exporter, which feeds its dashboard."""
+        (node,) = self.dashboard("/nodes?view=summary")["data"]["summary"]
+        text = self.dashboard("/metrics", is_json=False, port=node["raylet"]["metricsExportPort"])
+        return sum(map(float, re.findall(rf"^ray_{series}\{{.*{label}.*\}} (\S+)$", text, re.M)))
+
     def stop(self, how=signal.SIGINT):
         """Returns the processes that outlived the server, which are then killed."""
         if self.process.poll() is not None:

@@ -11,6 +11,7 @@ from tokenlift.deployments.decoder import Decoder
 STEP_S, TOKEN_S = float(os.getenv("STEP_S", "0.02")), float(os.getenv("TOKEN_S", "0.0002"))
 # A prompt that starts with one of these kills each Decoder that prefills it, or hangs the first.
 KILLS, HANGS = [301, 302, 303], [304, 305, 306]
+KILLS_LATER = [307, 308, 309]  # at its position 40
 
 
 class PacedDecoder(Decoder):
@@ -26,6 +27,9 @@ class PacedDecoder(Decoder):
             def paced(batch):
                 starts = state.tokens[batch.rows, :3].tolist()
                 if KILLS in starts:
+                    os._exit(9)
+                ends = (batch.starts + batch.counts).tolist()
+                if any(s == KILLS_LATER and end > 40 for s, end in zip(starts, ends, strict=True)):
                     os._exit(9)
                 if HANGS in starts and not (marker := Path.home() / "has hung").exists():
                     marker.touch()

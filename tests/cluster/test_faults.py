@@ -8,7 +8,7 @@ import pytest
 from tests.banned import has_phrase
 from tests.client import Stream, eventually, whole
 from tests.cluster.conftest import PACED, Witnesses
-from tests.cluster.paced import HANGS, KILLS
+from tests.cluster.paced import HANGS, KILLS, KILLS_LATER
 from tests.schemas import Address
 from tests.servers import serve_run
 
@@ -116,7 +116,31 @@ def test_a_step_that_hangs_costs_its_decoder_and_no_stream(server, undisturbed):
 
 def test_a_request_that_kills_decoders_fails_alone(server, undisturbed):
     witnesses = Witnesses(server, undisturbed, count=4, length=100).under_way()
-    assert "Three Decoders died" in Stream(server, {"prompt": KILLS}).error()["message"]
+    assert "Decoders kept dying" in Stream(server, {"prompt": KILLS}).error()["message"]
+    witnesses.check()
+
+
+def test_a_request_that_kills_in_the_middle_of_its_reply_is_found_by_halves(server, undisturbed):
+    witnesses = Witnesses(server, undisturbed, count=3, length=150).under_way()
+    cause = Stream(server, {**LONG, "prompt": KILLS_LATER, "seed": 1})
+    assert "Decoders kept dying" in cause.error()["message"] and len(cause.chunks) > 10
+    witnesses.check()
+
+
+def test_twelve_streams_outlive_three_kills_and_stay_batched(server, undisturbed):
+    witnesses = Witnesses(server, undisturbed, count=12, length=400)
+
+    def wait_until_all_go_on():
+        lengths = [len(stream.chunks) + 30 for stream in witnesses.streams]
+        pairs = list(zip(witnesses.streams, lengths, strict=True))
+        eventually(lambda: all(len(stream.chunks) > length for stream, length in pairs), 120)
+        assert not any(stream.has_ended for stream in witnesses.streams)
+
+    for _ in range(3):
+        wait_until_all_go_on()
+        for decoder in server.processes("tokenlift:Decoder"):
+            decoder.kill()
+    wait_until_all_go_on()  # none has had to wait for another's end
     witnesses.check()
 
 

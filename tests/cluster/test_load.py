@@ -87,6 +87,8 @@ def test_the_metrics_count_what_runs_and_what_waits(server):
         counts = {f"tokenlift_{k}": v for k, v in {**counts, "requests_waiting": 5}.items()}
         eventually(lambda: counts.items() < gauges().items())
         assert 0 < gauges()["tokenlift_kv_cache_usage_ratio"] < 1
+        serves_count = "serve_replica_processing_queries", 'deployment="Decoder"'
+        eventually(lambda: server.ray_total(*serves_count) == NUM_ROWS + SPARE_GRANTS, 60)
     eventually(lambda: gauges()["tokenlift_requests_running"] == 0)
 
 

@@ -118,16 +118,19 @@ def test_the_logs_of_both_ingresses_have_one_line_for_each_request(server, strea
 
 
 def test_rays_own_exporter_has_the_main_series(server, streams):
-    nodes = server.dashboard("/nodes?view=summary")["data"]["summary"]
-    port = nodes[0]["raylet"]["metricsExportPort"]
-
     def total(name):
-        pattern = rf"^ray_tokenlift_{name}\{{.*\}} (\S+)$"
-        text = server.dashboard("/metrics", is_json=False, port=port)
-        return sum(map(float, re.findall(pattern, text, re.M)))
+        return server.ray_total(f"tokenlift_{name}")
 
     output = expected_counts(streams)["output_tokens_total"]
     eventually(lambda: (total("output_tokens_total"), total("decoders")) == (output, 2), 60)
+
+
+def test_serves_own_counts_of_a_decoders_requests_are_true(server, streams):
+    def of_decoders(name):
+        return server.ray_total(f"serve_{name}", 'deployment="Decoder"')
+
+    eventually(lambda: of_decoders("deployment_request_counter_total") == len(streams), 60)
+    assert of_decoders("replica_processing_queries") == 0
 
 
 def test_each_deployments_log_is_in_rays_dashboard(server):

@@ -180,11 +180,42 @@ def test_a_decoder_that_failed_a_request_gets_no_other():
 def test_one_decoder_is_emptied_for_a_request_that_must_run_alone():
     queue = make_queue([10] * 2, decoders="ab", num_requests=1)
     for name in "89":
-        queue.add(Ticket(name, 10, is_resumed=True, is_alone=True), 0)
+        queue.add(Ticket(name, 10, is_resumed=True, batch_limit=1), 0)
     assert [grant[:2] for grant in queue.grant(0)] == [("0", "b"), ("1", "b")]
     queue.update(Report("a", load()))
     queue.add(Ticket("2", 10), 0)
     assert [grant[:2] for grant in queue.grant(0)] == [("9", "a"), ("2", "b")]
+
+
+def test_suspects_run_only_beside_each_other_and_until_they_are_cleared():
+    queue = make_queue([10])
+    for name in "12345":
+        queue.add(Ticket(name, 10, is_resumed=True, batch_limit=3), 0)
+    assert granted(queue) == [5, 4, 3]
+    queue.update(Report("a", load(2, batch_limit=3), arrived=tuple("345")))
+    assert granted(queue) == [2]
+    queue.update(Report("a", load(1), arrived=("2",)))  # it is cleared, and must not be put at risk
+    assert granted(queue) == []
+    queue.update(Report("a", load()))
+    assert granted(queue) == [1]
+    queue.update(Report("a", load(1), arrived=("1",)))
+    assert granted(queue) == [0]
+
+
+def test_a_begun_reply_prefers_a_decoder_with_the_same_numerics():
+    queue = make_queue([], decoders="")
+    queue.update(Report("idle", load(), numerics="avx2"))
+    queue.update(Report("busy", load(3), numerics="avx512"))
+    for name, numerics in enumerate(["avx512", "", "neon"]):
+        queue.add(Ticket(str(name), 10, numerics=numerics), 0)
+    assert [grant.decoder_id for grant in queue.grant(0)] == ["busy", "idle", "idle"]
+
+
+def test_a_grant_that_crosses_a_cancellation_is_taken_back():
+    queue = make_queue([10] * 7)
+    assert len(granted(queue)) == 6
+    queue.cancel("0")
+    assert granted(queue) == [6]
 
 
 def test_a_request_runs_only_on_its_own_weights():

@@ -85,6 +85,7 @@ class EngineSettings(Section):
 
 class IngressSettings(Section):
     replicas: Count = 1
+    node_resource: Text | None = None
     cors_origins: Texts = ()
     allowed_hosts: Texts = ()
     gateway_checks_keys: bool = False

@@ -15,7 +15,7 @@ from tokenlift.config.resolve import ServerConfig, resolve_config, wants_gpus
 from tokenlift.config.settings import Settings, parse_settings
 from tokenlift.deployments import ray_internals
 from tokenlift.deployments.config_checks import check_address
-from tokenlift.deployments.decoder import Decoder
+from tokenlift.deployments.decoder import INGRESS_SILENCE_S, Decoder
 from tokenlift.deployments.ingress import Ingress
 from tokenlift.deployments.logs import log_to_terminal
 from tokenlift.deployments.scheduler import Scheduler
@@ -31,8 +31,6 @@ log = logging.getLogger(__name__)
 _NO_LIMIT = 1_000_000
 # Ray starts workers at nice 15, below its own housekeeping.
 _FOREGROUND = {"RAY_worker_niceness": "0"}
-# An Ingress or the Scheduler on a worker node would keep that node up after its Decoder has gone.
-_ON_THE_HEAD = {"num_cpus": 0, "resources": {ray_internals.HEAD_NODE_RESOURCE: 0.001}}
 
 
 def build_application(
@@ -66,14 +64,16 @@ def bind(server_config: ServerConfig, decoder_class: type[Decoder] = Decoder) ->
         **_options(drain_s, frozen_s, shard_resources(server_config)),
         **placement(server_config),
         **_scaling(server_config),
-        request_router_config={"request_router_class": ray_internals.NamedReplicaRouter},
         max_constructor_retry_count=_num_start_attempts(),
     ).bind(server_config)
+    # On a Decoder's node, an Ingress or the Scheduler would keep it from being scaled away.
+    node = server_config.settings.ingress.node_resource or ray_internals.HEAD_NODE_RESOURCE
+    front = {"num_cpus": 0, "resources": {node: 0.001}}
     # A Scheduler has nothing to drain: its tickets move to the next one.
-    scheduler = serve.deployment(Scheduler, **_options(1, frozen_s, _ON_THE_HEAD))
+    scheduler = serve.deployment(Scheduler, **_options(1, frozen_s, front))
     ingress = serve.deployment(
         serve.ingress()(Ingress),
-        **_options(drain_s, 30, _ON_THE_HEAD),
+        **_options(drain_s, INGRESS_SILENCE_S, front),
         num_replicas=server_config.settings.ingress.replicas,
     )
     application: serve.Application = ingress.bind(

@@ -6,20 +6,22 @@ import logging
 import os
 import sys
 import time
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NoReturn
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tokenlift.config.resolve import ServerConfig
-from tokenlift.deployments.calls import WrongDecoder, detach
-from tokenlift.deployments.link import Channel
+from tokenlift.deployments import ray_internals
+from tokenlift.deployments.calls import call, detach
+from tokenlift.deployments.link import Link, Listener
 from tokenlift.deployments.logs import log_as_replica
-from tokenlift.deployments.ray_internals import WANTED_DECODERS, own_replica_id, wait_for_death
+from tokenlift.deployments.messages import Advice, Cancel, Whereabouts
+from tokenlift.deployments.scheduler_client import link_to_scheduler
 from tokenlift.deployments.shards import Followers
 from tokenlift.engine.hardware import Hardware, Share, Utilization
-from tokenlift.protocol.metrics import RequestTimeline
-from tokenlift.protocol.request import Request
-from tokenlift.protocol.scheduling import HEARTBEAT_S, Report, StepOutput
+from tokenlift.protocol.metrics import MetricsSnapshot, RequestTimeline
+from tokenlift.protocol.request import Progress, Request
+from tokenlift.protocol.scheduling import HEARTBEAT_S, Report
 from tokenlift.telemetry.store import Snapshotter
 
 if TYPE_CHECKING:
@@ -29,52 +31,60 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# The Scheduler's pings don't reach a draining Decoder. After this long without one, it ends its
-# stream of reports, since an open call would keep Serve from stopping it.
-_PING_TIMEOUT_S = 4.0
+INGRESS_SILENCE_S = 30.0  # an Ingress that is silent for this long is taken for dead
 
 
-@dataclass(eq=False)
-class _Watcher:
-    arrived: list[str] = field(default_factory=list)
-    has_update: asyncio.Event = field(default_factory=asyncio.Event)
+class _Open(NamedTuple):
+    """A request that the Decoder has taken."""
+
+    ingress: Link
+    since: float
 
 
 class Decoder:
-    def __init__(self, config: ServerConfig) -> None:
+    async def __init__(self, config: ServerConfig) -> None:  # type: ignore[misc]
         # Imported here, so that torch stays out of the process that builds the application.
         from tokenlift.engine.loop import EngineLoop
 
         log_as_replica()
-        self._id = own_replica_id()
-        self._step_timeout_s = config.settings.failover.step_timeout_s
+        self._id, self._replica = ray_internals.own_replica_id(), ray_internals.OwnReplica()
+        self._failover = config.settings.failover
         log.info("Loading %s", config.settings.model.id)
         try:
             backend, engine = self._start(config)
         except Exception as error:
             log.error("The Decoder can't start: %s", error)
             raise
-        self._channels: dict[str, Channel] = {}
-        self._channel_of: dict[str, Channel] = {}  # by request
-        self._held: set[str] = set()
-        self._watchers: set[_Watcher] = set()
+        self._open: dict[str, _Open] = {}
+        self._held: set[str] = set()  # those that no load counts yet
+        self._sent_snapshots: dict[Link, MetricsSnapshot | None] = {}  # by Ingress
+        self._scheduler: Link | None = None
+        self._advice: Advice | None = None
         self._hardware, self._timelines = Hardware(backend.gpu_uuid), engine.timelines
         self._snapshotter = Snapshotter(engine.metrics.counts, config.served_name)
         self._report = Report(
             self._id,
             engine.load(),
             build=config.build,
+            numerics=backend.numerics,
             fallbacks=backend.fallbacks,
             hardware=self._hardware.name,
             power_limit_w=self._hardware.power_limit_w,
         )
-        self._num_wanted, self._since_ping_s = 0, _PING_TIMEOUT_S
-        # Serve may construct a replica outside the loop that runs its methods.
-        self._heartbeat_task: asyncio.Task[None] | None = None
-        self._engine = EngineLoop(engine, self._publish, lambda _: _die("Its engine has failed"))
+        loop = asyncio.get_running_loop()
+        self._engine = EngineLoop(
+            engine,
+            publish=lambda update: loop.call_soon_threadsafe(self._deliver, update),
+            crash=lambda _: _die("Its engine has failed"),
+        )
         now = time.monotonic()
         self._utilization = Utilization(Share(self._engine.busy_clock_s, now), backend.gpu_uuid)
         self._work = Share(lambda: engine.work_s, now)
+        self._listener = Listener(self._serve_ingress, INGRESS_SILENCE_S)
+        host, node_port = ray_internals.own_node()
+        await self._listener.start(host)
+        whereabouts = Whereabouts(self._id, self._listener.address, node_port)
+        self._background = detach(self._heartbeat()), detach(self._follow_scheduler(whereabouts))
         # The engine's thread needs the GIL between steps, and would wait 5 ms for it by default.
         sys.setswitchinterval(0.0005)
         gc.freeze()
@@ -98,77 +108,79 @@ class Decoder:
 
         return backend_for(config)
 
-    async def stream(
-        self, channel_id: str, ingress: str, *, decoder_id: str
-    ) -> AsyncIterator[StepOutput]:
-        """One message a step for all requests of one Ingress. If it hangs up, they all end."""
-        self._accept_call(decoder_id)
-        channel = self._channels[channel_id] = Channel(self._snapshotter.snapshot(time.monotonic()))
-        ingress_death = detach(wait_for_death(ingress))
-        ingress_death.add_done_callback(lambda _: channel.close())
-        try:
-            async for output in channel.outputs():
-                yield output
-        finally:
-            ingress_death.cancel()
-            await self.cancel(channel_id, list(channel.runs), decoder_id=decoder_id)
-            del self._channels[channel_id]
-
-    async def run(self, request: Request, channel_id: str, *, decoder_id: str) -> None:
-        """Lasts as long as the request, so that Serve can count, drain and cancel it."""
-        self._accept_call(decoder_id)
-        if not (channel := self._channels.get(channel_id)):
-            raise WrongDecoder
-        self._channel_of[request.id] = channel
-        ending = channel.runs[request.id] = asyncio.Future[bool]()
-        self._held.add(request.id)
-        self._engine.submit(request)
-        has_finished = False
-        try:
-            has_finished = await ending
-        finally:
-            del channel.runs[request.id], self._channel_of[request.id]
-            self._held.discard(request.id)
-            if not has_finished:
-                self._engine.cancel(request.id)
-
-    async def cancel(self, channel_id: str, request_ids: list[str], *, decoder_id: str) -> None:
-        """Ends the calls to `run` whose cancellation Serve has lost."""
-        if channel := self._channels.get(channel_id):
-            for request_id in request_ids:
-                channel.end(request_id, has_finished=False)
-
-    async def ping(self, num_wanted: int, decoders_with_room: set[str]) -> str:
-        """The Scheduler calls this each second, and finds new Decoders by their answers."""
-        self._num_wanted, self._since_ping_s = num_wanted, 0.0
-        # A spare grant must not wait here while another Decoder has a free row.
-        if decoders_with_room - {self._id}:
-            self._engine.requeue_waiting()
-        return self._id
-
-    async def reports(self, *, decoder_id: str) -> AsyncIterator[Report]:
-        """Streams a report to the Scheduler whenever the load changes, and at each heartbeat."""
-        self._accept_call(decoder_id)
-        self._watchers.add(watcher := _Watcher())
-        try:
-            while self._since_ping_s < _PING_TIMEOUT_S:
-                watcher.has_update.clear()
-                arrived, watcher.arrived = tuple(watcher.arrived), []
-                yield replace(self._report, arrived=arrived, held=tuple(self._held))
-                await watcher.has_update.wait()
-        finally:
-            self._watchers.remove(watcher)
+    async def wake(self) -> None:
+        """Does nothing. While this call waits for a Decoder, Serve scales up from zero."""
 
     async def timelines(self) -> tuple[str, list[RequestTimeline]]:
         return self._id, self._timelines()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {WANTED_DECODERS: self._num_wanted} if self._since_ping_s < _PING_TIMEOUT_S else {}
+        return {ray_internals.WANTED_DECODERS: self._advice.num_wanted} if self._advice else {}
 
-    def _accept_call(self, decoder_id: str) -> None:
-        if decoder_id != self._id:
-            raise WrongDecoder
-        self._heartbeat_task = self._heartbeat_task or detach(self._heartbeat())
+    async def _serve_ingress(self, ingress: Link) -> None:
+        """When an Ingress hangs up or dies, all its requests end."""
+        self._sent_snapshots[ingress] = None
+        await ingress.read(partial(self._receive, ingress))
+        del self._sent_snapshots[ingress]
+        for request_id in [name for name, one in self._open.items() if one.ingress is ingress]:
+            self._cancel(request_id)
+
+    def _receive(self, ingress: Link, message: Request | Cancel) -> None:
+        if isinstance(message, Cancel):
+            self._cancel(message.request_id)
+        elif self._leave_if_draining():
+            ingress.send(Progress(message.id, (), "requeued"))
+        else:
+            self._replica.begin_request()
+            self._open[message.id] = _Open(ingress, time.monotonic())
+            self._held.add(message.id)
+            self._engine.submit(message)
+
+    def _cancel(self, request_id: str) -> None:
+        if request_id in self._open:
+            self._engine.cancel(request_id)
+            self._held.discard(request_id)
+            self._end(request_id)
+
+    def _end(self, request_id: str, has_failed: bool = False) -> None:
+        self._replica.end_request(time.monotonic() - self._open.pop(request_id).since, has_failed)
+
+    def _deliver(self, update: "Update") -> None:
+        for progress in update.progress:
+            if one := self._open.get(progress.request_id):
+                one.ingress.send(progress)
+                if progress.finish:
+                    self._end(progress.request_id, has_failed=progress.finish == "error")
+        if update.load:
+            self._held.difference_update(update.arrived)
+            self._send_report(tuple(update.arrived), load=update.load)
+
+    async def _follow_scheduler(self, whereabouts: Whereabouts) -> None:
+        """Keeps a link to the Scheduler, whichever that is, until this Decoder drains."""
+        find = partial(call, ray_internals.sibling("Scheduler").address)
+        while not self._replica.is_draining:
+            self._scheduler = await link_to_scheduler(find, self._failover.silence_timeout_s)
+            if not self._leave_if_draining():
+                self._scheduler.send(whereabouts)
+                self._send_report()
+                await self._scheduler.read(self._take_advice)
+            self._advice = None
+
+    def _take_advice(self, advice: Advice) -> None:
+        self._advice = advice
+        if advice.has_room_elsewhere:
+            self._engine.requeue_waiting()
+
+    def _leave_if_draining(self) -> bool:
+        """A Decoder that drains takes no new request, and finishes those that it has."""
+        if (is_draining := self._replica.is_draining) and self._scheduler:
+            self._scheduler.close("drains")
+        return is_draining
+
+    def _send_report(self, arrived: tuple[str, ...] = (), **changes: Any) -> None:
+        self._report = replace(self._report, arrived=arrived, held=tuple(self._held), **changes)
+        if self._scheduler:
+            self._scheduler.send(self._report)
 
     async def _heartbeat(self) -> None:
         """Sends reports and metrics, and exits if a step hangs.
@@ -176,46 +188,26 @@ class Decoder:
         A step's time is counted in heartbeats, not by the clock, so that a process that was
         suspended doesn't take its step for hung.
         """
-        last_step, stuck_s = None, 0.0
+        last_step, stuck_s, limit_s = None, 0.0, self._failover.step_timeout_s
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             step, now = self._engine.current_step, time.monotonic()
             stuck_s = stuck_s + HEARTBEAT_S if step is not None and step == last_step else 0.0
             last_step = step
-            if stuck_s > self._step_timeout_s:
-                _die(
-                    f"A step has taken more than failover.step_timeout_s ({self._step_timeout_s:g})"
-                )
-            self._since_ping_s += HEARTBEAT_S
-            report = replace(
-                self._report,
+            if stuck_s > limit_s:
+                _die(f"A step has taken more than failover.step_timeout_s ({limit_s:g})")
+            self._leave_if_draining()
+            self._send_report(
                 utilization=self._utilization.read(now),
                 work_share=self._work.read(now),
                 memory=self._hardware.memory(),
             )
-            self._send_report(report, [])
             # The counts go by way of the Ingresses, which still hear from a Decoder that drains.
             snapshot = self._snapshotter.snapshot(now)
-            for channel in self._channels.values():
-                channel.heartbeat(snapshot)
-
-    def _publish(self, update: "Update") -> None:
-        assert self._heartbeat_task is not None  # the engine is idle until `run` has started it
-        self._heartbeat_task.get_loop().call_soon_threadsafe(self._deliver, update)
-
-    def _deliver(self, update: "Update") -> None:
-        for progress in update.progress:
-            if channel := self._channel_of.get(progress.request_id):
-                channel.put(progress)
-        if update.load:
-            self._held.difference_update(update.arrived)
-            self._send_report(replace(self._report, load=update.load), update.arrived)
-
-    def _send_report(self, report: Report, arrived: list[str]) -> None:
-        self._report = report
-        for watcher in self._watchers:
-            watcher.arrived += arrived
-            watcher.has_update.set()
+            for ingress, sent in self._sent_snapshots.items():
+                if sent is not snapshot:
+                    ingress.send(snapshot)
+                    self._sent_snapshots[ingress] = snapshot
 
 
 def _die(reason: str) -> NoReturn:

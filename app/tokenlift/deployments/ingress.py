@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sys
+from functools import partial
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -12,7 +13,7 @@ from tokenlift.api.app import create_app
 from tokenlift.api.closing import Closing
 from tokenlift.config.resolve import ServerConfig
 from tokenlift.deployments import ray_internals
-from tokenlift.deployments.calls import detach
+from tokenlift.deployments.calls import call, detach
 from tokenlift.deployments.config_checks import check_address, is_loopback
 from tokenlift.deployments.logs import log_as_replica
 from tokenlift.deployments.ray_metrics import RayCounters
@@ -25,6 +26,7 @@ from tokenlift.telemetry.request_log import RequestLog, check_folder, log_folder
 log = logging.getLogger(__name__)
 
 _FLUSH_S = 1.0
+_TIMELINES_TIMEOUT_S = 0.5
 
 
 class Ingress:
@@ -52,7 +54,12 @@ class Ingress:
         self._flushing = detach(self._flush_request_log())
         sinks = self._request_log.write, RayCounters(settings).count
         monitor = Monitor(settings, model, sinks)
-        transport = Transport(config, scheduler, decoder, monitor)
+        transport = Transport(
+            config,
+            partial(call, scheduler.address),
+            lambda: detach(ray_internals.broadcast(decoder, "timelines", _TIMELINES_TIMEOUT_S)),
+            monitor,
+        )
         self._app = create_app(
             ServedModel(config),
             transport,

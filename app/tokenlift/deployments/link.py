@@ -1,224 +1,177 @@
-"""The link between an Ingress and a Decoder: `Link` is the Ingress's end, `Channel` the Decoder's.
+"""A link: one TCP connection between two replicas, which carries batches of messages both ways.
 
-Each request holds one call open, which lets Serve count, drain and cancel it. The tokens of all
-requests share one stream, with one message a step.
+A call through Ray costs a millisecond at each end, and a message on a link a few microseconds. A
+link also needs nothing of Ray's once it is open, so it outlasts the controller and the head.
 """
 
 import asyncio
-import contextlib
-import enum
+import hmac
 import logging
+import os
+import pickle
 import secrets
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+import ssl
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from ray.serve.handle import DeploymentHandle
-
-from tokenlift.deployments.calls import WrongDecoder, call, detach, listen
-from tokenlift.deployments.ray_internals import own_actor_name
-from tokenlift.protocol.metrics import MetricsSnapshot
-from tokenlift.protocol.request import Progress, Request
-from tokenlift.protocol.scheduling import HEARTBEAT_S, StepOutput
+from tokenlift.deployments.calls import detach
+from tokenlift.protocol.scheduling import HEARTBEAT_S
 
 log = logging.getLogger(__name__)
 
-
-# An unused link stays open for this long. That spares the next request a call, but a Decoder can't
-# finish draining until the link closes.
-_KEEP_ALIVE_S = 5.0
-# The Decoder's own limit on an unused link, for when Serve loses the Ingress's hang-up.
-_MAX_IDLE_S = 8.0
-# A call that hasn't arrived by then is given up. One to a draining Decoder would wait in Serve's
-# router for as long as there is no other Decoder.
-_ARRIVAL_TIMEOUT_S = 2.0
-
-Take = Callable[[Progress], bool]
+_LENGTH = struct.Struct("!I")
+_KEY_BYTES = 32
+_HANDSHAKE_TIMEOUT_S = 2.0
+_READ_AHEAD_BYTES = 1 << 20
+_BROKEN = (OSError, EOFError)  # a timeout is an OSError, and a read that is cut short an EOFError
 
 
-class Ending(enum.Enum):
-    FINISHED = enum.auto()
-    DROPPED = enum.auto()  # the Ingress wants no more of its tokens
-    REQUEUED = enum.auto()  # the Decoder has sent it back to the Scheduler
-    MISSED = enum.auto()  # it never reached the Decoder
-    LOST = enum.auto()  # the Decoder died or froze under it
+@dataclass(frozen=True)
+class Address:
+    """Where a replica listens. It is passed on only through Ray or a link, so its keys stay secret.
 
+    Messages are pickled, so each end must show its key before the other reads anything from it.
+    """
 
-@dataclass
-class _Stream:
-    take: Take
-    ending: asyncio.Future[Ending]
-    num_absences: int = 0  # heartbeats in a row that didn't list it as open
-    has_left_the_decoder: bool = False  # if so, its call ends without being cancelled
-
-    def end(self, ending: Ending) -> None:
-        if not self.ending.done():
-            self.ending.set_result(ending)
+    host: str
+    port: int
+    caller_key: bytes = field(repr=False)
+    listener_key: bytes = field(repr=False)
 
 
 class Link:
+    """Messages that are sent in one turn of the event loop leave together, at the end of that turn.
+
+    Nothing waits for a timer, so an idle server adds no delay and a busy one sends large batches.
+    """
+
     def __init__(
-        self,
-        decoder: DeploymentHandle[Any],
-        decoder_id: str,
-        silence_s: float,
-        merge_snapshot: Callable[[MetricsSnapshot], None],
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, silence_s: float
     ) -> None:
-        self.is_open = True
-        self._merge_snapshot = merge_snapshot
-        self._decoder = decoder
-        self._decoder_id = decoder_id
-        self._channel_id = secrets.token_hex(8)
-        self._streams: dict[str, _Stream] = {}
-        self._orphans: set[str] = set()
-        self._is_up = asyncio.Event()
-        self._silent_s = self._unused_s = 0.0
-        self._tasks = {detach(self._listen()), detach(self._watch(silence_s))}
+        """The link closes once the other end has been silent for `silence_s`."""
+        self.ending = ""  # why it has closed
+        self.silent_s = 0.0
+        self._max_silence_s = silence_s
+        self._reader, self._writer = reader, writer
+        self._loop = asyncio.get_running_loop()
+        self._outbox: list[object] = []
+        self._heartbeat = self._loop.call_later(HEARTBEAT_S, self._beat)
 
-    async def run(self, request: Request, take: Take) -> Ending:
-        stream = self._streams[request.id] = _Stream(take, asyncio.Future())
-        holding = detach(self._hold(request, stream))
+    def send(self, message: object) -> None:
+        """A message to a closed link is dropped."""
+        if not self._outbox:
+            self._loop.call_soon(self.flush)
+        self._outbox.append(message)
+
+    def flush(self) -> None:
+        if self._outbox:
+            batch, self._outbox = self._outbox, []
+            self._write(batch)
+
+    async def read(self, receive: Callable[[Any], object]) -> None:
+        """Passes each message to `receive`, until the link closes."""
         try:
-            return await stream.ending
+            while True:
+                (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+                data = await self._reader.readexactly(length)
+                if self.ending:
+                    return
+                self.silent_s = 0.0
+                for message in pickle.loads(data):
+                    receive(message)
+        except _BROKEN:
+            pass
+        except Exception:
+            log.exception("A link closes after an error")
         finally:
-            del self._streams[request.id]
-            self._unused_s = 0.0
-            if not stream.has_left_the_decoder:
-                holding.cancel()
+            self.close("has hung up")
 
-    async def _hold(self, request: Request, stream: _Stream) -> None:
-        await self._is_up.wait()
+    def close(self, reason: str) -> None:
+        """Nothing that the other end sends later is read."""
+        if not self.ending:
+            self.ending = reason
+            self._heartbeat.cancel()
+            self._writer.transport.abort()
+
+    def _write(self, batch: list[object]) -> None:
+        if not self._writer.is_closing():
+            data = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+            self._writer.write(_LENGTH.pack(len(data)) + data)
+
+    def _beat(self) -> None:
+        """Silence is counted in beats, so that a stall of this process isn't blamed on the peer."""
+        self.silent_s += HEARTBEAT_S
+        if self.silent_s > max(self._max_silence_s, 2 * HEARTBEAT_S):
+            self.close(f"has been silent for {self.silent_s:g} s")
+        else:
+            self._write([])
+            self._heartbeat = self._loop.call_later(HEARTBEAT_S, self._beat)
+
+
+class Listener:
+    """Accepts links. `serve` reads one until it closes."""
+
+    address: Address
+
+    def __init__(self, serve: Callable[[Link], Any], silence_s: float) -> None:
+        self._serve, self._silence_s = serve, silence_s
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self, host: str) -> None:
+        self._server = await asyncio.start_server(
+            self._accept, host, 0, limit=_READ_AHEAD_BYTES, ssl=_tls(ssl.Purpose.CLIENT_AUTH)
+        )
+        keys = secrets.token_bytes(_KEY_BYTES), secrets.token_bytes(_KEY_BYTES)
+        self.address = Address(host, self._server.sockets[0].getsockname()[1], *keys)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._tasks.add(task := detach(self._admit(reader, writer)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            await call(self._decoder.run, request, self._channel_id, decoder_id=self._decoder_id)
-        except WrongDecoder:
-            stream.end(Ending.MISSED)
-        except Exception as error:
-            self._close(f"is lost ({type(error).__name__})")
+            async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
+                await _expect_key(reader, self.address.caller_key)
+        except _BROKEN:
+            writer.transport.abort()
+            return
+        writer.write(self.address.listener_key)
+        await self._serve(Link(reader, writer, self._silence_s))
 
-    async def _listen(self) -> None:
+
+async def connect(address: Address, silence_s: float) -> Link:
+    """Raises OSError if nothing answers there, or something else than the replica does."""
+    tls = _tls(ssl.Purpose.SERVER_AUTH)
+    async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
+        reader, writer = await asyncio.open_connection(
+            address.host, address.port, limit=_READ_AHEAD_BYTES, ssl=tls
+        )
         try:
-            names = self._channel_id, own_actor_name()
-            async for output in listen(self._decoder, self._decoder_id, "stream", *names):
-                self._receive(output)
-            self._close("has hung up")
-        except Exception as error:
-            self._close(f"is lost ({type(error).__name__})")
-
-    def _receive(self, output: StepOutput) -> None:
-        self._silent_s = 0.0
-        for progress in output.progress:
-            stream = self._streams.get(progress.request_id)
-            if stream is None or stream.ending.done():
-                continue
-            stream.has_left_the_decoder = progress.finish is not None
-            try:
-                if progress.finish == "requeued":
-                    stream.end(Ending.REQUEUED)
-                elif stream.take(progress):
-                    stream.end(Ending.FINISHED if progress.finish else Ending.DROPPED)
-            except Exception as error:  # fails that request alone, and not the shared stream
-                stream.ending.set_exception(error)
-        if output.snapshot:
-            self._merge_snapshot(output.snapshot)
-        if output.open_requests is not None:
-            self._is_up.set()
-            self._reconcile(set(output.open_requests))
-
-    def _reconcile(self, open_requests: set[str]) -> None:
-        """Compares both ends' requests, because Serve can lose a call or its cancellation.
-
-        A request that the Decoder doesn't list is sent again. One that only the Decoder lists, in
-        two heartbeats in a row, is cancelled.
-        """
-        for request_id, stream in self._streams.items():
-            stream.num_absences = 0 if request_id in open_requests else stream.num_absences + 1
-            if stream.num_absences * HEARTBEAT_S > _ARRIVAL_TIMEOUT_S:
-                stream.end(Ending.MISSED)
-        orphans = open_requests - self._streams.keys()
-        if confirmed := orphans & self._orphans:
-            task = detach(self._cancel(list(confirmed)))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-        self._orphans = orphans
-
-    async def _cancel(self, request_ids: list[str]) -> None:
-        with contextlib.suppress(Exception):  # the next heartbeat tries again
-            async with asyncio.timeout(HEARTBEAT_S):
-                await call(
-                    self._decoder.cancel, self._channel_id, request_ids, decoder_id=self._decoder_id
-                )
-
-    async def _watch(self, silence_s: float) -> None:
-        """Closes a link that is silent or unused.
-
-        Time is counted in sleeps, not by the clock, so that a stall of this process isn't blamed
-        on the Decoder.
-        """
-        while self.is_open:
-            await asyncio.sleep(HEARTBEAT_S)
-            self._silent_s += HEARTBEAT_S
-            self._unused_s = 0.0 if self._streams else self._unused_s + HEARTBEAT_S
-            if self._silent_s > (silence_s if self._is_up.is_set() else _ARRIVAL_TIMEOUT_S):
-                self._close(f"has been silent for {self._silent_s:g} s")
-            elif self._unused_s > _KEEP_ALIVE_S:
-                self._close("is not in use")
-
-    def _close(self, reason: str) -> None:
-        """Nothing that the Decoder sends later is read, so no token can come twice."""
-        was_up = self._is_up.is_set()
-        if self.is_open and was_up and self._streams:
-            log.warning(
-                "Decoder %s %s: moving %d request(s)", self._decoder_id, reason, len(self._streams)
-            )
-        self.is_open = False
-        for task in self._tasks:
-            task.cancel()
-        for stream in self._streams.values():
-            stream.end(Ending.LOST if was_up else Ending.MISSED)
+            writer.write(address.caller_key)
+            await _expect_key(reader, address.listener_key)
+        except BaseException:
+            writer.transport.abort()
+            raise
+    return Link(reader, writer, silence_s)
 
 
-class Channel:
-    """The open requests of one Ingress in a Decoder, and the step outputs that wait for it."""
+async def _expect_key(reader: asyncio.StreamReader, key: bytes) -> None:
+    try:
+        given = await reader.readexactly(len(key))
+    except EOFError:
+        given = b""
+    if not hmac.compare_digest(given, key):
+        raise ConnectionRefusedError("The other end of a link did not show its key.")
 
-    def __init__(self, snapshot: MetricsSnapshot) -> None:
-        # A request's future is set to true once its last progress is sent, or false to cancel it.
-        self.runs: dict[str, asyncio.Future[bool]] = {}
-        self._outbox: list[Progress] = []
-        self._has_output = asyncio.Event()
-        self._is_heartbeat_due = False
-        self._idle_s = 0.0
-        self._is_open = True
-        self._sent_snapshot: MetricsSnapshot | None = None
-        self.heartbeat(snapshot)  # the first one tells the Ingress that the link is up
 
-    def put(self, progress: Progress) -> None:
-        self._outbox.append(progress)
-        self._has_output.set()
-
-    def heartbeat(self, snapshot: MetricsSnapshot) -> None:
-        self._snapshot = snapshot
-        self._idle_s = 0.0 if self.runs else self._idle_s + HEARTBEAT_S
-        self._is_heartbeat_due = True
-        self._has_output.set()
-
-    def close(self) -> None:
-        self._is_open = False
-
-    def end(self, request_id: str, has_finished: bool) -> None:
-        if (run := self.runs.get(request_id)) and not run.done():
-            run.set_result(has_finished)
-
-    async def outputs(self) -> AsyncIterator[StepOutput]:
-        while self._is_open and self._idle_s < _MAX_IDLE_S:
-            await self._has_output.wait()
-            self._has_output.clear()
-            snapshot = None if self._snapshot is self._sent_snapshot else self._snapshot
-            output = StepOutput(
-                self._outbox, list(self.runs) if self._is_heartbeat_due else None, snapshot
-            )
-            self._outbox, self._is_heartbeat_due, self._sent_snapshot = [], False, self._snapshot
-            yield output
-            for progress in output.progress:
-                self._idle_s = 0.0
-                if progress.finish:
-                    self.end(progress.request_id, has_finished=True)
+def _tls(purpose: ssl.Purpose) -> ssl.SSLContext | None:
+    """Where Ray encrypts its own traffic, links are encrypted with the same certificates."""
+    if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+        return None
+    context = ssl.create_default_context(purpose, cafile=os.environ["RAY_TLS_CA_CERT"])
+    context.load_cert_chain(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 sets it, and gRPC doesn't
+    return context

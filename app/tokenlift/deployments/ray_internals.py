@@ -12,20 +12,21 @@ import asyncio
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray import serve
-from ray.exceptions import RayError
+from ray._private.worker import global_worker
 from ray.serve._private import constants
 from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.common import RequestMetadata
 from ray.serve.config import AutoscalingContext, HTTPOptions
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
-from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
 
 from tokenlift.protocol.errors import SetupError
@@ -34,30 +35,10 @@ AppStatus = ApplicationStatusOverview
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"
 WANTED_DECODERS = "wanted_decoders"  # the autoscaling metric that each Decoder reports
-_DEATH_POLL_S = 2.0
 
 
-# The router and the autoscaling policy. Serve pickles both by value for its controller, with every
-# global of this module that they name, so they use nothing else from here but constants.
-
-
-class NamedReplicaRouter(RequestRouter):
-    """Sends a call to the Decoder that its `decoder_id` argument names."""
-
-    async def choose_replicas(
-        self,
-        candidate_replicas: list[RunningReplica],
-        pending_request: PendingRequest | None = None,
-    ) -> list[list[RunningReplica]]:
-        wanted = None
-        if pending_request:
-            wanted = pending_request.kwargs.get("decoder_id")
-            # Serve then pauses between its retries at a Decoder that doesn't answer.
-            pending_request.routing_context.should_backoff = True
-        named = [r for r in candidate_replicas if r.replica_id.unique_id == wanted]
-        # With no candidate, the caller would spin. So a call to an unknown Decoder goes to any,
-        # which refuses it with WrongDecoder.
-        return [named or candidate_replicas]
+# The autoscaling policy. Serve pickles it by value for its controller, with every global of this
+# module that it names, so it uses nothing else from here but constants.
 
 
 def follow_the_scheduler(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
@@ -77,10 +58,6 @@ def own_replica_id() -> str:
     return serve.get_replica_context().replica_id.unique_id
 
 
-def own_actor_name() -> str:
-    return serve.get_replica_context().replica_id.to_full_id_str()
-
-
 def own_app_name() -> str:
     return serve.get_replica_context().app_name
 
@@ -90,26 +67,59 @@ def replica_log_handlers() -> list[logging.Handler]:
     return logging.getLogger(constants.SERVE_LOGGER_NAME).handlers
 
 
-async def wait_for_death(actor_name: str) -> None:
-    """Returns once that replica is gone. Behind Serve's own proxy, nothing cancels its calls."""
-    while True:
-        await asyncio.sleep(_DEATH_POLL_S)
-        try:
-            await asyncio.to_thread(ray.get_actor, actor_name, constants.SERVE_NAMESPACE)
-        except ValueError:
-            return
-        except RayError:  # the head doesn't answer, which says nothing of the replica
-            continue
+def own_node() -> tuple[str, int]:
+    """This node's address, and the port of its raylet."""
+    assert global_worker.node
+    return ray.util.get_node_ip_address(), int(global_worker.node.node_manager_port)
 
 
-async def broadcast(
-    handle: DeploymentHandle[Any], method: str, *args: object, timeout_s: float
-) -> list[Any]:
+def sibling(deployment: str) -> DeploymentHandle[Any]:
+    """A handle to another deployment of this application, which `bind` can't give in a cycle."""
+    return serve.get_deployment_handle(deployment, own_app_name(), _check_exists=False)
+
+
+class OwnReplica:
+    """Makes Serve count the requests that reach this replica over links, as it counts calls.
+
+    Serve's dashboard shows those counts, and Serve stops a replica only once it has no requests.
+    """
+
+    _CALL = RequestMetadata("", "")
+
+    def __init__(self) -> None:
+        self._replica = global_worker.actors[global_worker.actor_id]._replica_impl
+        self._metrics = self._replica._metrics_manager
+
+    @property
+    def is_draining(self) -> bool:
+        return bool(self._replica._shutting_down)
+
+    def begin_request(self) -> None:
+        self._on_serves_loop(partial(self._metrics.inc_num_ongoing_requests, self._CALL))
+
+    def end_request(self, elapsed_s: float, has_failed: bool) -> None:
+        def count() -> None:
+            self._metrics.dec_num_ongoing_requests(self._CALL)
+            self._metrics.record_request_metrics(
+                route="", latency_ms=1000 * elapsed_s, is_error=has_failed
+            )
+
+        self._on_serves_loop(count)
+
+    def _on_serves_loop(self, work: Callable[[], object]) -> None:
+        """Outside its throughput mode, Serve runs our code in another thread than its own."""
+        if (loop := self._replica._event_loop) is asyncio.get_running_loop():
+            work()
+        else:
+            loop.call_soon_threadsafe(work)
+
+
+async def broadcast(handle: DeploymentHandle[Any], method: str, timeout_s: float) -> list[Any]:
     """Calls each replica that isn't draining, and returns the answers that come in time."""
     try:
         async with asyncio.timeout(timeout_s):
             # `results_async` gives no answer at all if one replica is frozen.
-            calls = await handle.broadcast(method, *args)._fetch_replica_results_async()
+            calls = await handle.broadcast(method)._fetch_replica_results_async()
     except (TimeoutError, DeploymentUnavailableError):
         return []
     answers = [asyncio.ensure_future(one.get_async()) for one in calls]

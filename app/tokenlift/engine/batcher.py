@@ -4,6 +4,7 @@ This is policy alone, with no tensors, I/O or clock. The KVCache decides about p
 """
 
 import bisect
+import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -169,7 +170,7 @@ class Batcher:
             row_s=cost.row_s(length),
             prompt_token_s=cost.seconds.token,
             step_s=self._step_s,
-            is_exclusive=any(s.request.is_alone for s in self._sequences.values()),
+            batch_limit=min((s.batch_limit for s in self._sequences.values()), default=math.inf),
             num_waiting=len(self._waiting),
         )
 

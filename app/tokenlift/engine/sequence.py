@@ -1,6 +1,7 @@
 """A request inside the engine, and the pieces of it that a step computes."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -128,6 +129,15 @@ class Sequence:
         return self.is_beam and self.num_computed == len(self.tokens)
 
     @property
+    def batch_limit(self) -> float:
+        """Finite while its request is in quarantine. A beam's lasts, since it sends no tokens."""
+        if quarantine := self.request.quarantine:
+            num_output_tokens = len(self.tokens) - len(self.request.prompt)
+            if self.is_beam or num_output_tokens < quarantine.cleared_at:
+                return quarantine.batch_limit
+        return math.inf
+
+    @property
     def num_reusable_pages(self) -> int:
         """Logits are not in the cache, so positions that must yield them are always computed."""
         reusable = len(self._prompt_logprobs) if self._is_scoring else len(self.tokens) - 1
@@ -183,6 +193,7 @@ class Sequence:
         if self.is_beam:
             (token, logprobs, _), name = samples[-1], self.request.id
             return Progress(name, [token], None, [logprobs] if logprobs else [])
+        offset = len(self.tokens) - len(self.request.prompt)
         chosen, finish = self._accept(samples[num_scored:], chunk.drafts)
         tokens = [sample.token for sample in chosen]
         self.num_output_placeholders -= 1
@@ -200,6 +211,7 @@ class Sequence:
             self.num_cached,
             num_accepted=num_accepted,
             num_rejected=len(chunk.drafts) - num_accepted,
+            offset=offset,
         )
 
     def _accept(

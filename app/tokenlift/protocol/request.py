@@ -49,6 +49,13 @@ class Search(NamedTuple):
     length_penalty: float = 1.0
 
 
+class Quarantine(NamedTuple):
+    """The terms of a request that may be killing Decoders. It runs only beside other suspects."""
+
+    batch_limit: int  # the most requests in its Decoder
+    cleared_at: int  # the length of output at which its quarantine ends
+
+
 @dataclass(frozen=True)
 class Request:
     """All that a Decoder needs to start a request, or to take it up after `output`."""
@@ -62,7 +69,7 @@ class Request:
     num_followers: int = 0  # choices of its reply that join the queue once it has a grant
     is_admitted: bool = False  # its reply has begun, so it waits for a grant however long
     priority: int = 0  # as granted: the tenant's, or what waiting has raised it to
-    is_alone: bool = False  # it is suspected of killing Decoders
+    quarantine: Quarantine | None = None
     ban: Ban | None = None  # beside the operator's, which each Decoder has
     banned_tokens: tuple[tuple[int, ...], ...] = ()  # no such run of tokens is completed
     cache_salt: str = ""
@@ -107,3 +114,4 @@ class Progress(NamedTuple):
     prefill_s: float = 0.0  # sent with the first token
     numerics: str = ""  # and so is this: the Decoder's device and kernels, as far as bits differ
     notice: str = ""  # for a request that wants them, and then in place of all else
+    offset: int = 0  # of `tokens` in the request's output

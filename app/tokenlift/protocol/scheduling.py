@@ -6,17 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenlift.protocol.metrics import MetricsSnapshot
-from tokenlift.protocol.request import Progress, Tenant
+from tokenlift.protocol.request import Tenant
 
 HEARTBEAT_S = 0.5
-
-
-class StepOutput(NamedTuple):
-    """A Decoder's message to an Ingress. It sends one each step, and one each heartbeat."""
-
-    progress: list[Progress]
-    open_requests: list[str] | None = None  # only with a heartbeat: all of that Ingress's
-    snapshot: MetricsSnapshot | None = None  # only with a heartbeat, and if it has changed
 
 
 class Build(NamedTuple):
@@ -45,14 +37,19 @@ class Ticket:
     num_followers: int = 0  # more choices of the same request, which will be queued after it
     is_admitted: bool = False  # its reply has begun, so it can't be refused
     is_resumed: bool = False  # it was granted before, and its prompt was charged then
-    is_alone: bool = False  # it may have killed Decoders, so it must have one to itself
+    batch_limit: float = math.inf  # if finite, it is in quarantine
     waited_s: float = 0.0  # the time that it has waited already, at a Scheduler that died
     suspect: str | None = None  # a Decoder that has just failed it
+    numerics: str = ""  # of the Decoder that began its reply; an equal one is preferred
     beam_width: int = 0
 
     @property
     def num_rows(self) -> int:
         return max(1, self.beam_width)
+
+    @property
+    def is_quarantined(self) -> bool:
+        return self.batch_limit < math.inf
 
 
 class Grant(NamedTuple):
@@ -107,7 +104,7 @@ class Load:
     row_s: float  # what each decoding request adds to a full step
     prompt_token_s: float
     step_s: float  # the time that a step with prompt tokens aims at
-    is_exclusive: bool = False  # it holds a request that must run alone
+    batch_limit: float = math.inf  # the lowest of its requests that are in quarantine
     num_waiting: int = 0  # of its requests, those without a batch row
 
     @property
@@ -140,6 +137,7 @@ class Report:
     utilization: float = 0.0
     work_share: float = 0.0  # the share of its time spent on tokens, not on reading the weights
     build: Build = field(default_factory=Build)
+    numerics: str = ""  # its device and kernels, as far as bits differ
     held: tuple[str, ...] = ()  # requests that it has, and that no load counts until a step ends
     fallbacks: tuple[str, ...] = ()  # its kernels that failed the check at start-up
     hardware: str = ""

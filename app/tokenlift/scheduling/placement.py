@@ -18,7 +18,7 @@ LEASE_S = 2.0
 
 class _Lease(NamedTuple):
     group: TenantLoad
-    is_alone: bool
+    batch_limit: float
     expires_at: float
 
 
@@ -33,7 +33,7 @@ class _Rivals(NamedTuple):
 class Capacity:
     def __init__(self, report: Report, settings: Settings) -> None:
         self.report = report
-        self.is_suspect = False  # it failed a request, and hasn't answered a ping since
+        self.is_suspect = False  # it failed a request, and hasn't been heard from since
         self.breaker = Breaker(settings.breaker)
         self._ttft_s = settings.slo.ttft_ms / 1000
         self._can_preempt = settings.scheduling.batching != "static"
@@ -43,7 +43,7 @@ class Capacity:
     def update(self, report: Report) -> None:
         self.report = report
         for request_id in report.arrived:
-            self._leases.pop(request_id, None)
+            self.release(request_id)
 
     def expire_leases(self, now: float) -> None:
         held = self.report.held
@@ -54,8 +54,11 @@ class Capacity:
         group = TenantLoad(
             ticket.tenant.name, priority, ticket.num_rows, ticket.num_tokens, pending_s
         )
-        self._leases[ticket.request_id] = _Lease(group, ticket.is_alone, now + LEASE_S)
+        self._leases[ticket.request_id] = _Lease(group, ticket.batch_limit, now + LEASE_S)
         self._prefixes.add(ticket.prefix)
+
+    def release(self, request_id: str) -> None:
+        self._leases.pop(request_id, None)
 
     def groups(self) -> Iterator[TenantLoad]:
         yield from self.report.load.groups
@@ -70,8 +73,13 @@ class Capacity:
         return max(0, self.report.load.num_rows - self.num_requests)
 
     @property
-    def is_exclusive(self) -> bool:
-        return self.report.load.is_exclusive or any(v.is_alone for v in self._leases.values())
+    def batch_limit(self) -> float:
+        return min([self.report.load.batch_limit, *(v.batch_limit for v in self._leases.values())])
+
+    @property
+    def is_quarantined(self) -> bool:
+        """It runs requests that may be killing Decoders, and takes only others of that kind."""
+        return self.batch_limit < math.inf
 
     @property
     def fullness(self) -> float:
@@ -93,8 +101,12 @@ class Capacity:
 
     def accepts(self, ticket: Ticket, priority: int) -> bool:
         """It takes only what it will soon prefill: a backlog belongs in the Scheduler's queue."""
-        if self.num_requests == 0 or ticket.is_alone:
-            return self.num_requests == 0
+        if (num_requests := self.num_requests) == 0:
+            return True
+        if ticket.is_quarantined != self.is_quarantined:
+            return False
+        if ticket.is_quarantined and num_requests >= min(ticket.batch_limit, self.batch_limit):
+            return False
         rivals = self._rivals(priority)
         if not self._has_room(ticket, rivals):
             return False
@@ -107,20 +119,24 @@ class Capacity:
     def lets_others_pass(self, ticket: Ticket, priority: int) -> bool:
         """Whether later requests may go ahead of this one.
 
-        They may only while it waits for a long prefill, and not for rows or pages that they'd take.
+        They may only while it waits for a long prefill or for a quarantine's end, and not for rows
+        or pages that they'd take.
         """
+        if self.is_quarantined:
+            return True
         rivals = self._rivals(priority)
         return self._has_room(ticket, rivals) and self._prefills_one_long_prompt(rivals)
 
-    def cost(self, ticket: Ticket, num_new_tokens: float) -> tuple[bool, float]:
-        """Whether the request would find no free row here, and the time that all would lose."""
+    def cost(self, ticket: Ticket, num_new_tokens: float) -> tuple[bool, bool, float]:
+        """The worst first: other numerics for a begun reply, no free row, and the time lost."""
         load = self.report.load
         num_others = self.fullness * load.num_rows
         pending_s = sum(sum(group.pending_prefill_s) for group in self.groups())
         # Its prompt holds up the others too. Their rows slow it as much as its row slows them.
         lost_s = self.prefill_s(ticket) * (1 + num_others) + pending_s
         lost_s += 2 * num_others * num_new_tokens * load.row_s
-        return self.num_requests >= load.num_rows, lost_s
+        is_unlike = ticket.numerics not in ("", self.report.numerics)
+        return is_unlike, self.num_requests >= load.num_rows, lost_s
 
     def _has_room(self, ticket: Ticket, rivals: _Rivals) -> bool:
         load = self.report.load

@@ -70,6 +70,12 @@ class Queue:
             queue.remove(request_id)
             self._deadlines.discard(request_id)
 
+    def cancel(self, request_id: str) -> None:
+        """Withdraws a request, or takes back its grant if that has crossed the cancellation."""
+        self.withdraw(request_id)
+        for capacity in self.decoders.values():
+            capacity.release(request_id)
+
     def update(self, report: Report) -> None:
         if report.decoder_id not in self.decoders:
             self.decoders[report.decoder_id] = Capacity(report, self._settings)
@@ -92,7 +98,7 @@ class Queue:
         """The Decoders with a free row and free pages that no queued request is waiting for."""
         if any(queue.depth for queue in self._queues.waiting()):
             return set()
-        return {n for n, c in self.decoders.items() if c.fullness < 1 and not c.is_exclusive}
+        return {n for n, c in self.decoders.items() if c.fullness < 1 and not c.is_quarantined}
 
     def status(self, now: float) -> ClusterStatus:
         def waiting(queue: TenantQueue) -> TenantQueueStatus:
@@ -123,9 +129,9 @@ class Queue:
         if not self._queue_of:
             return []
         self._refresh(now)
-        open_ = {n: c for n, c in self.decoders.items() if not (c.is_suspect or c.is_exclusive)}
-        # One Decoder at a time is emptied for the requests that must run alone.
-        is_one_reserved = any(capacity.is_exclusive for capacity in self.decoders.values())
+        open_ = {n: c for n, c in self.decoders.items() if not c.is_suspect}
+        # One Decoder at a time is emptied for the requests that are in quarantine.
+        is_one_reserved = any(capacity.is_quarantined for capacity in self.decoders.values())
         grants = []
         for queue, entry, priority in self._queues.candidates(now) if open_ else ():
             ticket = entry.ticket
@@ -133,8 +139,8 @@ class Queue:
             if accepting := [name for name in compatible if open_[name].accepts(ticket, priority)]:
                 name = min(accepting, key=lambda n: open_[n].cost(ticket, entry.num_new_tokens))
                 grants.append(self._start(queue, entry, name, priority, now))
-                closed = [name] if ticket.is_alone else []
-            elif not ticket.is_alone:
+                closed = []
+            elif not ticket.is_quarantined:
                 closed = [n for n in compatible if not open_[n].lets_others_pass(ticket, priority)]
             else:
                 closed = (
@@ -142,7 +148,7 @@ class Queue:
                     if is_one_reserved
                     else sorted(compatible, key=lambda n: open_[n].fullness)[:1]
                 )
-            is_one_reserved |= ticket.is_alone
+            is_one_reserved |= ticket.is_quarantined
             open_ = {name: capacity for name, capacity in open_.items() if name not in closed}
             if not open_:
                 break
