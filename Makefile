@@ -47,7 +47,7 @@ build/clients/.installed: tests/clients/requirements.txt
 
 # The figures of docs/performance.md, one measurement at a time. It takes about 90 minutes, on an
 # otherwise idle machine. Needs Linux, perf and chromium. A failure doesn't stop the rest.
-BENCHMARKS ?= speed accuracy speculation steering overload faults overhead simulated_gpu
+BENCHMARKS ?= speed accuracy speculation steering overload large_requests faults overhead simulated_gpu
 benchmarks: $(INSTALLED)
 	@failed=; for name in $(BENCHMARKS); do \
 		$(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; \

@@ -16,7 +16,7 @@ controller_options:
       RAY_SERVE_ENABLE_HA_PROXY: "1"        # Linux only
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"   # so that Ctrl-C exits quickly
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"   # replace a frozen replica without draining it
-      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"   # faster polling would take CPU time from the engine
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"   # faster polling would take CPU time from the engine
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "20"   # a busy machine's proxy needs this long to start
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "600"   # time for open streams when the Ingresses change
@@ -79,6 +79,7 @@ applications:
     limits:
       max_output_tokens: 4096   # a request's larger max_tokens is lowered to this
       max_body_bytes: 8388608
+      max_memory_bytes: auto  # for the requests and replies in one Ingress; auto: 256 MiB, or 32 bodies
       max_beam_width: 0       # up to 16; 0 turns beam search off
     safety:
       banned_phrases: []      # phrases that no reply may contain, or a file with one on each line

@@ -11,7 +11,6 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -29,8 +28,10 @@ from harness.engines import (
     random_tokens,
     scheduler_cycle,
 )
+from harness.memory import watch_peak
 from harness.servers import (
     PLAIN_DECODING,
+    STUB_ENGINE,
     Connection,
     Server,
     Stream,
@@ -39,6 +40,7 @@ from harness.servers import (
     kill,
     process_tree,
     serve,
+    set_suspended,
 )
 from tokenlift.bench.driver import Driver
 from tokenlift.bench.prompts import Prompts, Ruler
@@ -72,16 +74,10 @@ async def start_up(model: str = SMOL_135M) -> None:
 
 def loading(model: str = SMOL_1_7B) -> None:
     """How far the process grows while a model loads, as a multiple of its weights."""
-
-    def status_bytes(field: str) -> int:
-        (kib,) = re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
-        return 1024 * int(kib)
-
     load, weight_bytes = model_loader(model)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak, VmHWM
-    before = status_bytes("VmRSS")
+    before = (peak_bytes := watch_peak(os.getpid()))()
     load()
-    print(f"peak: {(status_bytes('VmHWM') - before) / weight_bytes:.3f} times the weights")
+    print(f"peak: {(peak_bytes() - before) / weight_bytes:.3f} times the weights")
 
 
 def windows(num_windows: int = 8) -> None:
@@ -147,7 +143,7 @@ async def ingress(short_requests: int = 5000, long_requests: int = 512) -> None:
     """Each process's CPU time for a request and for a token, with an engine that does nothing."""
     parts = ["tokenlift:Ingress", "tokenlift:Scheduler", "tokenlift:Decoder", "haproxy -"]
     # The stub repeats one token. With drafts on, each step would stream several at once.
-    with serve(import_path="harness.engines:build_stub_server", **PLAIN_DECODING) as server:
+    with serve(import_path=STUB_ENGINE, **PLAIN_DECODING) as server:
         short = await _cpu_s_per_request(server, parts, short_requests, 1)
         long = await _cpu_s_per_request(server, parts, long_requests, 201)
     for part, short_s, long_s in zip(parts, short, long, strict=True):
@@ -228,7 +224,7 @@ async def monitoring(pairs: int = 24) -> None:
     ratios = []
     with serve() as server, _browser_at(server.url) as browser_pid:
         await asyncio.sleep(10)  # the browser starts
-        _suspend(browser_pid, True)
+        set_suspended(process_tree(browser_pid), True)
         async with connect(server, temperature=0.8) as connection:
             for _ in range(max(2, pairs // 2)):
                 streams = [connection.start(20, 2000) for _ in range(16)]
@@ -259,23 +255,17 @@ def _browser_at(url: str) -> Iterator[int]:
                 kill(process_tree(browser.pid))
 
 
-def _suspend(browser_pid: int, is_suspended: bool) -> None:
-    for process in process_tree(browser_pid):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            (process.suspend if is_suspended else process.resume)()
-
-
 async def _tokens_in_a_turn(
     connection: Connection, streams: list[Stream], browser_pid: int, is_watched: bool
 ) -> int:
     started = time.perf_counter()
     if is_watched:
-        _suspend(browser_pid, False)
+        set_suspended(process_tree(browser_pid), False)
         async with connection.session.get(f"{connection.url}/metrics") as answer:
             answer.raise_for_status()
             await answer.read()
     await asyncio.sleep(started + _TURN_S - time.perf_counter())
-    _suspend(browser_pid, True)
+    set_suspended(process_tree(browser_pid), True)
     for stream in streams:
         stream.check()
     return sum(at > started for stream in streams for at in stream.token_times)

@@ -17,7 +17,7 @@ from harness import SMOL_1_7B, SMOL_135M, SMOL_360M
 from harness.command_line import run_measurements
 from harness.engines import Engine, Request, Sampling, compare, make_engine, random_tokens
 from harness.peers import serve_peer
-from harness.servers import PLAIN_DECODING, Server, serve, tokenlift_command
+from harness.servers import PLAIN_DECODING, Server, serve, suspended, tokenlift_command
 from tokenlift.bench.schedule import Call, Schedule
 from tokenlift.bench.workload import Workload, load_workload
 
@@ -44,6 +44,34 @@ def server(
     """
     players = {"server": _on_server, "bare engine": _on_bare_engine, **_peer_player(peer)}
     _take_turns(players, model, {name: {} for name in workloads}, quantizations, runs)
+
+
+def share(
+    model: str = SMOL_135M,
+    workloads: tuple[str, ...] = _WORKLOADS,
+    quantization: str = "none",
+    runs: int = 7,
+) -> None:
+    """The server's speed as a share of the bare engine's, and the time it adds to a first token.
+
+    They take turns of a few seconds, so that the machine's drift falls on both alike. All the
+    server's processes are suspended during the bare engine's turns.
+    """
+    bare = make_engine(model, model={"quantization": quantization})
+    with serve(model={"id": model, "quantization": quantization}, **PLAIN_DECODING) as running:
+        for name in workloads:
+            shares, added_ms = [], []
+            for _ in range(runs):
+                rate, ttft_ms = _bench(running, name, {})
+                with suspended(running.processes()):
+                    bare_rate, bare_ttft_ms = _play(bare, load_workload(name, {}))
+                shares.append(rate / bare_rate)
+                added_ms.append(ttft_ms - bare_ttft_ms)
+            print(
+                f"{name}: {statistics.median(shares):.3f} of the bare engine's speed "
+                f"({min(shares):.3f} to {max(shares):.3f}), first token "
+                f"{statistics.median(added_ms):+.1f} ms"
+            )
 
 
 def engine(
@@ -200,4 +228,4 @@ def fallback(model: str = SMOL_135M, output_tokens: int = 50, runs: int = 3) -> 
 
 
 if __name__ == "__main__":
-    run_measurements(__doc__, server, engine, large_model, default_model, batching, fallback)
+    run_measurements(__doc__, server, share, engine, large_model, default_model, batching, fallback)

@@ -34,6 +34,7 @@ _START_TIMEOUT_S = 1800  # a first start downloads the model
 
 # Speculation and the breaker would flatter a speed that is measured on prompts of random words.
 PLAIN_DECODING: dict[str, Any] = {"speculation": {"method": "none"}, "breaker": {"enabled": False}}
+STUB_ENGINE = "harness.engines:build_stub_server"  # an `import_path`
 
 
 class Server(NamedTuple):
@@ -82,6 +83,21 @@ def kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+def set_suspended(processes: Iterable[psutil.Process], is_suspended: bool) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            (process.suspend if is_suspended else process.resume)()
+
+
+@contextlib.contextmanager
+def suspended(processes: list[psutil.Process]) -> Iterator[None]:
+    set_suspended(processes, True)
+    try:
+        yield
+    finally:
+        set_suspended(processes, False)
 
 
 @contextlib.contextmanager

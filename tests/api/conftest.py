@@ -5,6 +5,7 @@ import contextlib
 import socket
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import uvicorn
@@ -56,7 +57,7 @@ class LocalDecoders:
         await self.before_start()
         inbox, loop = asyncio.Queue(), asyncio.get_running_loop()
         self._inboxes[request.id] = lambda item: loop.call_soon_threadsafe(inbox.put_nowait, item)
-        self.requests.append(request)
+        self.requests.append(replace(request, prompt=list(request.prompt)))
         self.loop.submit(request)
         try:
             while not take(await inbox.get()):

@@ -45,7 +45,7 @@ def test_a_failure_in_a_step_ends_that_request_with_an_error_frame(server, monke
     advance = Sequence.advance
 
     def faulty(sequence, chunk, samples):
-        if sequence.request.prompt == [13] and len(sequence.tokens) == 4:
+        if list(sequence.request.prompt) == [13] and len(sequence.tokens) == 4:
             raise RuntimeError("planted")
         return advance(sequence, chunk, samples)
 

@@ -238,7 +238,7 @@ def test_one_tenants_grammars_keep_no_other_waiting(make_server, monkeypatch):
         for connection in flood:
             connection.close()
         assert whole(server.read(send("B", "other")).json) == [("other", "stop")]
-        eventually(lambda: server.closing._num_in_progress == 0)
+        eventually(lambda: not server.closing._in_progress)
     finally:
         gate.set()
     assert server.read(send("A", "last")).status == 200 and len(started) == 3

@@ -95,6 +95,16 @@ def test_long_replies_in_every_row_get_no_other_tenant_refused():
     assert 0 < sum(call.num_requeues for call in hogs) < 8
 
 
+@pytest.mark.parametrize("num_hogs", [64, 200])  # without and with a backlog
+def test_a_tenant_that_holds_every_row_keeps_a_newcomer_waiting_under_a_second(num_hogs):
+    sim = Simulation(num_rows=64, num_pages=40_000)
+    sim.send(A, output=7000, count=num_hogs)
+    sim.run(5)
+    (own,) = sim.send(B)
+    sim.run(1)
+    assert own.started_at
+
+
 def test_a_cap_on_concurrency_holds_and_calls_for_no_more_decoders():
     sim, counts = Simulation(num_decoders=2), []
     calls = sim.send(A._replace(max_concurrent=3), count=80)

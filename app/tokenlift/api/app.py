@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -17,29 +16,32 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tokenlift.api.auth import AuthMiddleware
-from tokenlift.api.body import parse_body, read_body
+from tokenlift.api.body import parse_body
 from tokenlift.api.closing import Closing
-from tokenlift.api.dialects.base import Dialect
-from tokenlift.api.dialects.chat import CHAT, to_conversation
+from tokenlift.api.dialects.base import Dialect, ReplyWriter
+from tokenlift.api.dialects.chat import CHAT
 from tokenlift.api.dialects.completions import COMPLETIONS
 from tokenlift.api.dialects.schemas import DetokenizeBody, TokenizeBody
 from tokenlift.api.errors import ApiError, as_api_error
+from tokenlift.api.exchange import Endpoint, Exchange
 from tokenlift.api.openapi import describe_routes
 from tokenlift.api.operations import Operations
 from tokenlift.api.origins import OriginMiddleware, cors_origins
 from tokenlift.api.reply import Reply
+from tokenlift.api.tokens import detokenize, tokenize
+from tokenlift.api.workers import Workers
 from tokenlift.frontend.errors import RequestError
 from tokenlift.frontend.generation import Decoders, generate
-from tokenlift.frontend.prompts import encode_conversation
+from tokenlift.frontend.memory import MemoryBudget
+from tokenlift.frontend.request import GenerationRequest
 from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.errors import Refused, Unavailable
 from tokenlift.protocol.request import Tenant
 from tokenlift.telemetry.monitor import Monitor
 from tokenlift.telemetry.request_stats import RequestStats
 
-_LARGE_BODY_BYTES = 64 << 10
+_SHORT_BODY_BYTES = 4 << 10
 _Body = TypeVar("_Body", bound=BaseModel)
-_Result = TypeVar("_Result")
 
 
 def create_app(
@@ -79,19 +81,16 @@ class _Routes:
     ) -> None:
         self._closing = closing
         self._monitor = monitor
-        self._model = model
+        self._model, self._settings = model, model.config.settings
         self._decoders = decoders
         self._started_at = int(time.time())
-        # Bodies are parsed and tokenized off the event loop. Large ones queue for a thread of
-        # their own, so that they never delay the others.
-        self._small_executor = ThreadPoolExecutor(2, "small-bodies")
-        self._large_executor = ThreadPoolExecutor(1, "large-bodies")
+        self._budget, self._workers = MemoryBudget(self._settings.limits.memory_bytes), Workers()
         self._schemas: dict[str, type[BaseModel]] = {}
         self.routes = [
             self._dialect_route(CHAT),
             self._dialect_route(COMPLETIONS),
-            self._post("/tokenize", TokenizeBody, self.tokenize),
-            self._post("/detokenize", DetokenizeBody, self.detokenize),
+            self._json_route("/tokenize", TokenizeBody, tokenize),
+            self._json_route("/detokenize", DetokenizeBody, detokenize),
             Route("/v1/models", self.list_models),
             Route("/v1/models/{name:path}", self.get_model),
             Route("/tokenizer_info", self.tokenizer_info),
@@ -102,89 +101,69 @@ class _Routes:
         ]
 
     def _post(
-        self, path: str, schema: type[_Body], handle: Callable[[_Body, Tenant], Response]
+        self,
+        path: str,
+        schema: type[BaseModel],
+        summary: str | None,
+        handle: Callable[[Exchange], Awaitable[None]],
     ) -> Route:
-        async def endpoint(request: Request) -> Response:
-            body, tenant = await self._read(request), request.scope["tenant"]
-            return await self._in_executor(body, lambda: handle(parse_body(body, schema), tenant))
-
-        endpoint.__doc__, self._schemas[path] = handle.__doc__, schema
+        endpoint = Endpoint(handle, self._settings, self._budget, self._workers)
+        endpoint.__doc__, self._schemas[path] = summary, schema
         return Route(path, endpoint, methods=["POST"])
 
-    def _dialect_route(self, dialect: Dialect[_Body]) -> Route:
-        """Each request's stats are closed once: by its `Reply`, or here if it gets none."""
+    def _json_route(
+        self,
+        path: str,
+        schema: type[_Body],
+        answer: Callable[[_Body, ServedModel, Tenant], Iterator[str]],
+    ) -> Route:
+        async def prepare(exchange: Exchange) -> Iterator[str]:
+            data = await exchange.read_body()
+            return await exchange.in_worker(
+                lambda: answer(parse_body(data, schema), self._model, exchange.tenant), data
+            )
 
-        async def endpoint(request: Request) -> Response:
-            stats, reply = self._monitor.open(request.scope["tenant"]), None
+        async def handle(exchange: Exchange) -> None:
+            await exchange.while_wanted(exchange.sender.write_json(await prepare(exchange), {}))
+
+        return self._post(path, schema, answer.__doc__, handle)
+
+    def _dialect_route(self, dialect: Dialect[_Body]) -> Route:
+        async def handle(exchange: Exchange) -> None:
+            stats = self._monitor.open(exchange.tenant)
             try:
-                body = await self._read(request)
-                stats.arrived_at = time.monotonic()  # a slow upload doesn't count as queue time
-                self._model.refusals.check(stats.tenant.name, stats.arrived_at)
-                reply = await self._in_executor(body, lambda: self._reply(dialect, body, stats))
-                return reply
+                reply = await self._prepare_reply(dialect, exchange, stats)
+                await reply.send(self._settings.ingress.keep_alive_s)
             except Exception as cause:
                 (error := as_api_error(cause)).record_in(stats)
-                return error.to_response(dialect.error_body)
+                await error.to_response(dialect.error_body)(*exchange.asgi)
             finally:
-                if reply is None:
-                    self._monitor.close(stats)
+                self._monitor.close(stats)
 
-        endpoint.__doc__, self._schemas[dialect.path] = dialect.summary, dialect.schema
-        return Route(dialect.path, endpoint, methods=["POST"])
+        return self._post(dialect.path, dialect.schema, dialect.summary, handle)
 
-    def _reply(self, dialect: Dialect[_Body], data: bytes, stats: RequestStats) -> Reply:
-        """Runs in an executor. Nothing is queued until the reply is sent, on the event loop."""
-        body, model = parse_body(data, dialect.schema), self._model
-        return Reply(
-            generate(dialect.to_request(body, model), model, self._decoders, stats),
-            dialect.writer(body, model),
-            dialect.error_body,
-            stats,
-            model.config.settings.ingress,
-            self._closing,
-            self._monitor,
-        )
+    async def _prepare_reply(
+        self, dialect: Dialect[_Body], exchange: Exchange, stats: RequestStats
+    ) -> Reply:
+        """A short, plain request stays on the event loop: a thread would cost more than it does."""
+        data, model = await exchange.read_body(), self._model
+        stats.arrived_at = time.monotonic()  # a slow upload doesn't count as queue time
+        model.refusals.check(stats.tenant.name, stats.arrived_at)
 
-    async def _read(self, request: Request) -> bytes:
-        settings = self._model.config.settings
-        max_bytes, timeout_s = settings.limits.max_body_bytes, settings.ingress.client_timeout_s
-        return await read_body(request, max_bytes, timeout_s)
+        def parse() -> tuple[GenerationRequest, ReplyWriter]:
+            body = parse_body(data, dialect.schema)
+            return dialect.to_request(body, model), dialect.writer(body, model)
 
-    def _in_executor(self, body: bytes, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
-        executor = self._large_executor if len(body) > _LARGE_BODY_BYTES else self._small_executor
-        return asyncio.get_running_loop().run_in_executor(executor, work)
+        def prepare(request: GenerationRequest, writer: ReplyWriter) -> Reply:
+            generation = generate(request, model, self._decoders, stats, exchange.claim)
+            return Reply(generation, writer, stats, exchange)
 
-    def tokenize(self, body: TokenizeBody, tenant: Tenant) -> Response:
-        """The token ids of a prompt, or of a conversation."""
-        model = self._model
-        model.check_name(body.model)
-        if body.prompt is not None and body.messages is None:
-            tokens = model.tokenizer.encode(
-                body.prompt, add_bos=body.add_special_tokens is not False
-            )
-        elif body.messages is not None and body.prompt is None:
-            if body.add_special_tokens:
-                message = "add_special_tokens is for a prompt: the chat template adds its own."
-                raise ApiError(message, "add_special_tokens", code="unsupported_parameter")
-            tokens = encode_conversation(
-                to_conversation(body.messages, body), model, must_fit=False
-            )
-        else:
-            raise ApiError("Give either prompt or messages.", "prompt")
-        counts = {"count": len(tokens), "max_model_len": model.config.max_context}
-        if body.messages and not model.shows_template_to(tenant):
-            return JSONResponse(counts)  # the tokens would spell the template out
-        return JSONResponse({"tokens": tokens, **counts})
-
-    def detokenize(self, body: DetokenizeBody, tenant: Tenant) -> Response:
-        """The text of token ids, with control tokens written out."""
-        self._model.check_name(body.model)
-        self._model.check_tokens(body.tokens, "tokens")
-        vocabulary = self._model.vocabulary
-        skipped = vocabulary.control_tokens if body.skip_special_tokens else ()
-        return JSONResponse(
-            {"prompt": vocabulary.decode(t for t in body.tokens if t not in skipped)}
-        )
+        if len(data) > _SHORT_BODY_BYTES:
+            return await exchange.in_worker(lambda: prepare(*parse()), data)
+        request, writer = parse()
+        if request.is_plain:
+            return prepare(request, writer)
+        return await exchange.in_worker(lambda: prepare(request, writer), data)
 
     async def list_models(self, request: Request) -> Response:
         """The served model, under its name and each alias."""

@@ -51,6 +51,7 @@ class Keyring:
         self._complaints: list[str] = []
         self._keys: dict[bytes, Tenant] = {}
         self._is_running = False
+        self._default = Tenant(max_wait_s=settings.scheduling.max_queue_wait_s, is_operator=True)
         if is_strict:
             self._read()
             if self._complaints:
@@ -61,7 +62,7 @@ class Keyring:
     def tenant_of(self, key: bytes) -> Tenant | None:
         """With no tenants configured, every request belongs to the default tenant."""
         if not self._settings.tenants:
-            return Tenant(max_wait_s=self._settings.scheduling.max_queue_wait_s, is_operator=True)
+            return self._default
         if time.monotonic() - self._read_at > REREAD_PERIOD_S:
             self._reread()
         digest, found = _digest(key), None
@@ -131,14 +132,14 @@ class Revocations:
 
     def __init__(self, keyring: Keyring) -> None:
         self._keyring = keyring
-        self._watched: dict[asyncio.Future[ApiError], tuple[bytes, str]] = {}
+        self._watched: dict[asyncio.Future[Exception], tuple[bytes, str]] = {}
         self._missing: set[tuple[bytes, str]] = set()  # keys that the last check didn't find
         self._is_check_due = False
 
     @contextlib.contextmanager
-    def watch(self, key: bytes, tenant: Tenant) -> Iterator[asyncio.Future[ApiError]]:
+    def watch(self, key: bytes, tenant: Tenant) -> Iterator[asyncio.Future[Exception]]:
         """The future gets the error with which the request must end."""
-        revocation = asyncio.Future[ApiError]()
+        revocation = asyncio.Future[Exception]()
         self._watched[revocation] = key, tenant.name
         self._check_soon()
         try:
@@ -192,8 +193,8 @@ class AuthMiddleware:
         elif self._closing.has_begun:
             error = as_api_error(self._closing.error)
         else:
-            with self._closing, self._revocations.watch(key, tenant) as revocation:
-                scope["tenant"], scope["revocation"] = tenant, revocation
+            with self._revocations.watch(key, tenant) as ending, self._closing.watch(ending):
+                scope["tenant"], scope["interruption"] = tenant, ending
                 return await self._app(scope, receive, send)
         return await error.to_response()(scope, receive, send)
 

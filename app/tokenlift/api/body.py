@@ -7,9 +7,13 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from starlette.requests import ClientDisconnect, Request
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope
 
 from tokenlift.api.errors import ApiError
+from tokenlift.config.settings import Settings
+from tokenlift.frontend.memory import BYTES_PER_TOKEN, Claim
+from tokenlift.protocol.errors import Refused
 
 MAX_NESTING = 64
 # The JSON parser holds the GIL, and is slowest at building arrays and objects. This bounds how
@@ -20,26 +24,41 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _Body = TypeVar("_Body", bound=BaseModel)
 
 
-async def read_body(request: Request, max_bytes: int, timeout_s: float) -> bytes:
-    too_large = ApiError(
-        f"The body is larger than limits.max_body_bytes ({max_bytes}).",
-        status=413,
-        code="request_too_large",
-    )
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > max_bytes:
-        raise too_large
-    body = bytearray()
+async def read_body(scope: Scope, receive: Receive, settings: Settings, claim: Claim) -> bytes:
+    """A body that the budget has no room for is still read, so that its client gets the 429."""
+    max_bytes, timeout_s = settings.limits.max_body_bytes, settings.ingress.client_timeout_s
+    declared = Headers(scope=scope).get("content-length", "")
+    expected, length = int(declared) if declared.isdecimal() else 0, 0
+    parts: list[bytes] = []
+    refusal, has_more = None, True
     try:
         async with asyncio.timeout(timeout_s):
-            async for part in request.stream():
-                body += part
-                if len(body) > max_bytes:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        message = f"The body did not arrive whole within ingress.client_timeout_s ({timeout_s:g})."
-        raise ApiError(message, status=408, code="request_timeout") from None
-    return bytes(body)
+            while has_more and max(expected, length) <= max_bytes:
+                if (message := await receive())["type"] == "http.disconnect":
+                    raise TimeoutError
+                parts.append(message.get("body", b""))
+                length, has_more = length + len(parts[-1]), message.get("more_body", False)
+                if refusal := refusal or _reserve(claim, min(max(expected, length), max_bytes)):
+                    parts.clear()
+    except TimeoutError:
+        text = f"The body did not arrive whole within ingress.client_timeout_s ({timeout_s:g})."
+        raise ApiError(text, status=408, code="request_timeout") from None
+    if max(expected, length) > max_bytes:
+        text = f"The body is larger than limits.max_body_bytes ({max_bytes})."
+        raise ApiError(text, status=413, code="request_too_large")
+    if refusal:
+        raise refusal
+    return b"".join(parts)
+
+
+def _reserve(claim: Claim, length: int) -> Refused | None:
+    """Reserves room for the body's tokens too, so that no work is done only to be refused."""
+    try:
+        claim.resize(BYTES_PER_TOKEN * length)
+    except Refused as refusal:
+        claim.resize(0)
+        return refusal
+    return None
 
 
 def parse_body(body: bytes, schema: type[_Body]) -> _Body:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 
 from tokenlift.protocol.errors import Unavailable
 
@@ -9,13 +10,10 @@ _ERROR_GRACE_S = 2.0  # for sending an error to each request that didn't finish 
 
 
 class Closing:
-    """Each request runs inside `with closing:`, which counts it as in progress."""
-
     def __init__(self) -> None:
         self.has_begun = False
-        self.time_is_up = asyncio.Event()
         self.error = Unavailable("The server is shutting down.")
-        self._num_in_progress = 0
+        self._in_progress: set[asyncio.Future[Exception]] = set()
         self._is_empty = asyncio.Event()
         self._is_empty.set()
 
@@ -23,17 +21,22 @@ class Closing:
         """Refuses new requests. Those that don't finish within `grace_s` end with an error."""
         self.has_begun = True
         await self._wait_until_empty(grace_s)
-        self.time_is_up.set()
+        for interruption in self._in_progress:
+            if not interruption.done():
+                interruption.set_result(self.error)
         await self._wait_until_empty(_ERROR_GRACE_S)
 
-    def __enter__(self) -> None:
-        self._num_in_progress += 1
+    @contextlib.contextmanager
+    def watch(self, interruption: asyncio.Future[Exception]) -> Iterator[None]:
+        """Counts a request as in progress. The future gets the error with which it must end."""
+        self._in_progress.add(interruption)
         self._is_empty.clear()
-
-    def __exit__(self, *exception: object) -> None:
-        self._num_in_progress -= 1
-        if self._num_in_progress == 0:
-            self._is_empty.set()
+        try:
+            yield
+        finally:
+            self._in_progress.remove(interruption)
+            if not self._in_progress:
+                self._is_empty.set()
 
     async def _wait_until_empty(self, limit_s: float) -> None:
         with contextlib.suppress(TimeoutError):

@@ -51,8 +51,10 @@ class ApiError(Exception):
 
 
 def as_api_error(cause: BaseException) -> ApiError:
-    if isinstance(cause, ApiError):
-        return cause
-    error = as_request_error(cause)
+    error = cause if isinstance(cause, ApiError) else as_request_error(cause)
+    # A traceback is often part of a cycle, and would keep a large body until that is collected.
+    cause.__traceback__ = cause.__context__ = None
+    if isinstance(error, ApiError):
+        return error
     status = _STATUS_OF_KIND.get(error.kind, 400)
     return ApiError(str(error), error.field, status, error.kind, error.retry_after_s)

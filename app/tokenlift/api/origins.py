@@ -1,6 +1,7 @@
 """Keeps out other sites' web pages, which can send requests from a user's browser to any server."""
 
 import ipaddress
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -53,7 +54,7 @@ class OriginMiddleware:
         return ApiError(message, status=403, code="origin_not_allowed")
 
     def _is_own_name(self, name: str) -> bool:
-        if name in self._hosts or name.rpartition(".")[2] == "localhost":
+        if name in self._hosts or name == "127.0.0.1" or name.rpartition(".")[2] == "localhost":
             return True
         try:
             address = ipaddress.ip_address(name)
@@ -62,6 +63,7 @@ class OriginMiddleware:
         return address.is_loopback or address.is_unspecified
 
 
+@lru_cache(maxsize=64)
 def _host_name(host: str) -> str:
     """The name alone, of a Host header or a URL."""
     try:

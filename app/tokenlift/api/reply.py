@@ -1,115 +1,106 @@
 """Sends a generation's reply, streamed or whole, for as long as its client is there to read it."""
 
 import asyncio
-import contextlib
+import time
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
-
-from tokenlift.api.closing import Closing
+from tokenlift.api import sse
 from tokenlift.api.dialects.base import ReplyWriter
-from tokenlift.api.errors import ApiError, as_api_error
-from tokenlift.api.sse import ClientStalled, EventStream, comment_frame
-from tokenlift.config.settings import IngressSettings
-from tokenlift.frontend.events import Admitted, Delta, Event
+from tokenlift.api.errors import as_api_error
+from tokenlift.api.exchange import Exchange
+from tokenlift.frontend.events import Admitted, Event
 from tokenlift.frontend.generation import Generation
-from tokenlift.telemetry.monitor import Monitor
+from tokenlift.frontend.memory import SMALL_BYTES
 from tokenlift.telemetry.request_stats import RequestStats
 
+_REPLY_BYTES_PER_BODY_BYTE = 32  # writing this much of a reply takes as long as reading one byte
+_Result = TypeVar("_Result")
 
-class Reply(Response):
-    """Closes the request's stats when the reply has ended, in whatever way."""
 
+class Reply:
     def __init__(
-        self,
-        generation: Generation,
-        writer: ReplyWriter,
-        error_body: Callable[[ApiError], str],
-        stats: RequestStats,
-        settings: IngressSettings,
-        closing: Closing,
-        monitor: Monitor,
+        self, generation: Generation, writer: ReplyWriter, stats: RequestStats, exchange: Exchange
     ) -> None:
         self._generation, self._writer, self._stats = generation, writer, stats
-        self._settings, self._closing, self._monitor = settings, closing, monitor
-        self._error_body = error_body
+        self._exchange, self._sender = exchange, exchange.sender
+        self._keep_alive: asyncio.TimerHandle | None = None
         stats.id = writer.id
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def send(self, keep_alive_s: float) -> None:
+        """Ends early if the client leaves, its key is revoked, or the server must stop.
+
+        An error is raised only while no status has been sent.
+        """
+        self._exchange.interruption.add_done_callback(self._abort)
         try:
             with self._generation:
-                await self._answer_while_wanted(scope, receive, send)
+                await self._exchange.while_wanted(self._answer(keep_alive_s))
         finally:
-            self._monitor.close(self._stats)
+            self._exchange.interruption.remove_done_callback(self._abort)
+            if self._keep_alive:
+                self._keep_alive.cancel()
 
-    async def _answer_while_wanted(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Ends early if the client leaves, its key is revoked, or the server must stop."""
-        answer = asyncio.create_task(self._answer(scope, receive, send))
-        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
-        deadline = asyncio.create_task(_abort_at_closing_time(self._generation, self._closing))
-        scope["revocation"].add_done_callback(lambda done: self._generation.abort(done.result()))
-        try:
-            await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
-            if answer.done():
-                answer.result()
-        finally:
-            answer.cancel()
-            disconnect.cancel()
-            deadline.cancel()
+    def _abort(self, interruption: asyncio.Future[Exception]) -> None:
+        self._generation.abort(interruption.result())
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, keep_alive_s: float) -> None:
         """The status waits for the first events, so that a refused stream gets a 429, not a 200."""
-        try:
-            events = await anext(self._generation)
-            response = None if self._writer.is_streamed else await self._whole(events)
-        except Exception as error:
-            response = self._record(error).to_response(self._error_body)
-        if response is not None:
-            await response(scope, receive, send)
+        events = await anext(self._generation)
+        if not self._writer.is_streamed:
+            await self._whole(events)
             return
-        # The server closes the connection of a response that is left unfinished.
-        with contextlib.suppress(ClientStalled):
-            await self._stream(events, EventStream(send, self._settings.client_timeout_s))
+        await self._sender.start({**sse.HEADERS, **_headers(events)})
+        if keep_alive_s:
+            self._wake_when_quiet(keep_alive_s, keep_alive_s)
+        try:
+            frames = await self._stream(events)
+        except OSError:
+            raise
+        except Exception as cause:
+            (error := as_api_error(cause)).record_in(self._stats)
+            frames = self._writer.error_frames(error)
+        await self._sender.write(frames, is_last=True)
 
-    async def _whole(self, events: list[Event]) -> Response:
+    async def _whole(self, events: list[Event]) -> None:
         headers = _headers(events)
         while events:
-            for event in events:
-                self._writer.add(event)
-                if isinstance(event, Delta) and event.finish:
-                    # Writing a choice's logprobs can be slow. Let other streams run in between.
-                    await asyncio.sleep(0)
+            if self._generation.num_read_bytes > SMALL_BYTES:
+                await self._in_worker(self._writer.add, events)
+            else:
+                self._writer.add(events)
             events = await anext(self._generation, [])
-        return Response(self._writer.body(), headers=headers, media_type="application/json")
+        await self._sender.write_json(self._writer.body(), headers)
 
-    async def _stream(self, events: list[Event], stream: EventStream) -> None:
-        await stream.start(_headers(events))
-        try:
-            frames = self._writer.frames(events)
-            while not self._generation.is_finished:
-                if frames:
-                    await stream.write(frames)
-                frames = await self._next_frames()
-        except ClientStalled:
-            raise
-        except Exception as error:
-            frames = self._writer.error_frames(self._record(error))
-        await stream.write(frames, is_last=True)
+    async def _stream(self, events: list[Event]) -> str:
+        """Writes all frames but the last ones. Those that have piled up leave in one write."""
+        generation, writer = self._generation, self._writer
+        while True:
+            if generation.num_read_bytes > SMALL_BYTES:
+                frames = await self._in_worker(writer.frames, events)
+            else:
+                frames = writer.frames(events) if events else sse.comment_frame("ping")
+            if generation.is_finished:
+                return frames
+            if frames:  # some events have no frame of their own
+                await self._sender.write(frames)
+            events = await anext(generation)
 
-    async def _next_frames(self) -> str:
-        frames = ""
-        try:
-            async with asyncio.timeout(self._settings.keep_alive_s or None):
-                while not frames:  # some events have no frame of their own
-                    frames = self._writer.frames(await anext(self._generation))
-        except TimeoutError:
-            return comment_frame("ping")
-        return frames
+    async def _in_worker(
+        self, write: Callable[[list[Event]], _Result], events: list[Event]
+    ) -> _Result:
+        num_bytes = self._generation.num_read_bytes // _REPLY_BYTES_PER_BODY_BYTE
+        work, tenant = partial(write, events), self._stats.tenant.name
+        return await self._exchange.workers.run(work, num_bytes, tenant)
 
-    def _record(self, cause: Exception) -> ApiError:
-        (error := as_api_error(cause)).record_in(self._stats)
-        return error
+    def _wake_when_quiet(self, keep_alive_s: float, delay_s: float) -> None:
+        def check() -> None:
+            if (left_s := self._sender.written_at + keep_alive_s - time.monotonic()) <= 0:
+                self._generation.wake_reader()
+            self._wake_when_quiet(keep_alive_s, left_s if left_s > 0 else keep_alive_s)
+
+        self._keep_alive = asyncio.get_running_loop().call_later(delay_s, check)
 
 
 def _headers(first_events: list[Event]) -> dict[str, str]:
@@ -118,13 +109,3 @@ def _headers(first_events: list[Event]) -> dict[str, str]:
         if isinstance(event, Admitted) and event.degradation:
             return {"x-tokenlift-degraded": event.degradation}
     return {}
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-async def _abort_at_closing_time(generation: Generation, closing: Closing) -> None:
-    await closing.time_is_up.wait()
-    generation.abort(closing.error)

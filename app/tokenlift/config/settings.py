@@ -129,7 +129,19 @@ class SpeculationSettings(Section):
 class LimitSettings(Section):
     max_output_tokens: Count = 4096
     max_body_bytes: Count = 8 << 20
+    max_memory_bytes: CountOrAuto = "auto"
     max_beam_width: Annotated[Whole, Field(le=16)] = 0
+
+    @property
+    def memory_bytes(self) -> int:
+        is_auto = self.max_memory_bytes == "auto"
+        return max(256 << 20, 32 * self.max_body_bytes) if is_auto else int(self.max_memory_bytes)
+
+    @model_validator(mode="after")
+    def _memory_holds_a_body(self) -> Self:
+        if self.memory_bytes < 8 * self.max_body_bytes:
+            raise ValueError("max_memory_bytes must be at least 8 times max_body_bytes")
+        return self
 
 
 class SafetySettings(Section):

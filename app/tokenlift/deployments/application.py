@@ -31,6 +31,12 @@ log = logging.getLogger(__name__)
 _NO_LIMIT = 1_000_000
 # Ray starts workers at nice 15, below its own housekeeping.
 _FOREGROUND = {"RAY_worker_niceness": "0"}
+# By default, glibc would keep each of an Ingress's threads at the size of its largest request.
+_THRIFTY_MALLOC = {
+    "MALLOC_ARENA_MAX": "2",
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+}
 
 
 def build_application(
@@ -73,7 +79,7 @@ def bind(server_config: ServerConfig, decoder_class: type[Decoder] = Decoder) ->
     scheduler = serve.deployment(Scheduler, **_options(1, frozen_s, front))
     ingress = serve.deployment(
         serve.ingress()(Ingress),
-        **_options(drain_s, INGRESS_SILENCE_S, front),
+        **_options(drain_s, INGRESS_SILENCE_S, front, **_THRIFTY_MALLOC),
         num_replicas=server_config.settings.ingress.replicas,
     )
     application: serve.Application = ingress.bind(
@@ -92,7 +98,7 @@ def _num_start_attempts() -> int:
 
 
 def _options(
-    drain_s: float, health_timeout_s: float, resources: Mapping[str, Any]
+    drain_s: float, health_timeout_s: float, resources: Mapping[str, Any], **variables: str
 ) -> dict[str, Any]:
     return {
         "max_ongoing_requests": _NO_LIMIT,
@@ -100,17 +106,17 @@ def _options(
         "graceful_shutdown_timeout_s": drain_s,
         "health_check_period_s": 2,
         "health_check_timeout_s": health_timeout_s,
-        "ray_actor_options": {**resources, "runtime_env": _runtime_env()},
+        "ray_actor_options": {**resources, "runtime_env": _runtime_env(variables)},
     }
 
 
-def _runtime_env() -> dict[str, Any]:
+def _runtime_env(variables: Mapping[str, str]) -> dict[str, Any]:
     """The application's runtime_env, in which this build runs, with our own variables added.
 
     It is copied because Serve passes it on only to a deployment that has none of its own.
     """
     inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
-    return {**inherited, "env_vars": {**_FOREGROUND, **inherited.get("env_vars", {})}}
+    return {**inherited, "env_vars": {**_FOREGROUND, **variables, **inherited.get("env_vars", {})}}
 
 
 def _scaling(server_config: ServerConfig) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The Ingress deployment: the HTTP application, joined to the Scheduler and the Decoders."""
 
 import asyncio
+import gc
 import logging
 import sys
 from functools import partial
@@ -36,6 +37,8 @@ class Ingress:
         log_as_replica()
         # While a thread checks a large body, each turn of the event loop waits this long for it.
         sys.setswitchinterval(0.001)
+        # Requests free their objects as they end, so frequent collections would find nothing.
+        gc.set_threshold(20_000)
         self._closing = Closing()
         settings, model = config.settings, config.served_name
         http = await asyncio.to_thread(ray_internals.http_options)

@@ -118,12 +118,11 @@ class Transport:
     ) -> Ticket:
         sampling = request.sampling
         tokens = [*request.prompt, *output] if output else request.prompt
-        least = sampling.min_tokens if sampling.stop_tokens else sampling.max_tokens
         reuses = self._config.settings.engine.prefix_cache and not sampling.score_prompt
         return Ticket(
             name,
             num_tokens=len(tokens),
-            min_new_tokens=max(1, least - len(output)),
+            min_new_tokens=max(1, sampling.least_tokens - len(output)),
             max_new_tokens=sampling.max_tokens - len(output),
             prefix=prefix_hashes(tokens, request.cache_scope) if reuses else (),
             tenant=request.tenant,

@@ -4,7 +4,7 @@ A request that asks for them also gets `Notice`s, at any time before its first `
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenlift.protocol.request import Logprobs
@@ -48,13 +48,13 @@ class Delta:
     """What one token adds to one choice. A whole reply is the same deltas, joined by `extend`."""
 
     index: int  # of the choice: prompt by prompt, n for each
-    is_first: bool = False
     text: str = ""
+    num_tokens: int = 0
+    is_first: bool = False
     reasoning: str = ""
     calls: Sequence[CallPiece] = ()
-    scored: list[ScoredToken] = field(default_factory=list)
+    scored: Sequence[ScoredToken] = ()
     finish: str | None = None  # stop, length, tool_calls or content_filter
-    num_tokens: int = 0
     num_cached_tokens: int = 0
     num_accepted_drafts: int = 0
     num_rejected_drafts: int = 0
@@ -63,8 +63,10 @@ class Delta:
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
-        self.scored += later.scored
         self.finish = later.finish
+        if later.scored:
+            self.scored = scored = self.scored if isinstance(self.scored, list) else []
+            scored += later.scored
         if later.calls:
             self.calls = calls = list(self.calls)
             for piece in later.calls:

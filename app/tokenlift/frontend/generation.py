@@ -9,6 +9,7 @@ from typing import Protocol, Self
 
 from tokenlift.frontend.errors import RequestError, as_request_error
 from tokenlift.frontend.events import Admitted, Delta, Event, Finished, Notice, Started, Usage
+from tokenlift.frontend.memory import BYTES_PER_TOKEN, SMALL_BYTES, Claim
 from tokenlift.frontend.output import Choice, make_choices
 from tokenlift.frontend.prepare import PreparedRequest, prepare
 from tokenlift.frontend.request import GenerationRequest
@@ -18,6 +19,8 @@ from tokenlift.protocol.request import Progress, Request
 from tokenlift.telemetry.monitor import Cluster
 from tokenlift.telemetry.request_stats import RequestStats, TokenCounts
 from tokenlift.text.reply.grammar import with_thinking
+
+_CHOICE_BYTES, _FRAME_BYTES = 4096, 600  # the memory of a choice's parser, and of an unsent frame
 
 
 class Decoders(Cluster, Protocol):
@@ -38,7 +41,11 @@ class Decoders(Cluster, Protocol):
 
 
 def generate(
-    request: GenerationRequest, model: ServedModel, decoders: Decoders, stats: RequestStats
+    request: GenerationRequest,
+    model: ServedModel,
+    decoders: Decoders,
+    stats: RequestStats,
+    claim: Claim | None = None,
 ) -> "Generation":
     """Checks and tokenizes a request, and returns the stream of its events.
 
@@ -49,16 +56,17 @@ def generate(
                 ...
 
     Both steps raise RequestError. The reply's tokens, timings and completion are recorded in
-    `stats`. The caller records an error there, and closes it.
+    `stats`. The caller records an error there, and closes it. `claim` is kept at the size of the
+    prompts, and of the reply as far as the caller holds it.
     """
-    return Generation(request, prepare(request, model), model, decoders, stats)
+    return Generation(request, prepare(request, model), model, decoders, stats, claim)
 
 
 class Generation:
     """Entering it queues the request, and leaving it cancels whatever still runs.
 
-    Each step of the iteration gives all the events since the last step. This is a class and not an
-    async generator, so that a reader can time a step out and then go on reading.
+    Each step of the iteration gives all the events since the last step. A reader can time a step
+    out and then go on reading, or have `wake_reader` end it with no events.
 
     The first choice queues by itself. Its grant admits the others and decides whether they are
     degraded, so a reply is never refused or degraded in part.
@@ -71,8 +79,12 @@ class Generation:
         model: ServedModel,
         decoders: Decoders,
         stats: RequestStats,
+        claim: Claim | None,
     ) -> None:
         self.is_finished = False  # the reader has been given `Finished`
+        self.num_read_bytes = 0  # what the reader holds: a stream's last batch, or else all
+        self._num_unread_bytes = 0
+        self._claim, self._is_streamed = claim, request.is_streamed
         self._model, self._decoders, self._stats = model, decoders, stats
         self._constraints, self._grammar = prepared.constraints, ""
         self._usage = _UsageCounter(prepared.engine_requests, request.n)
@@ -88,6 +100,9 @@ class Generation:
         # A group is the choices that one engine request yields: one, or all n of a beam search.
         choices, size = make_choices(prepared, model), request.n if first.search else 1
         groups = [choices[start : start + size] for start in range(0, len(choices), size)]
+        self._prompt_bytes = _prompt_bytes(prepared)
+        self._reserved_bytes = _certain_reply_bytes(choices, request.is_streamed)
+        self._bytes_per_token = choices[0].bytes_per_token + request.is_streamed * _FRAME_BYTES
         self._first_group, self._unstarted = groups[0], iter(groups)
         self._num_unfinished = len(groups)
         # More groups at once than one batch holds would only crowd other clients out of the queue.
@@ -101,10 +116,11 @@ class Generation:
         self._deltas: list[Delta] = []
         self._notice = self._given_notice = ""
         self._error: Exception | None = None
-        self._changed = asyncio.Event()
+        self._reader: asyncio.Future[bool] | None = None  # while it waits
 
     def __enter__(self) -> Self:
-        self._workers = [asyncio.create_task(self._work())]
+        self._loop = asyncio.get_running_loop()
+        self._workers = [self._loop.create_task(self._work())]
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -118,20 +134,26 @@ class Generation:
         """A failure is raised only after the events that came before it have been read."""
         if self.is_finished:
             raise StopAsyncIteration
+        if self._is_streamed:
+            self.num_read_bytes = 0
         while not (self._deltas or self._events or self._notice != self._given_notice):
             if self._error:
                 raise self._error
-            self._changed.clear()
-            await self._changed.wait()
-        events, deltas, self._events, self._deltas = self._events, self._deltas, [], []
-        if self._notice != self._given_notice:
-            self._given_notice = self._notice
-            events.insert(0, Notice(self._notice))
-        for delta in deltas:
+            self._reader = self._loop.create_future()
+            if not await self._reader:
+                return []
+        self.num_read_bytes += self._num_unread_bytes
+        self._num_unread_bytes = 0
+        for delta in self._deltas:
             self._usage.count(delta)
             if self._wants_running_usage:
                 delta.usage = self._usage.total()
-        events += deltas
+        events, self._events = self._events, []
+        events += self._deltas
+        self._deltas.clear()
+        if self._notice != self._given_notice:
+            self._given_notice = self._notice
+            events.insert(0, Notice(self._notice))
         if self._num_unfinished == 0:
             self.is_finished, self._stats.outcome = True, "completed"
             events.append(Finished(self._usage.total(), self._stats.timings(time.monotonic())))
@@ -140,8 +162,18 @@ class Generation:
     def abort(self, error: Exception) -> None:
         """Cancels the request, and has the reader raise `error`."""
         self._error = self._error or error
-        self._changed.set()
+        self.wake_reader(has_news=True)
         self._cancel_workers()  # otherwise new deltas could keep the reader from seeing the error
+
+    def wake_reader(self, has_news: bool = False) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(has_news)
+
+    def _reserve(self, reply_bytes: int) -> None:
+        """A small reply is free, so that no ordinary request fails for memory once it has begun."""
+        self._reserved_bytes = max(reply_bytes, SMALL_BYTES)
+        if self._claim:
+            self._claim.resize(self._prompt_bytes + self._reserved_bytes - SMALL_BYTES)
 
     def _cancel_workers(self) -> None:
         # A cancelled task keeps its frames, which refer to this object. Dropping the task avoids
@@ -152,6 +184,8 @@ class Generation:
     async def _work(self) -> None:
         """Runs one group after another, for as long as any has not been started."""
         try:
+            if not self._is_admitted:
+                self._reserve(self._reserved_bytes)
             if (source := self._constraints.grammar) and not self._grammar:
                 self._grammar = await self._model.grammars.compile(source, self._stats.tenant)
                 if not (shape := self._constraints.shape).tools:
@@ -194,16 +228,33 @@ class Generation:
             self._workers += [
                 asyncio.create_task(self._work()) for _ in range(self._num_workers - 1)
             ]
-            self._changed.set()
+            self.wake_reader(has_news=True)
         return self._request_of(choice)
 
     def _take(self, group: list[Choice], progress: Progress) -> bool:
         """Turns a step's progress into deltas, and says whether the group has finished."""
-        self._changed.set()
-        if progress.notice:
+        if (reader := self._reader) and not reader.done():
+            reader.set_result(True)
+        choice, tokens = group[0], progress.tokens
+        is_special = progress.finish or progress.logprobs or progress.num_rejected
+        if len(tokens) == 1 and progress.offset and not (is_special or progress.num_accepted):
+            self._deltas.append(delta := choice.advance_by_one(tokens[0]))
+            self._stats.note_tokens(delta.index, 1, 0.0, time.monotonic())
+            self._num_unread_bytes += self._bytes_per_token
+        elif progress.notice:
             if self._stats.first_token_at is None and group is self._first_group:
                 self._notice = progress.notice
             return False
+        else:
+            self._advance(group, progress)
+        if (num_bytes := self.num_read_bytes + self._num_unread_bytes) > self._reserved_bytes:
+            self._reserve(num_bytes)
+        if self._deltas[-1].finish is None:
+            return False
+        self._num_unfinished -= 1
+        return True
+
+    def _advance(self, group: list[Choice], progress: Progress) -> None:
         if progress.finish == "error":
             raise RequestError(f"The request failed: {progress.error}.", kind="generation_failed")
         if not self._has_started:
@@ -214,9 +265,25 @@ class Generation:
             self._deltas += (deltas := choice.advance(own))
             count = len(deltas) if deltas[0].num_tokens else 0
             self._stats.note_tokens(deltas[0].index, count, progress.prefill_s, now)
-        has_finished = self._deltas[-1].finish is not None
-        self._num_unfinished -= has_finished
-        return has_finished
+            self._num_unread_bytes += count * self._bytes_per_token
+            self._num_unread_bytes += deltas[0].is_first * choice.first_bytes
+
+
+def _prompt_bytes(prepared: PreparedRequest) -> int:
+    """What a request holds from its start to its end."""
+    requests, source = prepared.engine_requests, prepared.constraints.grammar
+    prompts = requests[:: len(requests) // len(prepared.echoes)]
+    texts = [*prepared.echoes, *prepared.stop_strings, source.text if source else ""]
+    texts += requests[0].ban.phrases if requests[0].ban else ()
+    num_items = sum(len(one.prompt) for one in prompts) + sum(map(len, texts))
+    return BYTES_PER_TOKEN * num_items + _CHOICE_BYTES * len(requests)
+
+
+def _certain_reply_bytes(choices: list[Choice], is_streamed: bool) -> int:
+    """The least that the reply will hold at one time, which is reserved before any work is done."""
+    if is_streamed:
+        return max(choice.first_bytes for choice in choices)
+    return sum(c.first_bytes + c.request.sampling.least_tokens * c.bytes_per_token for c in choices)
 
 
 class _UsageCounter:

@@ -1,7 +1,6 @@
 """Turns one choice's token ids into what the client sees: reasoning, content and tool calls."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tokenlift.frontend.events import Delta, ScoredToken
 from tokenlift.frontend.prepare import PreparedRequest
@@ -11,6 +10,8 @@ from tokenlift.text.detokenizer import Detokenizer
 from tokenlift.text.phrases import Holdback, WordBan
 from tokenlift.text.reply.parser import CallPiece, ReplyParser
 from tokenlift.text.vocabulary import Vocabulary
+
+_BYTES_PER_TEXT, _BYTES_PER_LOGPROB = 16, 150
 
 
 def make_choices(prepared: PreparedRequest, model: ServedModel) -> list["Choice"]:
@@ -42,9 +43,24 @@ class Choice:
         self._num_output_tokens = 0
         strips_space = prepared.begins_reply and vocabulary.strips_first_space
         self._parser = OutputParser(prepared, bans, strips_space)
+        self._plain = self._parser.plain_detokenizer
         # The parser needs these tags and removes them, so they print even if the request skips
         # special tokens.
         self._tags = "\0".join(prepared.constraints.shape.format.text_markers())
+        # Estimates of the memory that its reply takes, until that has been sent.
+        sampling = self.request.sampling
+        num_logprobs = 0 if sampling.num_logprobs is None else 2 + sampling.num_logprobs
+        self.bytes_per_token = _BYTES_PER_TEXT + num_logprobs * _BYTES_PER_LOGPROB
+        self.first_bytes = len(echo) * (1 if echo.isascii() else len(r"\u0000"))
+        self.first_bytes += self.bytes_per_token * len(self.request.prompt) * sampling.score_prompt
+
+    def advance_by_one(self, token: int) -> Delta:
+        """The short way for most steps: one token, neither first nor last, with no logprobs."""
+        self._num_output_tokens += 1
+        if self._plain and token not in self._vocabulary.control_tokens:
+            return Delta(self._index, self._plain.push(self._vocabulary.bytes_of[token]), 1)
+        self._add_token(delta := Delta(self._index, "", 1), token, None)
+        return delta
 
     def advance(self, progress: Progress) -> list[Delta]:
         """Gives one delta for each token, so that the deltas don't depend on what was drafted."""
@@ -64,7 +80,7 @@ class Choice:
             deltas.append(delta := Delta(self._index) if i else first)
             if progress.logprobs:
                 offset = len(self._echo) + self._parser.num_characters
-                delta.scored.append(ScoredToken(token, progress.logprobs[i], offset))
+                delta.scored = [*delta.scored, ScoredToken(token, progress.logprobs[i], offset)]
             finish = progress.finish if i + 1 == len(progress.tokens) else None
             self._num_output_tokens += 1
             self._add_token(delta, token, finish)
@@ -78,19 +94,18 @@ class Choice:
     def _add_token(self, delta: Delta, token: int | None, finish: str | None) -> None:
         data = b""
         if token is not None and (finish != "stop" or self._keeps_stop):
+            data = self._vocabulary.bytes_of[token]
             spelling = self._vocabulary.control_tokens.get(token)
-            is_tag = spelling is not None and spelling in self._tags
-            data = self._vocabulary.printed(token, None if is_tag else self._skips_special)
+            if spelling is not None and spelling not in self._tags:
+                data = self._vocabulary.printed(token, self._skips_special)
         may_stop = self._num_output_tokens > self.request.sampling.min_tokens
-        text, delta.reasoning, delta.calls = self._parser.push(
-            data, may_stop, is_last=finish is not None
-        )
+        text, delta.reasoning, delta.calls = self._parser.push(data, may_stop, finish is not None)
         delta.text += text
         delta.finish = self._parser.finish_reason(finish)
 
     def _scored_prompt(self, progress: Progress) -> list[ScoredToken]:
         prompt = self.request.prompt
-        pieces = self._vocabulary.spell_out(prompt)
+        pieces = list(self._vocabulary.spell_out(prompt))
         if prompt[0] in self._vocabulary.control_tokens and not self._echo.startswith(
             pieces[0].decode()
         ):
@@ -101,12 +116,6 @@ class Choice:
             scored.append(ScoredToken(token, logprobs, detokenizer.num_characters))
             detokenizer.push(piece)
         return scored
-
-
-class ParsedOutput(NamedTuple):
-    text: str = ""
-    reasoning: str = ""
-    calls: Sequence[CallPiece] = ()
 
 
 class OutputParser:
@@ -122,16 +131,22 @@ class OutputParser:
         stops = prepared.stop_strings if is_text_free else ()
         self._raw, self._reasoning = _TextFilter(bans), _TextFilter(bans)
         self._content = _TextFilter(bans, Detokenizer(stops, prepared.keeps_stop))
+        # With nothing to parse or to stop at, this does all the work after the first token.
+        is_plain = not (self._reply_parser or bans or stops)
+        self.plain_detokenizer = self._content.detokenizer if is_plain else None
 
     @property
     def num_characters(self) -> int:
         return self._content.detokenizer.num_characters
 
-    def push(self, data: bytes, may_stop: bool, is_last: bool) -> ParsedOutput:
+    def push(
+        self, data: bytes, may_stop: bool, is_last: bool
+    ) -> tuple[str, str, Sequence[CallPiece]]:
+        """The content, reasoning and calls that these bytes release."""
         if self._strips_space:
             data, self._strips_space = data.removeprefix(b" "), False
         if not (parser := self._reply_parser):
-            return ParsedOutput(self._content.push(data, is_last, may_stop))
+            return self._content.push(data, is_last, may_stop), "", ()
         had_calls = parser.num_calls
         parsed = parser.push(self._raw.push(data, is_last), is_last)
         reasoning = self._reasoning.push(
@@ -143,7 +158,7 @@ class OutputParser:
                 parsed.content.encode(), is_last or bool(parsed.calls), may_stop
             )
         has_stopped = self._content.detokenizer.has_stopped
-        return ParsedOutput(text, reasoning, () if has_stopped else parsed.calls)
+        return text, reasoning, () if has_stopped else parsed.calls
 
     def finish_reason(self, engine_finish: str | None) -> str | None:
         """A ban or a stop string can end a choice before the engine has."""

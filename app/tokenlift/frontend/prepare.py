@@ -1,7 +1,8 @@
 """Checks and tokenizes a request, and makes the engine's requests from it: one for each choice."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,12 +48,12 @@ class PreparedRequest:
 def prepare(request: GenerationRequest, model: ServedModel) -> PreparedRequest:
     given, sampling = request.input, _sampling(request, model)
     if isinstance(given, Prompts):
-        prompts = [encode_prompt(prompt, model, given.adds_bos) for prompt in given.items]
+        prompts = [array("i", encode_prompt(one, model, given.adds_bos)) for one in given.items]
         echoes = [_text_of(prompt, model) if given.echo else "" for prompt in given.items]
         constraints, begins_reply = constrain_text(request.constraint), False
     else:
         given = replace(given, tools=offered_tools(given.tools, request.tool_choice))
-        prompts, echoes = [encode_conversation(given, model)], [""]
+        prompts, echoes = [array("i", encode_conversation(given, model))], [""]
         constraints = _chat_constraints(request, given, prompts[0], model)
         begins_reply = not _begun_reply(given)
 
@@ -83,7 +84,10 @@ def _begun_reply(conversation: Conversation) -> str | None:
 
 
 def _chat_constraints(
-    request: GenerationRequest, conversation: Conversation, prompt: list[int], model: ServedModel
+    request: GenerationRequest,
+    conversation: Conversation,
+    prompt: Sequence[int],
+    model: ServedModel,
 ) -> ReplyConstraints:
     assert model.template
     form = model.template.variant(bool(conversation.tools), bool(conversation.documents)).format
@@ -215,7 +219,7 @@ def _with_beam_search(
 
 
 def _engine_requests(
-    prompts: list[list[int]], common: Request, n: int, model: ServedModel
+    prompts: Sequence[Sequence[int]], common: Request, n: int, model: ServedModel
 ) -> list[Request]:
     requests = []
     for prompt in prompts:

@@ -8,6 +8,7 @@ from tokenlift.protocol.request import Ban
 from tokenlift.text.chat import Ending
 
 MAX_TOP_LOGPROBS = 20
+_FEW_CHOICES = 8
 
 Prompt = str | list[int]
 
@@ -119,3 +120,11 @@ class GenerationRequest:
     is_streamed: bool = False  # the client needs tokens as they come, which beam search can't give
     wants_notices: bool = False
     wants_running_usage: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the time to prepare it depends only on the length of its text."""
+        given = self.input
+        num_choices = self.n * (len(given.items) if isinstance(given, Prompts) else 1)
+        has_tools = isinstance(given, Conversation) and given.tools
+        return num_choices <= _FEW_CHOICES and not (has_tools or self.constraint or self.ban)

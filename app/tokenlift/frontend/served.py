@@ -79,7 +79,7 @@ class ServedModel:
 
     def check_tokens(self, tokens: Collection[int], field: str) -> None:
         size = self.config.model.vocab_size
-        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+        if not all(0 <= token < size for token in tokens):  # `min` and `max` would hold the GIL
             message = f"{field} has a token id outside the vocabulary (0 to {size - 1})."
             raise RequestError(message, field)
 

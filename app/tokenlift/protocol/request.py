@@ -25,6 +25,11 @@ class Sampling:
     num_logprobs: int | None = None  # alternatives to report beside each token's own logprob
     score_prompt: bool = False  # report logprobs for the prompt too
 
+    @property
+    def least_tokens(self) -> int:
+        """The engine won't end the output before it is this long, unless a constraint does."""
+        return self.min_tokens if self.stop_tokens else self.max_tokens
+
 
 class Tenant(NamedTuple):
     """Whose a request is, and on what terms. Different tenants share no cache pages."""

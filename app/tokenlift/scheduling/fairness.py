@@ -179,17 +179,32 @@ class FairQueues:
             )
             passed[queue] += heads[queue].ticket.request_id in queue.entries
 
+    def relative_share(self, queue: TenantQueue) -> float:
+        """Its rows with one more, over those of the peer that holds most, each for its weight.
+
+        It is infinite if no peer could give up a row and still hold more than this tenant does.
+        """
+        own, share = queue.tenant, queue.num_running / queue.tenant.weight
+        return min(
+            (
+                (queue.num_running + 1) / own.weight * peer.tenant.weight / peer.num_running
+                for peer in self.by_name.values()
+                if peer.tenant.priority == own.priority
+                and (peer.num_running - 1) / peer.tenant.weight > share
+            ),
+            default=math.inf,
+        )
+
     def _is_starved(self, queue: TenantQueue, entry: QueuedRequest, now: float) -> bool:
         """Whether the request has waited long while a peer holds more than its share of rows.
 
-        Such a request runs one priority higher, so that it preempts one of the long replies.
+        Such a request runs one priority higher, so that it preempts one of the long replies. The
+        more lopsided the two shares are, the sooner that happens.
         """
-        own = queue.tenant
-        if now - max(entry.arrived_at, queue.started_at) < min(self._ageing_s, own.max_wait_s / 2):
+        if (share := self.relative_share(queue)) == math.inf:
             return False
-        peers = (o for o in self.by_name.values() if o.tenant.priority == own.priority)
-        share = queue.num_running / own.weight
-        return any((peer.num_running - 1) / peer.tenant.weight > share for peer in peers)
+        patience_s = min(self._ageing_s, queue.tenant.max_wait_s / 2) * min(1, share)
+        return now - max(entry.arrived_at, queue.started_at) >= patience_s
 
     def _heads(self, passed: dict[TenantQueue, int]) -> dict[TenantQueue, QueuedRequest]:
         return {

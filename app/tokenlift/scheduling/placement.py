@@ -99,7 +99,7 @@ class Capacity:
     def prefill_s(self, ticket: Ticket) -> float:
         return self.num_uncached_tokens(ticket) * self.report.load.prompt_token_s
 
-    def accepts(self, ticket: Ticket, priority: int) -> bool:
+    def accepts(self, ticket: Ticket, priority: int, may_be_spare: bool) -> bool:
         """It takes only what it will soon prefill: a backlog belongs in the Scheduler's queue."""
         if (num_requests := self.num_requests) == 0:
             return True
@@ -108,7 +108,7 @@ class Capacity:
         if ticket.is_quarantined and num_requests >= min(ticket.batch_limit, self.batch_limit):
             return False
         rivals = self._rivals(priority)
-        if not self._has_room(ticket, rivals):
+        if not self._has_room(ticket, rivals, SPARE_GRANTS * may_be_spare):
             return False
         if sum(rivals.pending_s) < self._backlog_limit_s:
             return True
@@ -138,10 +138,10 @@ class Capacity:
         is_unlike = ticket.numerics not in ("", self.report.numerics)
         return is_unlike, self.num_requests >= load.num_rows, lost_s
 
-    def _has_room(self, ticket: Ticket, rivals: _Rivals) -> bool:
+    def _has_room(self, ticket: Ticket, rivals: _Rivals, num_spare: int = SPARE_GRANTS) -> bool:
         load = self.report.load
         num_rows = load.num_rows - (ticket.num_rows - 1)
-        has_row = self.num_requests < num_rows + SPARE_GRANTS or rivals.num_requests < num_rows
+        has_row = self.num_requests < num_rows + num_spare or rivals.num_requests < num_rows
         pools = zip(load.cache, rivals.num_free_tokens, strict=True)
         has_pages = all(pool.needed_by(ticket.num_tokens) <= num_free for pool, num_free in pools)
         return has_row and (has_pages or not rivals.num_requests)

@@ -26,6 +26,7 @@ from tokenlift.scheduling.load_signals import Demand
 from tokenlift.scheduling.placement import Capacity
 
 _NUM_SHOWN = 16  # the status lists this many of a tenant's waiting requests
+_CROWDED_OUT = 0.5  # a tenant with this relative share of the rows, or less
 
 # The requests that leave the queue without a grant, each with its error.
 Rejections = dict[str, Refused | Unavailable]
@@ -136,7 +137,10 @@ class Queue:
         for queue, entry, priority in self._queues.candidates(now) if open_ else ():
             ticket = entry.ticket
             compatible = [n for n, c in open_.items() if c.can_run(ticket)]
-            if accepting := [name for name in compatible if open_[name].accepts(ticket, priority)]:
+            # A spare grant waits in its Decoder, where it can't preempt however long it starves.
+            may_be_spare = self._queues.relative_share(queue) > _CROWDED_OUT
+            accepting = [n for n in compatible if open_[n].accepts(ticket, priority, may_be_spare)]
+            if accepting:
                 name = min(accepting, key=lambda n: open_[n].cost(ticket, entry.num_new_tokens))
                 grants.append(self._start(queue, entry, name, priority, now))
                 closed = []

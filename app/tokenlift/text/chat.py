@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -25,6 +25,7 @@ from tokenlift.text.tokenizer import Tokenizer
 # How a prompt ends: with a new turn for the assistant, inside its last message, or after that.
 Ending = Literal["new_turn", "continued", "closed"]
 
+MAX_MARKER_STARTS = 200_000
 _HELLO = [{"role": "user", "content": "Hello"}]
 _CANNOT_CONTINUE = "it doesn't show the last one whole, so continue_final_message can't work."
 
@@ -99,6 +100,12 @@ class ChatTemplate:
         # since the template may cut its thinking.
         num_characters = sum(len(m["content"]) for m in messages if m["role"] in ("user", "tool"))
         self._tokenizer.check_length(num_characters, max_tokens)
+        num_starts = sum(map(self._markers.count_starts, _texts([messages, variables, tools])))
+        if num_starts > MAX_MARKER_STARTS:
+            raise TemplateRefusal(
+                f"they have more than {MAX_MARKER_STARTS} characters that could begin one of its "
+                "markers, such as <."
+            )
         variant = self.variant(bool(tools), "documents" in variables)
         messages = [self._disguise_message(message) for message in messages]
         variables, refusals = self._disguise(dict(variables)), []
@@ -184,6 +191,16 @@ class ChatTemplate:
         if isinstance(value, dict):
             return {self._disguise(key): self._disguise(item) for key, item in value.items()}
         return value
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _texts([*value, *value.values()])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(item)
 
 
 def _render(

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import tokenizers
 
-from tokenlift.text.tokenizer import Tokenizer
+from tokenlift.text.tokenizer import Tokenizer, encode_with
 
 _TAG = re.compile(r"<[^<>\n'\"]+>|\[[^\[\]\n'\"]+\]")
 _THINKING = re.compile(r"think|thought|reason|inner_", re.I)
@@ -51,6 +51,10 @@ class Markers:
         start = self._start_in_reply if is_reply else self._start
         return start.sub(lambda match: self._disguises[match[0]], text)
 
+    def count_starts(self, text: str) -> int:
+        """How many characters of the text would get a disguise, which is 19 times as long."""
+        return sum(1 for _ in self._start.finditer(text))
+
     def reveal(self, text: str) -> str:
         for character, disguise in self._disguises.items():
             text = text.replace(disguise, character)
@@ -65,7 +69,7 @@ class Markers:
         backend, secret, original_of = self._renamed
         text = self.reveal(self._marker.sub(lambda match: secret + match[0], rendered))
         tokens, unknown = [], self._tokenizer.pretrained.unk_token_id
-        for token in backend.encode_batch_fast([text], add_special_tokens=False)[0].ids:
+        for token in encode_with(backend, text, max_tokens, adds_special_tokens=False):
             if token in original_of or token not in self._spelling_of or token == unknown:
                 tokens.append(original_of.get(token, token))
             else:  # the ordinary vocabulary spells this marker too

@@ -6,11 +6,32 @@ from typing import Any
 import tokenizers
 
 from tokenlift.protocol.errors import SetupError
+from tokenlift.text import pieces
 from tokenlift.text.vocabulary import Vocabulary
 
 
 class TooLong(Exception):
-    """A text that can't fit, known from its length alone."""
+    """A text that can't fit, known before all of it has been tokenized."""
+
+
+def encode_with(
+    backend: tokenizers.Tokenizer, text: str, max_tokens: int | None, adds_special_tokens: bool
+) -> list[int]:
+    if len(text) <= pieces.PIECE_LENGTH:
+        return list(
+            backend.encode_batch_fast([text], add_special_tokens=adds_special_tokens)[0].ids
+        )
+    tokens: list[int] = []
+    shared: dict[int, int] = {}  # one object for each id, in place of 32 bytes for each token
+    for stretch in pieces.encode_in_pieces(backend, text):
+        tokens += map(shared.setdefault, stretch, stretch)
+        if max_tokens and len(tokens) > max_tokens:
+            raise TooLong
+    sample = backend.encode("a", add_special_tokens=adds_special_tokens)
+    own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    tokens[:0] = sample.ids[: own[0]]
+    tokens += sample.ids[own[-1] + 1 :]
+    return tokens
 
 
 class Tokenizer:
@@ -29,7 +50,7 @@ class Tokenizer:
         self.check_length(len(text), max_tokens)
         bos = self.pretrained.bos_token
         add_bos = add_bos and not (bos and text.startswith(bos))
-        return list(self.backend.encode_batch_fast([text], add_special_tokens=add_bos)[0].ids)
+        return encode_with(self.backend, text, max_tokens, add_bos)
 
     def encode_exactly(self, data: bytes) -> list[int]:
         """Tokens that print just these bytes in mid-reply: the tokenizer's own, if those do."""
@@ -38,8 +59,8 @@ class Tokenizer:
             tokens = self.backend.encode(lead + text, add_special_tokens=False).ids
             while lead and sum(len(bytes_of[token]) for token in tokens) > len(data):
                 tokens = tokens[1:]
-            pieces = [bytes_of[token] for token in tokens]
-            if all(pieces) and b"".join(pieces) == data:
+            parts = [bytes_of[token] for token in tokens]
+            if all(parts) and b"".join(parts) == data:
                 return list(tokens)
         return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
 
@@ -62,8 +83,8 @@ class Tokenizer:
 
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:
-        pieces = enumerate(self.vocabulary.bytes_of)
-        return {data[0]: token for token, data in pieces if len(data) == 1}
+        parts = enumerate(self.vocabulary.bytes_of)
+        return {data[0]: token for token, data in parts if len(data) == 1}
 
     def check_length(self, num_characters: int, max_tokens: int | None) -> None:
         if max_tokens and num_characters > max_tokens * self.vocabulary.longest_spelling:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tokenizers import Tokenizer
 
@@ -58,17 +58,16 @@ class Vocabulary:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def spell_out(self, tokens: Iterable[int]) -> list[bytes]:
+    def spell_out(self, tokens: Iterable[int]) -> Iterator[bytes]:
         """The bytes of a whole text, token by token, with its control tokens written out."""
-        pieces, is_start = [], self.strips_first_space
+        is_start = self.strips_first_space
         for token in tokens:
             if token in self.control_tokens:
-                pieces.append(self.control_tokens[token].encode())
+                yield self.control_tokens[token].encode()
             else:
                 data = self.bytes_of[token]
-                pieces.append(data.removeprefix(b" ") if is_start else data)
+                yield data.removeprefix(b" ") if is_start else data
                 is_start = False
-        return pieces
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(self.spell_out(tokens)).decode(errors="replace")

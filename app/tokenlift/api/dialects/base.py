@@ -1,6 +1,6 @@
 """What a dialect provides. The route, the disconnect handling and the keep-alives are shared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -26,10 +26,10 @@ class ReplyWriter(Protocol):
     def error_frames(self, error: ApiError) -> str:
         """The end of a stream that has failed."""
 
-    def add(self, event: Event) -> None: ...
+    def add(self, events: list[Event]) -> None: ...
 
-    def body(self) -> str:
-        """The JSON of the whole reply, once `Finished` has been added."""
+    def body(self) -> Iterable[str]:
+        """The parts of the whole reply's JSON, once `Finished` has been added."""
 
 
 @dataclass(frozen=True)

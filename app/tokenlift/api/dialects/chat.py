@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenlift.api.body import check_json
@@ -115,7 +116,7 @@ class ChatWriter(OpenAIWriter):
             self._choice(delta, delta={**role, **parts}),
         ]
 
-    def _logprobs(self, scored: list[ScoredToken]) -> Json:
+    def _logprobs(self, scored: Sequence[ScoredToken]) -> Json:
         content = [
             {
                 **self._entry(token, logprobs.chosen),

@@ -1,5 +1,6 @@
 """OpenAI's Completions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenlift.api.dialects.base import Dialect
@@ -35,7 +36,7 @@ class CompletionWriter(OpenAIWriter):
     def whole_choice(self, delta: Delta) -> str:
         return self._choice(delta, text=delta.text)
 
-    def _logprobs(self, scored: list[ScoredToken]) -> Json:
+    def _logprobs(self, scored: Sequence[ScoredToken]) -> Json:
         return {
             "tokens": [self._vocabulary.name_of(entry.token) for entry in scored],
             "token_logprobs": [entry.logprobs and entry.logprobs.chosen for entry in scored],

@@ -4,6 +4,8 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
 from tokenlift.api.dialects.schemas import GenerationBody
@@ -23,6 +25,7 @@ from tokenlift.frontend.served import ServedModel
 
 Json = dict[str, Any]
 
+_GAP = "\0"  # stands in for a part of some JSON, which never holds this character as it is
 _DONE = data_frame("[DONE]")
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
@@ -46,6 +49,7 @@ class OpenAIWriter(ABC):
             "model": model.names[0],
         }
         self._head = _to_json(head).removesuffix("}")  # encoded once, for all chunks
+        self._around_text: dict[int, tuple[str, ...]] = {}  # by choice
         # For a whole reply: the choices so far, by index, and the JSON of those that have ended.
         self._unfinished: dict[int, Delta] = {}
         self._choices: dict[int, str] = {}
@@ -55,6 +59,10 @@ class OpenAIWriter(ABC):
         frames, choice, usage = [], "", None
         for event in events:
             if isinstance(event, Delta):
+                has_more = event.reasoning or event.calls or event.usage or self._has_logprobs
+                if not (has_more or event.is_first or event.finish):
+                    frames.append(self._text_frame(event))
+                    continue
                 usage = event.usage
                 for choice in self.streamed_choices(event):
                     frames.append(data_frame(self._envelope(choice, usage)))
@@ -73,20 +81,26 @@ class OpenAIWriter(ABC):
     def error_frames(self, error: ApiError) -> str:
         return data_frame(openai_error(error)) + _DONE
 
-    def add(self, event: Event) -> None:
-        if isinstance(event, Delta):
-            self._unfinished.setdefault(event.index, Delta(event.index)).extend(event)
-            if event.finish:
-                self._choices[event.index] = self.whole_choice(self._unfinished.pop(event.index))
-        elif isinstance(event, Finished):
-            self._finished = event
-        else:
-            self._extend_head(event)
+    def add(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Delta):
+                if (so_far := self._unfinished.setdefault(event.index, event)) is not event:
+                    so_far.extend(event)
+                if event.finish:
+                    del self._unfinished[event.index]
+                    self._choices[event.index] = self.whole_choice(so_far)
+            elif isinstance(event, Finished):
+                self._finished = event
+            else:
+                self._extend_head(event)
 
-    def body(self) -> str:
+    def body(self) -> Iterator[str]:
         assert self._finished
-        choices = ",".join(self._choices[index] for index in sorted(self._choices))
-        return self._envelope(choices, self._finished.usage, self._finished.timings)
+        before, _, after = self._envelope(_GAP, *self._finished).partition(_GAP)
+        yield before
+        for index in range(len(self._choices)):
+            yield "," * bool(index) + self._choices.pop(index)
+        yield after
 
     @abstractmethod
     def whole_choice(self, delta: Delta) -> str: ...
@@ -96,13 +110,21 @@ class OpenAIWriter(ABC):
         return [self.whole_choice(delta)]
 
     @abstractmethod
-    def _logprobs(self, scored: list[ScoredToken]) -> Json: ...
+    def _logprobs(self, scored: Sequence[ScoredToken]) -> Json: ...
 
     def _choice(self, delta: Delta, /, **text: object) -> str:
         logprobs = self._logprobs(delta.scored) if self._has_logprobs else None
         return _to_json(
             {"index": delta.index, **text, "logprobs": logprobs, "finish_reason": delta.finish}
         )
+
+    def _text_frame(self, delta: Delta) -> str:
+        """Most frames differ only in their text, so what surrounds it is encoded once."""
+        if not (around := self._around_text.get(delta.index)):
+            (choice,) = self.streamed_choices(Delta(delta.index, text=_GAP))
+            frame = data_frame(self._envelope(choice, None))
+            around = self._around_text[delta.index] = frame.rpartition(_to_json(_GAP))[::2]
+        return f"{around[0]}{encode_basestring_ascii(delta.text)}{around[1]}"
 
     def _extend_head(self, event: Event) -> None:
         if isinstance(event, Admitted) and event.degradation:
