@@ -27,7 +27,7 @@ test-cuda: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	TOKENLIFT_TEST_GPU=1 OMP_NUM_THREADS=1 $(BIN)/pytest tests/cuda -n 4 --dist worksteal
 
-# Starts, stops, faults, autoscaling and a soak, on real Ray clusters.
+# Starts, stops, faults, autoscaling and a soak, on real Ray clusters. Needs redis-server.
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest tests/cluster
 

@@ -17,12 +17,12 @@ def strict_json(text):
     return json.loads(text, parse_constant=_refuse_constant)
 
 
-def eventually(condition, timeout_s=30):
+def eventually(condition, timeout_s=30, pause_s=0.01):
     """Waits for a state to come about. The timeout only keeps a failure from hanging."""
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        time.sleep(pause_s)
 
 
 @dataclass

@@ -31,11 +31,14 @@ def load(name):
 
 
 RAY_SERVICE, ONE_POD = load("cluster/rayservice.yaml"), load("cluster/deployment.yaml")
+REDIS = load("cluster/redis.yaml")
 RAY_UP = load("cluster/ray_up.yaml")[None]
 CLUSTER = RAY_SERVICE["RayService"]["spec"]["rayClusterConfig"]
+GROUPS = {group["groupName"]: group for group in CLUSTER["workerGroupSpecs"]}
+FRONTS = ["front-a", "front-b"]
 PODS = {
     "head": CLUSTER["headGroupSpec"]["template"],
-    "worker": CLUSTER["workerGroupSpecs"][0]["template"],
+    **{name: group["template"] for name, group in GROUPS.items()},
     "one pod": ONE_POD["Deployment"]["spec"]["template"],
 }
 CONFIGS = {
@@ -67,9 +70,10 @@ def test_the_rayservice_meets_kuberays_schema(schema):
     assert not jsonschema.Draft4Validator(schema).is_valid({**spec, "serveConfigV3": ""})
 
 
-def test_the_one_pod_meets_the_schema_of_a_pod(schema):
+def test_the_other_pods_meet_the_schema_of_a_pod(schema):
     head = schema["properties"]["rayClusterConfig"]["properties"]["headGroupSpec"]
-    jsonschema.Draft4Validator(head["properties"]["template"]).validate(PODS["one pod"])
+    for pod in (PODS["one pod"], REDIS["StatefulSet"]["spec"]["template"]):
+        jsonschema.Draft4Validator(head["properties"]["template"]).validate(pod)
 
 
 def test_ray_accepts_the_ray_up_file():
@@ -87,7 +91,7 @@ def test_the_settings_are_valid(name, monkeypatch):
 
 def test_each_cluster_may_grow_as_far_as_its_decoders():
     for name, num_nodes in (
-        ("RayService", CLUSTER["workerGroupSpecs"][0]["maxReplicas"]),
+        ("RayService", GROUPS["gpu"]["maxReplicas"]),
         ("ray up", RAY_UP["available_node_types"]["gpu"]["max_workers"]),
     ):
         assert CONFIGS[name]["applications"][0]["args"]["autoscaling"]["max_replicas"] == num_nodes
@@ -103,8 +107,9 @@ def test_each_pod_has_weights_shared_memory_the_hub_token_and_probes(name):
     assert {"startupProbe", "readinessProbe", "livenessProbe"} <= set(container)
 
 
-@pytest.mark.parametrize(("pod", "config"), [("head", "RayService"), ("one pod", "one pod")])
-def test_the_request_log_is_on_a_volume_that_outlives_its_pod(pod, config):
+@pytest.mark.parametrize("pod", [*FRONTS, "one pod"])
+def test_the_request_log_is_on_a_volume_that_outlives_its_pod(pod):
+    config = "RayService" if pod in FRONTS else pod
     folder = PurePosixPath(CONFIGS[config]["applications"][0]["args"]["request_log"]["folder"])
     mounts = PODS[pod]["spec"]["containers"][0]["volumeMounts"]
     (name,) = (mount["name"] for mount in mounts if folder.is_relative_to(mount["mountPath"]))
@@ -115,7 +120,7 @@ def test_the_request_log_is_on_a_volume_that_outlives_its_pod(pod, config):
 def test_every_claim_binds_on_a_default_storage_class_and_holds_a_70b_model():
     for name in ("rayservice.yaml", "deployment.yaml"):
         assert "ReadWriteMany" not in (ROOT / "cluster" / name).read_text()
-    own = next(one for one in PODS["worker"]["spec"]["volumes"] if one["name"] == "weights")
+    own = next(one for one in PODS["gpu"]["spec"]["volumes"] if one["name"] == "weights")
     kept = yaml.safe_load((ROOT / "cluster/deployment.yaml").read_text().split("---")[1])
     for claim in (own["ephemeral"]["volumeClaimTemplate"], kept):
         assert int(claim["spec"]["resources"]["requests"]["storage"].removesuffix("Gi")) > 150
@@ -123,10 +128,37 @@ def test_every_claim_binds_on_a_default_storage_class_and_holds_a_70b_model():
 
 def test_two_pods_on_different_nodes_never_need_one_claim():
     assert ONE_POD["Deployment"]["spec"]["strategy"] == {"type": "Recreate"}
-    assert not any("persistentVolumeClaim" in one for one in PODS["worker"]["spec"]["volumes"])
-    rules = PODS["head"]["spec"]["affinity"]["podAffinity"]
-    (rule,) = rules["requiredDuringSchedulingIgnoredDuringExecution"]
-    assert rule["labelSelector"]["matchLabels"] == PODS["head"]["metadata"]["labels"]
+    owners = [
+        (name, volume["persistentVolumeClaim"]["claimName"])
+        for name in ("head", *GROUPS)
+        for volume in PODS[name]["spec"]["volumes"]
+        if "persistentVolumeClaim" in volume
+    ]
+    assert owners == [(name, f"tokenlift-{name}") for name in FRONTS]
+    for name in FRONTS:
+        rules = PODS[name]["spec"]["affinity"]["podAffinity"]
+        (rule,) = rules["requiredDuringSchedulingIgnoredDuringExecution"]
+        assert rule["labelSelector"]["matchLabels"] == PODS[name]["metadata"]["labels"]
+
+
+def test_the_ingresses_run_on_pods_that_are_never_scaled_away_or_evicted_together():
+    ingress = CONFIGS["RayService"]["applications"][0]["args"]["ingress"]
+    budget = RAY_SERVICE["PodDisruptionBudget"]["spec"]
+    assert ingress["replicas"] == len(FRONTS) > budget["minAvailable"] > 0
+    for name in FRONTS:
+        assert GROUPS[name]["minReplicas"] == 1
+        (resources,) = shlex.split(GROUPS[name]["rayStartParams"]["resources"])
+        assert ingress["node_resource"] in json.loads(resources)
+        assert budget["selector"]["matchLabels"].items() <= PODS[name]["metadata"]["labels"].items()
+
+
+def test_the_head_keeps_its_state_in_the_redis_of_the_other_file():
+    options, service = CLUSTER["gcsFaultToleranceOptions"], REDIS["Service"]
+    pod = REDIS["StatefulSet"]["spec"]["template"]
+    (port,), (password,) = service["spec"]["ports"], pod["spec"]["containers"][0]["env"]
+    assert options["redisAddress"] == f"{service['metadata']['name']}:{port['port']}"
+    assert options["redisPassword"]["valueFrom"] == password["valueFrom"]
+    assert service["spec"]["selector"] == pod["metadata"]["labels"]
 
 
 def test_the_containers_are_shown_their_gpus():
