@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
-import psutil
-
 from harness import SMOL_1_7B, SMOL_135M
 from harness.command_line import run_measurements
 from harness.engines import (
@@ -171,6 +169,34 @@ async def _cpu_s_per_request(
     return [(end - start) / num_requests for start, end in zip(before, cpu_s(), strict=True)]
 
 
+async def streaming(num_streams: tuple[int, ...] = (256, 1024), seconds: float = 10.0) -> None:
+    """The tokens a second that one Ingress carries, from an engine that steps every 10 ms."""
+    body = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    engine = {"max_batch_size": max(num_streams), "max_step_tokens": 2048, "threads": 1}
+    num_frames = 0
+
+    async def read(connection: Connection) -> None:
+        """Frames are counted and not parsed, or the client would be the limit."""
+        nonlocal num_frames
+        async with connection.session.post(f"{connection.url}/v1/completions", json=body) as answer:
+            answer.raise_for_status()
+            async for data in answer.content.iter_any():
+                num_frames += data.count(b"\n\n")
+
+    with serve(import_path=STUB_ENGINE, engine=engine, **PLAIN_DECODING) as server:
+        (process,) = server.processes("tokenlift:Ingress")
+        for count in num_streams:
+            async with connect(server) as connection, asyncio.TaskGroup() as group:
+                readers = [group.create_task(read(connection)) for _ in range(count)]
+                await asyncio.sleep(5)
+                before = num_frames
+                percent = await asyncio.to_thread(process.cpu_percent, seconds)
+                rate = (num_frames - before) / seconds
+                print(f"{count} streams: {rate:.0f} tok/s, with {percent:.0f}% of a core")
+                for reader in readers:
+                    reader.cancel()
+
+
 def cpu_shares(workload: str = "solo", quantizations: tuple[str, ...] = ("none", "int8")) -> None:
     """Each part's share of all cores during a workload. Needs `perf`, and the right to use it."""
     for quantization in quantizations:
@@ -272,4 +298,6 @@ async def _tokens_in_a_turn(
 
 
 if __name__ == "__main__":
-    run_measurements(__doc__, start_up, loading, windows, growth, ingress, cpu_shares, monitoring)
+    run_measurements(
+        __doc__, start_up, loading, windows, growth, ingress, streaming, cpu_shares, monitoring
+    )

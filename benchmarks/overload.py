@@ -58,21 +58,26 @@ class _Traffic:
         return sum(len(stream.token_times) for stream in self.streams)
 
 
-async def saturation(runs: int = 8, warm_up_s: float = 20.0, seconds: float = 30.0) -> None:
-    """Each run finds the peak throughput, and then offers five times that load."""
+async def saturation(runs: int = 5, warm_up_s: float = 20.0, seconds: float = 30.0) -> None:
+    """Each run offers five times the peak load.
+
+    A run's peak is the mean of those just before and after it, since the machine's speed drifts.
+    """
     with serve(
         scheduling={"max_queue_wait_s": 10},
         engine={"kv_cache_tokens": 16_384},
         speculation={"method": "none"},
     ) as server:
         async with connect(server, temperature=0.8) as connection:
+            after = await _Traffic(connection, warm_up_s, seconds).tokens_per_s()
             for _ in range(runs):
-                peak = await _Traffic(connection, warm_up_s, seconds).tokens_per_s()
-                excess = _Traffic(connection, warm_up_s, seconds)
-                rate = await excess.tokens_per_s(5 * peak / _MEAN_OUTPUT_TOKENS)
+                before, excess = after, _Traffic(connection, warm_up_s, seconds)
+                rate = await excess.tokens_per_s(5 * before / _MEAN_OUTPUT_TOKENS)
+                after = await _Traffic(connection, warm_up_s, seconds).tokens_per_s()
                 outcomes = dict(Counter(stream.outcome for stream in excess.streams))
                 print(
-                    f"peak {peak:.0f} tok/s, at 5x {rate / peak:.3f} of it, "
+                    f"peaks of {before:.0f} and {after:.0f} tok/s, at 5x "
+                    f"{2 * rate / (before + after):.3f} of their mean, "
                     f"{server.memory_gib():.3f} GiB, {outcomes}"
                 )
 

@@ -99,7 +99,7 @@ def reply_to(client, path, body):
 
 
 def cause_faults(cluster, chance):
-    """Each victim is killed twice and frozen twice. A fault doesn't wait for the last to be over."""
+    """Each victim is killed twice and frozen twice. Faults overlap."""
     faults, thaws = list(itertools.product(VICTIMS, ["kill", "freeze"] * 2)), []
     for name, how in chance.sample(faults, len(faults)):
         time.sleep(chance.uniform(2, 7))
