@@ -37,6 +37,13 @@ def test_a_suspect_that_goes_on_leaves_its_quarantine():
     assert not suspicion.is_guilty and suspicion.quarantine(9) is None
 
 
+def test_only_two_lost_nodes_in_a_row_are_excused():
+    suspicion = Suspicion()
+    for num_output_tokens in (0, 50):
+        suspicion.note_death(num_output_tokens, num_alike=1)
+        assert [suspicion.excuse() for _ in range(4)] == [True, True, False, False]
+
+
 def test_a_request_that_kills_every_few_tokens_is_found_too():
     suspicion = Suspicion()
     for num_output_tokens in range(0, 140, 20):

@@ -81,7 +81,7 @@ class DecoderClient:
                 self._link.send(Cancel(request_id))
 
     async def has_lost_its_node(self) -> bool:
-        """Whether the Decoder's whole node is gone, which no request can have caused."""
+        """Whether the Decoder's whole node is gone, and not only its process."""
         self._node_check = self._node_check or detach(self._check_node())
         return await asyncio.shield(self._node_check)
 

@@ -104,7 +104,8 @@ class Transport:
                 raise Unavailable("No Decoder could be reached. Send the request again.")
             if ending is Ending.LOST:
                 self._monitor.note_failover(request.tenant)
-                if suspicion.is_cleared(len(output)) or not await decoder.has_lost_its_node():
+                is_repeat = not suspicion.is_cleared(len(output))
+                if not (is_repeat and await decoder.has_lost_its_node() and suspicion.excuse()):
                     # Most requests that kill do so in their prefill. So the first split is between
                     # those that have output and those that have none.
                     alike = [one for one in decoder.lost if bool(one.output) == bool(output)]

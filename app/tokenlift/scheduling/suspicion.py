@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from tokenlift.protocol.request import Quarantine
 
+_MAX_EXCUSES = 2
+
 
 @dataclass
 class Suspicion:
@@ -18,6 +20,7 @@ class Suspicion:
 
     is_guilty: bool = False
     _num_deaths: int = 0
+    _num_excuses: int = 0
     _cleared_at: int = 0  # this many output tokens clear it
     _batch_limit: float = math.inf
 
@@ -29,10 +32,18 @@ class Suspicion:
             return None
         return Quarantine(int(self._batch_limit), self._cleared_at)
 
+    def excuse(self) -> bool:
+        """Whether to overlook a death in which the whole node was lost, as spot instances are.
+
+        Only a few in a row are, since a request that exhausts a pod's memory ends its node too.
+        """
+        self._num_excuses += 1
+        return self._num_excuses <= _MAX_EXCUSES
+
     def note_death(self, num_output_tokens: int, num_alike: int) -> None:
         """`num_alike` is how many requests, itself included, may have caused this death."""
         if self.is_cleared(num_output_tokens):
-            self._batch_limit = math.inf
+            self._batch_limit, self._num_excuses = math.inf, 0
         else:
             self.is_guilty = self._batch_limit == 1
             self._batch_limit = math.ceil(min(self._batch_limit, num_alike) / 2)
