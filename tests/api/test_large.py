@@ -38,6 +38,12 @@ def test_a_tenant_leaves_room_for_others_and_for_its_own_small_requests():
     assert fill(budget, "first", 100_000) and fill(budget, "third", MIB)
 
 
+def test_whatever_one_tenant_holds_another_can_send_the_largest_body():
+    budget = MemoryBudget(256 * MIB)
+    assert fill(budget, "first", 32 * MIB) and fill(budget, "first", 4096)
+    assert fill(budget, "second", 32 * MIB)
+
+
 def test_tenants_that_want_more_come_to_equal_shares():
     budget = MemoryBudget(300 * MIB)
     held = {tenant: fill(budget, tenant, MIB) for tenant in "ab"}
@@ -111,6 +117,14 @@ def test_a_long_text_comes_back_whole_from_both_routes(server, tiny_model):
     assert answer["tokens"] == load_tokenizer(tiny_model).encode(text)
     assert answer["count"] == len(answer["tokens"])
     assert server.call("/detokenize", {"tokens": answer["tokens"]}).json == {"prompt": text}
+
+
+def test_a_text_that_cannot_be_split_gets_a_400_that_says_so(server, monkeypatch):
+    monkeypatch.setattr("tokenlift.text.pieces._following", lambda *_: None)
+    text = "a" * 300_000
+    for body in ({"prompt": text}, {"messages": [{"role": "user", "content": text}]}):
+        answer = server.call("/tokenize", body)
+        assert answer.status == 400 and "can't split" in answer.json["error"]["message"]
 
 
 def test_a_reply_that_is_sure_to_be_too_large_is_refused_before_it_runs(make_server):

@@ -73,7 +73,9 @@ def smol(smol_model):
 
 
 @pytest.mark.parametrize("kind", ["smol", "digits in threes", "one word", "metaspace", "unigram"])
-def test_pieces_give_the_tokens_of_the_whole(kind, smol):
+def test_pieces_give_the_tokens_of_the_whole(kind, smol, monkeypatch):
+    if kind == "unigram":  # its words must fit in a piece
+        monkeypatch.setattr(pieces, "PIECE_LENGTH", 8000)
     backend = smol if kind == "smol" else trained(kind)
     for seed in range(4):
         text, adds = mixed_text(seed), seed > 1
@@ -83,8 +85,10 @@ def test_pieces_give_the_tokens_of_the_whole(kind, smol):
 
 class Watched:
     def __init__(self, backend):
-        self.lengths, self.encode, self._backend = [], backend.encode, backend
-        self.model = backend.model
+        self.lengths, self._backend = [], backend
+
+    def __getattr__(self, name):
+        return getattr(self._backend, name)
 
     def encode_batch(self, texts, **options):
         self.lengths += map(len, texts)
@@ -95,6 +99,19 @@ class Watched:
 def test_no_call_gets_more_than_a_piece(smol, run):
     encode_with(watched := Watched(smol), run * 20_000, None, False)
     assert max(watched.lengths) == pieces.PIECE_LENGTH
+
+
+@pytest.mark.parametrize("dropped", ["\x04", "\x04" * 150, "\U00050000"])
+@pytest.mark.parametrize("run", ["!", "-", "\N{EM DASH}"])
+def test_characters_that_the_tokenizer_drops_repeat_no_token(smol, dropped, run):
+    text = "hello world " * 80 + dropped + run * 1800 + " the end" * 300
+    assert encode_with(smol, text, None, False) == smol.encode(text, add_special_tokens=False).ids
+
+
+def test_a_text_with_no_place_to_join_is_refused_before_its_pieces_grow_large(smol):
+    with pytest.raises(pieces.Unsplittable):
+        encode_with(watched := Watched(smol), "1 " * 500 + "\x04" * 50_000, None, False)
+    assert max(watched.lengths) == 2 * pieces.PIECE_LENGTH
 
 
 def test_a_text_that_cannot_fit_is_not_tokenized_to_its_end(smol):

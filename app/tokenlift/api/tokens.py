@@ -8,7 +8,7 @@ from itertools import islice
 from tokenlift.api.dialects.chat import to_conversation
 from tokenlift.api.dialects.schemas import DetokenizeBody, TokenizeBody
 from tokenlift.api.errors import ApiError
-from tokenlift.frontend.prompts import encode_conversation
+from tokenlift.frontend.prompts import encode_conversation, encode_text
 from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.request import Tenant
 from tokenlift.text.detokenizer import Detokenizer
@@ -21,7 +21,7 @@ def tokenize(body: TokenizeBody, model: ServedModel, tenant: Tenant) -> Iterator
     """The token ids of a prompt, or of a conversation."""
     model.check_name(body.model)
     if body.prompt is not None and body.messages is None:
-        tokens = model.tokenizer.encode(body.prompt, add_bos=body.add_special_tokens is not False)
+        tokens = encode_text(body.prompt, model, None, add_bos=body.add_special_tokens is not False)
     elif body.messages is not None and body.prompt is None:
         if body.add_special_tokens:
             message = "add_special_tokens is for a prompt: the chat template adds its own."

@@ -2,7 +2,8 @@
 
 A tenant may hold only a multiple of what is still free. So one tenant can use most of the budget
 but never all of it, and several that want more tend to equal shares as their requests end. Small
-requests have a higher multiple, so they find room beside their own tenant's large ones too.
+requests have a higher multiple, so they find room beside their own tenant's large ones too. A
+tenant that holds little has the highest, so no single other tenant can shut out its largest body.
 """
 
 from collections import Counter
@@ -13,7 +14,7 @@ from tokenlift.protocol.errors import Refused
 
 SMALL_BYTES = 256 << 10
 BYTES_PER_TOKEN = 4  # of a prompt. A byte of text makes one token at the most.
-_LARGE_MULTIPLE, _SMALL_MULTIPLE = 2, 8
+_LARGE_MULTIPLE, _SMALL_MULTIPLE, _NEWCOMER_MULTIPLE = 2, 6, 8
 
 
 class MemoryBudget:
@@ -28,6 +29,8 @@ class MemoryBudget:
         held = self._held[tenant] + new_bytes - old_bytes
         free = self.num_free_bytes - new_bytes + old_bytes
         multiple = _SMALL_MULTIPLE if new_bytes <= SMALL_BYTES else _LARGE_MULTIPLE
+        if held <= self._num_bytes // _NEWCOMER_MULTIPLE:
+            multiple = _NEWCOMER_MULTIPLE
         if new_bytes > old_bytes and held > multiple * free:
             raise self._refusal(new_bytes, multiple)
         self._held[tenant], self.num_free_bytes = held, free

@@ -6,13 +6,21 @@ from tokenlift.frontend.errors import RequestError
 from tokenlift.frontend.request import Conversation, Message, Prompt
 from tokenlift.frontend.served import ServedModel
 from tokenlift.text.chat import ChatTemplate, TemplateRefusal, Variant
+from tokenlift.text.pieces import Unsplittable
 from tokenlift.text.tokenizer import TooLong
+
+
+def encode_text(text: str, model: ServedModel, max_tokens: int | None, add_bos: bool) -> list[int]:
+    try:
+        return model.tokenizer.encode(text, max_tokens, add_bos)
+    except Unsplittable as error:
+        raise RequestError(f"prompt {error}", "prompt") from None
 
 
 def encode_prompt(prompt: Prompt, model: ServedModel, add_bos: bool) -> list[int]:
     try:
         if isinstance(prompt, str):
-            prompt = model.tokenizer.encode(prompt, model.config.max_context, add_bos)
+            prompt = encode_text(prompt, model, model.config.max_context, add_bos)
     except TooLong:
         raise _too_long(model, "prompt") from None
     return _checked(prompt, model, "prompt")
@@ -44,6 +52,8 @@ def encode_conversation(
         tokens = model.template.encode(messages, variables, limit, tools, conversation.ending)
     except TooLong:
         raise _too_long(model, "messages") from None
+    except Unsplittable as error:
+        raise RequestError(f"A message {error}", "messages") from None
     except TemplateRefusal as error:
         message = f"The model's chat template refuses these messages: {str(error)[:500]}"
         raise RequestError(message, "messages") from None
