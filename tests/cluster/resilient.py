@@ -1,10 +1,11 @@
-"""The cluster of cluster/rayservice.yaml on one machine: `python resilient.py CONFIG PORT PORT`.
+"""The cluster of cluster/rayservice.yaml on one machine: `python resilient.py CONFIG`.
 
-It has Redis, a head, two front nodes whose proxies listen on the two ports, and a node with room
-for two Decoders. A head that has died is started again once the file `~/new head` exists.
+It has Redis, a head, two front nodes whose ports it prints, and a node with room for two
+Decoders. A head that has died is started again once the file `~/new head` exists.
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -16,9 +17,12 @@ import psutil
 from ray._private.node import Node  # noqa: TID251
 from ray._private.parameter import RayParams  # noqa: TID251
 
-from tokenlift.cli.ports import free_port
-
 STORE_BYTES = 128 << 20
+
+
+def spare_ports():
+    """The top of this server's own block of ports. Its Ingresses take theirs from the bottom."""
+    return itertools.count(int(os.environ["RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT"]) - 1, -1)
 
 
 def start(command, **variables):
@@ -26,12 +30,12 @@ def start(command, **variables):
     return subprocess.Popen(command.split(), env=environment, start_new_session=True)
 
 
-def start_worker(gcs_port, proxy_port, **resources):
-    """`ray start` adds no node to a cluster that is kept on loopback."""
+def start_worker(gcs_port, ports, **resources):
+    """Returns its proxy's port. `ray start` adds no node to a cluster that is kept on loopback."""
     variables = {
-        "RAY_SERVE_WORKER_PROXY_HTTP_PORT": str(proxy_port),
-        "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
-        "RAY_SERVE_HAPROXY_STATS_PORT": str(free_port()),
+        "RAY_SERVE_WORKER_PROXY_HTTP_PORT": str(proxy_port := next(ports)),
+        "RAY_SERVE_HAPROXY_METRICS_PORT": str(next(ports)),
+        "RAY_SERVE_HAPROXY_STATS_PORT": str(next(ports)),
         "RAY_gcs_rpc_server_reconnect_timeout_s": "600",  # as KubeRay sets it
     }
     parameters = RayParams(
@@ -46,11 +50,13 @@ def start_worker(gcs_port, proxy_port, **resources):
         env_vars=variables,
         **resources,
     )
-    return Node(parameters, shutdown_at_exit=False, spawn_reaper=False)
+    Node(parameters, shutdown_at_exit=False, spawn_reaper=False)
+    return proxy_port
 
 
-def main(config, *front_ports):
-    redis_port, gcs_port = free_port(), free_port()
+def main(config):
+    ports = spare_ports()
+    redis_port, gcs_port = next(ports), next(ports)
     address, new_head = f"127.0.0.1:{gcs_port}", Path.home() / "new head"
 
     def start_head():
@@ -66,9 +72,10 @@ def main(config, *front_ports):
     head = start_head()
     while subprocess.run(["ray", "health-check", "--address", address], check=False).returncode:
         time.sleep(0.5)
-    for port in front_ports:
-        start_worker(gcs_port, port, num_cpus=0, resources={"front": 1})
-    start_worker(gcs_port, free_port(), num_cpus=2)
+    for _ in range(2):
+        port = start_worker(gcs_port, ports, num_cpus=0, resources={"front": 1})
+        print(f"A front node listens on {port}", flush=True)
+    start_worker(gcs_port, ports, num_cpus=2)
     start(f"serve run --address {address} {config}")
     while True:
         time.sleep(0.2)
@@ -80,7 +87,7 @@ def main(config, *front_ports):
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        main(*sys.argv[1:])
+        main(sys.argv[1])
     finally:
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import sys
 import threading
 import time
@@ -22,7 +23,6 @@ from tests.generate import random_tokens
 from tests.metrics import Metrics
 from tests.schemas import Address
 from tests.servers import launch, write_config
-from tokenlift.cli.ports import free_port
 
 SEED = int(os.getenv("CHAOS_SEED", "0"))
 SILENCE_S, NUM_USERS = 3, 10
@@ -32,12 +32,7 @@ TOOL = {"type": "function", "function": {"name": "post", "parameters": Address.m
 
 
 @pytest.fixture(scope="module")
-def fronts():
-    return [Client(free_port()), Client(free_port())]
-
-
-@pytest.fixture(scope="module")
-def cluster(tiny_model, fronts):
+def cluster(tiny_model):
     def make_command(home, port):
         file = write_config(
             home,
@@ -55,12 +50,19 @@ def cluster(tiny_model, fronts):
         config = yaml.safe_load(file.read_text())
         config["applications"][0]["deployments"] = [{"name": "Ingress", "max_replicas_per_node": 1}]
         file.write_text(yaml.safe_dump(config))
-        return [sys.executable, resilient.__file__, file, *(str(one.port) for one in fronts)]
+        return [sys.executable, resilient.__file__, file]
 
     with launch(make_command, RAY_AUTH_MODE="token") as started:
         started.wait_for_log("Ready: ")
-        wait_until_whole(fronts)
         yield started
+
+
+@pytest.fixture(scope="module")
+def fronts(cluster):
+    ports = re.findall(r"A front node listens on (\d+)", cluster.log)
+    wait_until_whole(clients := [Client(int(port)) for port in ports])
+    assert len(clients) == 2
+    return clients
 
 
 def wait_until_whole(clients):
