@@ -37,7 +37,8 @@ class _Piece:
 
     def start_of_word_at(self, position: int) -> int:
         word = self._encoding.token_to_word(self.index_at(position))
-        return self.start + int(self._encoding.word_to_chars(word)[0])
+        span = None if word is None else self._encoding.word_to_chars(word)
+        return self.start + (span[0] if span else 0)
 
     def between(self, start: int, end: int) -> list[tuple[int, int, bool]]:
         """Each token that starts there: its id, its position, and whether it begins a word."""
