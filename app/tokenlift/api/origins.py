@@ -54,13 +54,16 @@ class OriginMiddleware:
         return ApiError(message, status=403, code="origin_not_allowed")
 
     def _is_own_name(self, name: str) -> bool:
-        if name in self._hosts or name == "127.0.0.1" or name.rpartition(".")[2] == "localhost":
-            return True
-        try:
-            address = ipaddress.ip_address(name)
-        except ValueError:
-            return False
-        return address.is_loopback or address.is_unspecified
+        return name in self._hosts or _is_local(name)
+
+
+@lru_cache(maxsize=64)
+def _is_local(name: str) -> bool:
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return name.rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified
 
 
 @lru_cache(maxsize=64)

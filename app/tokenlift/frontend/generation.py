@@ -233,8 +233,7 @@ class Generation:
 
     def _take(self, group: list[Choice], progress: Progress) -> bool:
         """Turns a step's progress into deltas, and says whether the group has finished."""
-        if (reader := self._reader) and not reader.done():
-            reader.set_result(True)
+        self.wake_reader(has_news=True)
         choice, tokens = group[0], progress.tokens
         is_special = progress.finish or progress.logprobs or progress.num_rejected
         if len(tokens) == 1 and progress.offset and not (is_special or progress.num_accepted):

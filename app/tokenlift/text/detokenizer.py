@@ -9,16 +9,14 @@ class Detokenizer:
 
     def __init__(self, stops: Sequence[str] = (), keeps_stop: bool = False) -> None:
         self._stops, self._keeps_stop = stops, keeps_stop
-        self._undecoded = b""
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.num_characters = 0  # decoded so far, sent or not
         self.has_stopped = False
 
     def push(self, data: bytes, may_stop: bool = True, is_last: bool = False) -> str:
         """The text that these bytes release. All after a stop string is dropped."""
-        data = self._undecoded + data
-        new, num_decoded = codecs.utf_8_decode(data, "replace", is_last)
-        self._undecoded = data[num_decoded:]
+        new = self._decoder.decode(data, is_last)
         self.num_characters += len(new)
         if not self._stops:
             return new
