@@ -41,6 +41,16 @@ def test_a_decoder_holds_two_grants_beyond_its_rows_and_a_freed_one_is_refilled(
     assert granted(queue) == [6]
 
 
+def test_no_spare_grant_can_overtake_a_crowded_out_tenant_on_the_way_to_its_row():
+    queue = make_queue([10] * 9)
+    granted(queue)
+    queue.add(Ticket("9", 10, tenant=Tenant("newcomer")), 0)
+    queue.update(Report("a", load(3), arrived=tuple("012345")))
+    assert granted(queue) == [9]
+    queue.update(Report("a", load(4), arrived=("9",)))
+    assert granted(queue) == [6, 7]
+
+
 def test_a_beam_search_takes_a_row_for_each_beam_and_is_not_passed():
     queue = make_queue([10] * 3)
     queue.add(Ticket("3", 10, beam_width=4), 0)

@@ -20,6 +20,7 @@ class _Lease(NamedTuple):
     group: TenantLoad
     batch_limit: float
     expires_at: float
+    may_be_spare: bool
 
 
 class _Rivals(NamedTuple):
@@ -49,12 +50,14 @@ class Capacity:
         held = self.report.held
         self._leases = {k: v for k, v in self._leases.items() if v.expires_at > now or k in held}
 
-    def lease(self, ticket: Ticket, priority: int, now: float) -> None:
+    def lease(self, ticket: Ticket, priority: int, may_be_spare: bool, now: float) -> None:
         pending_s = (self.prefill_s(ticket),)
         group = TenantLoad(
             ticket.tenant.name, priority, ticket.num_rows, ticket.num_tokens, pending_s
         )
-        self._leases[ticket.request_id] = _Lease(group, ticket.batch_limit, now + LEASE_S)
+        self._leases[ticket.request_id] = _Lease(
+            group, ticket.batch_limit, now + LEASE_S, may_be_spare
+        )
         self._prefixes.add(ticket.prefix)
 
     def release(self, request_id: str) -> None:
@@ -108,6 +111,9 @@ class Capacity:
         if ticket.is_quarantined and num_requests >= min(ticket.batch_limit, self.batch_limit):
             return False
         rivals = self._rivals(priority)
+        # Grants reach the Decoder in any order. A spare one that got there first would take the
+        # row of a request that must not wait there.
+        may_be_spare &= all(lease.may_be_spare for lease in self._leases.values())
         if not self._has_room(ticket, rivals, SPARE_GRANTS * may_be_spare):
             return False
         if sum(rivals.pending_s) < self._backlog_limit_s:
