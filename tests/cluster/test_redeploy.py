@@ -32,15 +32,16 @@ def redeploy(server, **args):
 
 
 def requests_until_replaced(server, old):
-    """One after another, for as long as any of the old replicas lives."""
+    """Many a second, so that some are granted just as the old Decoder begins to drain."""
     streams = []
 
     def is_replaced():
-        streams.append(Stream(server, ASK))
-        eventually(lambda: streams[-1].has_ended, 120)
+        if sum(not stream.has_ended for stream in streams) < 12:
+            streams.append(Stream(server, ASK))
         return not any(process.is_running() for process in old)
 
-    eventually(is_replaced, 200)
+    eventually(is_replaced, 200, pause_s=0.05)
+    eventually(lambda: all(stream.has_ended for stream in streams), 120)
     return streams
 
 

@@ -23,6 +23,7 @@ from tokenlift.deployments.shards import placement, shard_resources
 from tokenlift.deployments.startup import outcome_of_refusal
 from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.errors import SetupError
+from tokenlift.protocol.scheduling import HEARTBEAT_S
 from tokenlift.telemetry.request_log import check_folder
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,9 @@ log = logging.getLogger(__name__)
 _NO_LIMIT = 1_000_000
 # Ray starts workers at nice 15, below its own housekeeping.
 _FOREGROUND = {"RAY_worker_niceness": "0"}
+# A Decoder sees at its next heartbeat that it drains. Serve must not stop an idle one before that,
+# or before the requests that were granted until then have arrived.
+_AWAIT_LAST_GRANTS: dict[str, Any] = {"graceful_shutdown_wait_loop_s": 2 * HEARTBEAT_S}
 # By default, glibc would keep each of an Ingress's threads at the size of its largest request.
 _THRIFTY_MALLOC = {
     "MALLOC_ARENA_MAX": "2",
@@ -67,7 +71,7 @@ def bind(server_config: ServerConfig, decoder_class: type[Decoder] = Decoder) ->
     decoder = serve.deployment(
         decoder_class,
         name="Decoder",
-        **_options(drain_s, frozen_s, shard_resources(server_config)),
+        **_options(drain_s, frozen_s, shard_resources(server_config)) | _AWAIT_LAST_GRANTS,
         **placement(server_config),
         **_scaling(server_config),
         max_constructor_retry_count=_num_start_attempts(),

@@ -20,7 +20,7 @@ from tokenlift.deployments.scheduler_client import link_to_scheduler
 from tokenlift.deployments.shards import Followers
 from tokenlift.engine.hardware import Hardware, Share, Utilization
 from tokenlift.protocol.metrics import MetricsSnapshot, RequestTimeline
-from tokenlift.protocol.request import Progress, Request
+from tokenlift.protocol.request import Request
 from tokenlift.protocol.scheduling import HEARTBEAT_S, Report
 from tokenlift.telemetry.store import Snapshotter
 
@@ -128,8 +128,6 @@ class Decoder:
     def _receive(self, ingress: Link, message: Request | Cancel) -> None:
         if isinstance(message, Cancel):
             self._cancel(message.request_id)
-        elif self._leave_if_draining():
-            ingress.send(Progress(message.id, (), "requeued"))
         else:
             self._replica.begin_request()
             self._open[message.id] = _Open(ingress, time.monotonic())
@@ -172,7 +170,11 @@ class Decoder:
             self._engine.requeue_waiting()
 
     def _leave_if_draining(self) -> bool:
-        """A Decoder that drains takes no new request, and finishes those that it has."""
+        """A Decoder that drains is granted no more requests, and finishes those granted so far.
+
+        It can't send back one that is still on its way: the client has its 200 already, and after
+        a change of model no other Decoder could run it.
+        """
         if (is_draining := self._replica.is_draining) and self._scheduler:
             self._scheduler.close("drains")
         return is_draining

@@ -72,7 +72,7 @@ class Transport:
     async def _run_attempts(
         self, request: Request, admitted: Callable[[bool], Request], take: Take
     ) -> None:
-        """Preemption, draining and failover all requeue the request, with its output so far."""
+        """Preemption and failover both requeue the request, with its output so far."""
         output: Sequence[int] = ()
         suspicion, num_misses, suspect, numerics = Suspicion(), 0, None, ""
         for number in itertools.count():
