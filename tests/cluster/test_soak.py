@@ -11,7 +11,8 @@ from tests.generate import random_tokens
 from tests.servers import serve_run
 
 NUM_ROWS, NUM_REQUESTS, NUM_USERS = 48, 20_000, 64
-NAMES = ["tokenlift:Ingress", "tokenlift:Scheduler", "tokenlift:Decoder", "haproxy -"]
+PROXY, INGRESS = "haproxy -", "tokenlift:Ingress"
+NAMES = [PROXY, INGRESS, "tokenlift:Scheduler", "tokenlift:Decoder"]
 
 
 @pytest.fixture
@@ -48,6 +49,12 @@ def send(server, seed):
         assert server.complete(**body, stream=kind > 6).status == 200
 
 
+def num_connections(caller, listener):
+    """Those that both ends hold open. One that either end has leaked is not among them."""
+    calls = {(one.laddr, one.raddr) for one in caller.net_connections() if one.raddr}
+    return sum((one.raddr, one.laddr) in calls for one in listener.net_connections())
+
+
 def soak(server, seeds):
     """The memory and the descriptors of each process afterwards."""
     with ThreadPoolExecutor(NUM_USERS) as pool:
@@ -60,7 +67,13 @@ def soak(server, seeds):
     eventually(lambda: all(probe.chunks for probe in probes))
     assert not any(probe.has_ended for probe in probes)
     processes = {name: server.processes(name)[0] for name in NAMES}
-    sizes = {name: (p.memory_full_info().uss, p.num_fds()) for name, p in processes.items()}
+    # HAProxy keeps some idle connections to the Ingress, never more than were in use at once.
+    num_pooled = num_connections(processes[PROXY], processes[INGRESS])
+    assert NUM_ROWS <= num_pooled <= NUM_ROWS + NUM_USERS
+    sizes = {
+        name: (p.memory_full_info().uss, p.num_fds() - num_pooled * (name in (PROXY, INGRESS)))
+        for name, p in processes.items()
+    }
     for probe in probes:
         probe.leave()
     return sizes
@@ -73,5 +86,5 @@ def test_memory_descriptors_and_grants_stay_flat(server):
     print({name: (warm[name], late[name]) for name in NAMES})
     for name in NAMES:
         assert late[name][0] < 1.1 * warm[name][0], name
-        assert late[name][1] <= warm[name][1] + 4, name
+        assert late[name][1] <= warm[name][1] + 2, name
     assert ": moving " not in server.log
