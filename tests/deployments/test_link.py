@@ -56,6 +56,22 @@ def test_the_messages_of_one_turn_arrive_in_order_as_one_batch(monkeypatch):
     assert [batch for batch in batches if batch] == [messages] * 2
 
 
+def test_a_link_is_behind_only_while_batches_have_piled_up():
+    heard = asyncio.Queue()
+
+    async def main():
+        listener = await listening(lambda link, _: heard.put_nowait(link.is_behind))
+        link, flags = await connect(listener.address, 60), []
+        for num_batches in (1, 3, 1):
+            for _ in range(num_batches):
+                link.send("token")
+                link.flush()
+            flags += [await heard.get() for _ in range(num_batches)]
+        return flags
+
+    assert asyncio.run(main()) == [False, True, True, True, False]
+
+
 def test_a_caller_without_the_key_is_not_listened_to():
     heard, data = [], pickle.dumps(["hello"])
 
@@ -141,7 +157,7 @@ def run_on_a_decoder_that_sends(*script):
         for offset, tokens in script:
             link.send(Progress(message.id, tokens, offset=offset))
 
-    def take(progress):
+    def take(progress, is_behind):
         taken.extend(progress.tokens)
         return 99 in taken
 

@@ -14,6 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from tokenlift.api.auth import AuthMiddleware
 from tokenlift.api.body import parse_body
@@ -44,6 +45,13 @@ _SHORT_BODY_BYTES = 4 << 10
 _Body = TypeVar("_Body", bound=BaseModel)
 
 
+class _Application(Starlette):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Each middleware wraps `send`, but only for the status and headers. Tokens skip them all.
+        scope["send_body"] = send
+        await super().__call__(scope, receive, send)
+
+
 def create_app(
     model: ServedModel,
     decoders: Decoders,
@@ -67,7 +75,7 @@ def create_app(
     handlers = dict.fromkeys(
         [ApiError, RequestError, HTTPException, Refused, Unavailable, Exception], _error_response
     )
-    return Starlette(
+    return _Application(
         routes=_Routes(model, decoders, closing, monitor).routes,
         lifespan=lifespan,
         middleware=middleware,

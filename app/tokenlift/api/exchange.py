@@ -25,7 +25,7 @@ class Exchange:
         self.interruption: asyncio.Future[Exception] = scope["interruption"]
         self.claim, self.workers, self._settings = claim, endpoint.workers, endpoint.settings
         self.asgi = scope, receive, send
-        self.sender = Sender(send, self._settings.ingress.client_timeout_s)
+        self.sender = Sender(send, scope["send_body"], self._settings.ingress.client_timeout_s)
 
     async def read_body(self) -> bytes:
         scope, receive, _ = self.asgi
@@ -51,6 +51,7 @@ class Exchange:
         finally:
             for task in tasks:
                 task.cancel()
+            self.sender.close()
 
     async def _wait_for_disconnect(self) -> None:
         _, receive, _ = self.asgi

@@ -10,7 +10,7 @@ from tokenlift.api import sse
 from tokenlift.api.dialects.base import ReplyWriter
 from tokenlift.api.errors import as_api_error
 from tokenlift.api.exchange import Exchange
-from tokenlift.frontend.events import Admitted, Event
+from tokenlift.frontend.events import Admitted, Delta, Event
 from tokenlift.frontend.generation import Generation
 from tokenlift.frontend.memory import SMALL_BYTES
 from tokenlift.telemetry.request_stats import RequestStats
@@ -76,6 +76,7 @@ class Reply:
     async def _stream(self, events: list[Event]) -> str:
         """Writes all frames but the last ones. Those that have piled up leave in one write."""
         generation, writer = self._generation, self._writer
+        generation.shortcut = self._write_at_once
         while True:
             if generation.num_read_bytes > SMALL_BYTES:
                 frames = await self._in_worker(writer.frames, events)
@@ -86,6 +87,12 @@ class Reply:
             if frames:  # some events have no frame of their own
                 await self._sender.write(frames)
             events = await anext(generation)
+
+    def _write_at_once(self, delta: Delta) -> bool:
+        if self._sender.is_blocked:
+            return False
+        self._sender.write_at_once(self._writer.frames([delta]))
+        return True
 
     async def _in_worker(
         self, write: Callable[[list[Event]], _Result], events: list[Event]

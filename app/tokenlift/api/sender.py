@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+import types
+from collections.abc import Awaitable, Generator, Iterable, Mapping
+from typing import Any
 
 from starlette.types import Send
 
@@ -13,21 +15,38 @@ _TURN_S = 0.001
 class Sender:
     """Times itself with one timer, since a timeout around each token costs as much as its write."""
 
-    def __init__(self, send: Send, client_timeout_s: float) -> None:
-        self._send, self._timeout_s = send, client_timeout_s
+    def __init__(self, send_start: Send, send_body: Send, client_timeout_s: float) -> None:
+        self._send_start, self._send_body, self._timeout_s = send_start, send_body, client_timeout_s
         self.written_at = time.monotonic()  # when the last write began
         self._is_writing = False
+        self.is_blocked = False  # a `write_at_once` waits for room in the connection's buffer
+        self._rest: asyncio.Task[None] | None = None  # of that write
 
     async def start(self, headers: Mapping[str, str]) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
+        await self._send_start({"type": "http.response.start", "status": 200, "headers": encoded})
 
     async def write(self, text: str, is_last: bool = False) -> None:
+        if self._rest:
+            await self._rest
+            self._rest = None
         self.written_at, self._is_writing = time.monotonic(), True
-        await self._send(
+        await self._send_body(
             {"type": "http.response.body", "body": text.encode(), "more_body": not is_last}
         )
         self._is_writing = False
+
+    def write_at_once(self, text: str) -> None:
+        """Writes from a callback. No other write may be under way, or blocked.
+
+        ASGI's `send` seldom has to wait. So it is run here, and gets a task only if it does wait.
+        """
+        self.written_at = time.monotonic()
+        message = {"type": "http.response.body", "body": text.encode(), "more_body": True}
+        for awaited in (sending := self._send_body(message).__await__()):
+            self._is_writing = self.is_blocked = True
+            self._rest = asyncio.create_task(self._finish(_resume(sending, awaited)))
+            break
 
     async def write_json(self, parts: Iterable[str], headers: Mapping[str, str]) -> None:
         """A whole response. The parts are never all joined, and others run between them."""
@@ -52,3 +71,18 @@ class Sender:
     def seconds_to_stall(self) -> float:
         """How much longer the client has, at the least, before it counts as stalled."""
         return self._timeout_s - (time.monotonic() - self.written_at) * self._is_writing
+
+    def close(self) -> None:
+        if self._rest:
+            self._rest.cancel()
+
+    async def _finish(self, sending: Awaitable[None]) -> None:
+        await sending
+        self._is_writing = self.is_blocked = False
+
+
+@types.coroutine
+def _resume(coroutine: Generator[Any, None, None], awaited: object) -> Generator[Any, None, None]:
+    """Goes on with a coroutine that was run by hand until it waited for `awaited`."""
+    yield awaited
+    yield from coroutine

@@ -4,10 +4,12 @@ import asyncio
 import enum
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from tokenlift.deployments.calls import detach
 from tokenlift.deployments.link import Link, connect
 from tokenlift.deployments.messages import Cancel, Whereabouts
+from tokenlift.frontend.generation import Take
 from tokenlift.protocol.errors import Unavailable
 from tokenlift.protocol.metrics import MetricsSnapshot
 from tokenlift.protocol.request import Progress, Request
@@ -16,8 +18,6 @@ log = logging.getLogger(__name__)
 
 _NODE_SHUTDOWN_S = 1.0  # a node that is shut down may end its Decoder a moment before itself
 _NODE_TIMEOUT_S = 2.0
-
-Take = Callable[[Progress], bool]
 
 
 class Ending(enum.Enum):
@@ -38,7 +38,7 @@ class Attempt:
         self.has_left_the_decoder = False
         self._take = take
 
-    def receive(self, progress: Progress) -> None:
+    def receive(self, progress: Progress, is_behind: bool = False) -> None:
         """A repeat is dropped. A gap is an error, since the text would be wrong without a sign."""
         if progress.tokens and progress.offset != len(self.output):
             if progress.offset + len(progress.tokens) <= len(self.output):
@@ -49,7 +49,7 @@ class Attempt:
         self.has_left_the_decoder = progress.finish is not None
         if progress.finish == "requeued":
             self.ending.set_result(Ending.REQUEUED)
-        elif self._take(progress):
+        elif self._take(progress, is_behind):
             self.ending.set_result(Ending.FINISHED)
 
 
@@ -104,7 +104,7 @@ class DecoderClient:
                 link = self._link = await connect(whereabouts.address, silence_s)
                 for attempt in self._attempts.values():
                     link.send(attempt.request)
-                await link.read(self._receive)
+                await link.read(partial(self._receive, link))
                 if self._attempts:
                     args = whereabouts.decoder_id, link.ending, len(self._attempts)
                     log.warning("Decoder %s %s: moving %d request(s)", *args)
@@ -116,11 +116,11 @@ class DecoderClient:
             for attempt in self.lost:
                 attempt.ending.set_result(Ending.LOST if self._link else Ending.MISSED)
 
-    def _receive(self, message: Progress | MetricsSnapshot) -> None:
+    def _receive(self, link: Link, message: Progress | MetricsSnapshot) -> None:
         if isinstance(message, MetricsSnapshot):
             self._merge_snapshot(message)
         elif (attempt := self._attempts.get(message.request_id)) and not attempt.ending.done():
             try:
-                attempt.receive(message)
+                attempt.receive(message, link.is_behind)
             except Exception as error:  # fails that request alone, and not the link
                 attempt.ending.set_exception(error)

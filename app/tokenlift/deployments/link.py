@@ -53,6 +53,7 @@ class Link:
         """The link closes once the other end has been silent for `silence_s`."""
         self.ending = ""  # why it has closed
         self.silent_s = 0.0
+        self.is_behind = False  # several batches have piled up, and are being passed on in a row
         self._max_silence_s = silence_s
         self._reader, self._writer = reader, writer
         self._loop = asyncio.get_running_loop()
@@ -72,15 +73,17 @@ class Link:
 
     async def read(self, receive: Callable[[Any], object]) -> None:
         """Passes each message to `receive`, until the link closes."""
+        buffer = bytearray()
         try:
-            while True:
-                (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-                data = await self._reader.readexactly(length)
-                if self.ending:
-                    return
-                self.silent_s = 0.0
-                for message in pickle.loads(data):
-                    receive(message)
+            while data := await self._reader.read(_READ_AHEAD_BYTES):
+                buffer += data
+                batches = _pop_batches(buffer)
+                self.silent_s, self.is_behind = 0.0, len(batches) > 1
+                for batch in batches:
+                    if self.ending:
+                        return
+                    for message in pickle.loads(batch):
+                        receive(message)
         except _BROKEN:
             pass
         except Exception:
@@ -108,6 +111,17 @@ class Link:
         else:
             self._write([])
             self._heartbeat = self._loop.call_later(HEARTBEAT_S, self._beat)
+
+
+def _pop_batches(buffer: bytearray) -> list[bytearray]:
+    """Removes the whole batches from the buffer's start."""
+    batches = []
+    while len(buffer) >= _LENGTH.size:
+        if len(buffer) < (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+            break
+        batches.append(buffer[_LENGTH.size : end])
+        del buffer[:end]
+    return batches
 
 
 class Listener:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 from tokenlift.config.resolve import ServerConfig
-from tokenlift.deployments.decoder_client import Attempt, DecoderClient, Ending, Take
+from tokenlift.deployments.decoder_client import Attempt, DecoderClient, Ending
 from tokenlift.deployments.positions import QueuePositions
 from tokenlift.deployments.scheduler_client import FindScheduler, SchedulerClient
+from tokenlift.frontend.generation import Take
 from tokenlift.protocol.errors import Unavailable
 from tokenlift.protocol.metrics import MetricsSnapshot, RequestTimeline
 from tokenlift.protocol.request import Progress, Quarantine, Request
@@ -43,9 +44,9 @@ class Transport:
             return await self._run_attempts(request, admitted, take)
         first_id = f"{request.id}.0"
 
-        def take_from_decoder(progress: Progress) -> bool:
+        def take_from_decoder(progress: Progress, is_behind: bool = False) -> bool:
             self._positions.unsubscribe(first_id)
-            return take(progress)
+            return take(progress, is_behind)
 
         def notify(position: int) -> None:
             take(Progress(first_id, (), notice=f"queued, position {position}"))

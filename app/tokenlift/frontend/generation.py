@@ -23,12 +23,17 @@ from tokenlift.text.reply.grammar import with_thinking
 _CHOICE_BYTES, _FRAME_BYTES = 4096, 600  # the memory of a choice's parser, and of an unsent frame
 
 
+class Take(Protocol):
+    def __call__(self, progress: Progress, is_behind: bool = False) -> bool:
+        """`is_behind` says that several steps' progress has piled up, and is passed on in a row."""
+
+
 class Decoders(Cluster, Protocol):
     async def run(
         self,
         request: Request,
         admitted: Callable[[bool], Request],
-        take: Callable[[Progress], bool],
+        take: Take,
     ) -> None:
         """Queue a request, then pass its progress to `take` until that returns true.
 
@@ -68,6 +73,9 @@ class Generation:
     Each step of the iteration gives all the events since the last step. A reader can time a step
     out and then go on reading, or have `wake_reader` end it with no events.
 
+    Waking the reader's task for each token is costly. So a reader can set `shortcut`: while it
+    waits, that is offered the plain deltas, and those that it accepts are not yielded.
+
     The first choice queues by itself. Its grant admits the others and decides whether they are
     degraded, so a reply is never refused or degraded in part.
     """
@@ -82,6 +90,7 @@ class Generation:
         claim: Claim | None,
     ) -> None:
         self.is_finished = False  # the reader has been given `Finished`
+        self.shortcut: Callable[[Delta], bool] | None = None
         self.num_read_bytes = 0  # what the reader holds: a stream's last batch, or else all
         self._num_unread_bytes = 0
         self._claim, self._is_streamed = claim, request.is_streamed
@@ -125,6 +134,7 @@ class Generation:
 
     def __exit__(self, *exception: object) -> None:
         self._cancel_workers()
+        self.shortcut = None  # it refers to the reader, which refers to this object
         self._usage.record_in(self._stats)
 
     def __aiter__(self) -> Self:
@@ -231,21 +241,28 @@ class Generation:
             self.wake_reader(has_news=True)
         return self._request_of(choice)
 
-    def _take(self, group: list[Choice], progress: Progress) -> bool:
+    def _take(self, group: list[Choice], progress: Progress, is_behind: bool = False) -> bool:
         """Turns a step's progress into deltas, and says whether the group has finished."""
-        self.wake_reader(has_news=True)
         choice, tokens = group[0], progress.tokens
         is_special = progress.finish or progress.logprobs or progress.num_rejected
         if len(tokens) == 1 and progress.offset and not (is_special or progress.num_accepted):
-            self._deltas.append(delta := choice.advance_by_one(tokens[0]))
+            delta = choice.advance_by_one(tokens[0])
             self._stats.note_tokens(delta.index, 1, 0.0, time.monotonic())
+            is_plain = not (is_behind or delta.finish or self._wants_running_usage)
+            is_awaited = self._reader and not self._reader.done()  # so all before it has been read
+            if is_plain and is_awaited and self.shortcut and self.shortcut(delta):
+                self._usage.num_output_tokens += 1
+                return False
+            self._deltas.append(delta)
             self._num_unread_bytes += self._bytes_per_token
         elif progress.notice:
             if self._stats.first_token_at is None and group is self._first_group:
                 self._notice = progress.notice
+                self.wake_reader(has_news=True)
             return False
         else:
             self._advance(group, progress)
+        self.wake_reader(has_news=True)
         if (num_bytes := self.num_read_bytes + self._num_unread_bytes) > self._reserved_bytes:
             self._reserve(num_bytes)
         if self._deltas[-1].finish is None:
@@ -292,11 +309,11 @@ class _UsageCounter:
         self._n = n
         self._prompt_lengths = [len(request.prompt) for request in engine_requests[::n]]
         self._num_prompt_tokens = sum(self._prompt_lengths)
-        self._num_output_tokens = self._num_accepted = self._num_rejected = 0
+        self.num_output_tokens = self._num_accepted = self._num_rejected = 0
         self._cached_by_prompt: dict[int, int] = {}
 
     def count(self, delta: Delta) -> None:
-        self._num_output_tokens += delta.num_tokens
+        self.num_output_tokens += delta.num_tokens
         self._num_accepted += delta.num_accepted_drafts
         self._num_rejected += delta.num_rejected_drafts
         if delta.is_first:
@@ -309,7 +326,7 @@ class _UsageCounter:
         return Usage(
             self._num_prompt_tokens,
             sum(self._cached_by_prompt.values()),
-            self._num_output_tokens,
+            self.num_output_tokens,
             self._num_accepted,
             self._num_rejected,
         )
@@ -320,7 +337,7 @@ class _UsageCounter:
         stats.tokens = TokenCounts(
             sum(self._prompt_lengths[prompt] for prompt in self._cached_by_prompt),
             sum(self._cached_by_prompt.values()),
-            self._num_output_tokens,
+            self.num_output_tokens,
             self._num_accepted,
             self._num_rejected,
         )
