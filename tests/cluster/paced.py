@@ -18,6 +18,8 @@ class PacedDecoder(Decoder):
     def make_backend(self, config):
         if (Path.home() / "no start").exists():
             raise RuntimeError("the device is on fire")
+        if (Path.home() / "killed at start").exists():
+            os._exit(9)
         backend = super().make_backend(config)
         record = backend.record
 

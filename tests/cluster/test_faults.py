@@ -177,6 +177,25 @@ def test_streams_and_new_requests_outlive_serves_controller(server, undisturbed)
     eventually(lambda: server.processes("ServeController") not in ([], [controller]), 120)
 
 
+def test_a_request_waits_out_decoders_that_are_killed_while_they_load(server):
+    def num_starts():
+        return server.log.count("tokenlift: Loading ")
+
+    server.wait_for_decoders(2)
+    (marker := server.home / "killed at start").touch()
+    before = num_starts()
+    for decoder in server.processes("tokenlift:Decoder"):
+        decoder.kill()
+    eventually(lambda: server.call("/ready").status == 503)
+    waiting = Stream(server, {"prompt": "a", "max_tokens": 5})
+    try:
+        eventually(lambda: num_starts() >= before + 3, 120)
+    finally:
+        marker.unlink()
+    assert waiting.result()
+    server.wait_for_decoders(2)
+
+
 def test_when_no_decoder_can_start_requests_learn_why(server):
     (server.home / "no start").touch()
     for decoder in server.processes("tokenlift:Decoder"):

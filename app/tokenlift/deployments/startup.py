@@ -13,6 +13,8 @@ from tokenlift.deployments import ray_internals
 
 log = logging.getLogger(__name__)
 
+_KILLED = re.compile("Actor(Died|Unavailable)Error")
+
 
 async def announce(config: ServerConfig) -> None:
     """Logs the address once the application runs, or what is left if its deploy fails."""
@@ -57,12 +59,15 @@ def outcome_of_failure(running: set[str]) -> str:
 
 
 async def start_failure() -> str | None:
-    """The last line of the error with which a Decoder has just failed to start."""
+    """The last line of the error with which a Decoder has just failed to start.
+
+    One that was killed, or lost with its node, has none: the next may well start.
+    """
     application = await _application()
     decoder = application and application.deployments.get("Decoder")
     if not decoder or "failed to start" not in decoder.message:
         return None
-    return cause_in(decoder.message)
+    return None if _KILLED.search(decoder.message) else cause_in(decoder.message)
 
 
 def cause_in(traceback: str) -> str:
