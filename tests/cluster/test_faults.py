@@ -181,7 +181,6 @@ def test_a_request_waits_out_decoders_that_are_killed_while_they_load(server):
     def num_starts():
         return server.log.count("tokenlift: Loading ")
 
-    server.wait_for_decoders(2)
     (marker := server.home / "killed at start").touch()
     before = num_starts()
     for decoder in server.processes("tokenlift:Decoder"):

@@ -25,7 +25,6 @@ _LENGTH = struct.Struct("!I")
 _KEY_BYTES = 32
 _HANDSHAKE_TIMEOUT_S = 2.0
 _READ_AHEAD_BYTES = 1 << 20
-_BROKEN = (OSError, EOFError)  # a timeout is an OSError, and a read that is cut short an EOFError
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Link:
                         return
                     for message in pickle.loads(batch):
                         receive(message)
-        except _BROKEN:
+        except OSError:
             pass
         except Exception:
             log.exception("A link closes after an error")
@@ -148,7 +147,7 @@ class Listener:
         try:
             async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
                 await _expect_key(reader, self.address.caller_key)
-        except _BROKEN:
+        except OSError:  # a timeout is one too
             writer.transport.abort()
             return
         writer.write(self.address.listener_key)

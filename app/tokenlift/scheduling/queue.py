@@ -137,10 +137,12 @@ class Queue:
         for queue, entry, priority in self._queues.candidates(now) if open_ else ():
             ticket = entry.ticket
             compatible = [n for n, c in open_.items() if c.can_run(ticket)]
-            may_be_spare = self._may_be_spare(queue)
+            # A spare grant waits in its Decoder, where it can't preempt however long it starves.
+            may_be_spare = self._queues.relative_share(queue) > _CROWDED_OUT
             accepting = [n for n in compatible if open_[n].accepts(ticket, priority, may_be_spare)]
             if accepting:
                 name = min(accepting, key=lambda n: open_[n].cost(ticket, entry.num_new_tokens))
+                open_[name].lease(ticket, priority, may_be_spare, now)
                 grants.append(self._start(queue, entry, name, priority, now))
                 closed = []
             elif not ticket.is_quarantined:
@@ -198,13 +200,8 @@ class Queue:
             and capacity.breaker.is_tripped
             and not self._is_under_fair_share(queue)
         )
-        capacity.lease(ticket, priority, self._may_be_spare(queue), now)
         self._queues.start(queue, entry, now)
         return Grant(ticket.request_id, decoder_id, priority, is_degraded)
-
-    def _may_be_spare(self, queue: TenantQueue) -> bool:
-        """A spare grant waits in its Decoder, where it can't preempt however long it starves."""
-        return self._queues.relative_share(queue) > _CROWDED_OUT
 
     def _is_under_fair_share(self, queue: TenantQueue) -> bool:
         """The breaker spares a tenant that has nothing waiting and holds less than its share."""
