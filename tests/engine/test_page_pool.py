@@ -48,3 +48,12 @@ def test_a_prefix_has_one_hash_in_every_process_and_for_every_size_of_page():
     assert printed == PrefixHashes("a", 2).of_block(1, [1, 2, 3, 4]).hex()
     assert printed != PrefixHashes("b", 2).of_block(1, [1, 2, 3, 4]).hex()
     assert printed != PrefixHashes("a", 2).of_block(1, [0, 2, 3, 4]).hex()
+
+
+def test_a_page_that_is_computed_again_outlasts_its_idle_twin():
+    pool = PagePool(3)
+    pool.publish(old := pool.allocate(), b"prefix")
+    pool.release([old])
+    pool.publish(new := pool.allocate(), b"prefix")
+    assert {pool.allocate(), pool.allocate()} == {0, 1, 2} - {new}
+    assert pool.share(b"prefix") == new

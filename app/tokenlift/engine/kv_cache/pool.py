@@ -33,10 +33,17 @@ class PagePool:
         return page
 
     def publish(self, page: int, prefix_hash: bytes) -> None:
-        """Offer a full, computed page to others. Of two with one content, the first stays."""
-        if prefix_hash not in self._page_of:
-            self._page_of[prefix_hash] = page
-            self._hash_of[page] = prefix_hash
+        """Offer a full, computed page to others. Of two with one content, one in use stays.
+
+        An idle twin may be about to be evicted, and the content would then be computed once more.
+        """
+        if (twin := self._page_of.get(prefix_hash)) is not None:
+            if twin not in self._evictable:
+                return
+            del self._evictable[twin], self._hash_of[twin]
+            self._unused.append(twin)
+        self._page_of[prefix_hash] = page
+        self._hash_of[page] = prefix_hash
 
     def share(self, prefix_hash: bytes) -> int:
         """Hold the page with that hash, for reading. It must be in the pool."""
