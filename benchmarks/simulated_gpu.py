@@ -1,196 +1,163 @@
 """Does the host keep a GPU busy? A simulated H100 with Llama 3 8B stands in for one.
 
-The engine and the CUDA back end's host code are real, but no kernel runs. Each step takes the time
-that its bytes and arithmetic would, and its tokens come from texts that are made up beforehand.
+The host works as a Decoder does, on one core: the engine steps in its thread, and an event loop
+sends each step's tokens over a link. A process on another core reads them. Needs Linux.
 """
 
+import asyncio
 import gc
-import pickle
+import multiprocessing
+import os
+import sys
 import time
-from collections.abc import Callable
-from itertools import takewhile
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from harness.command_line import run_measurements
-from tokenlift.config.engine_config import EngineConfig
-from tokenlift.engine.engine import Engine
-from tokenlift.engine.roofline import Roofline
-from tokenlift.models.checkpoint.random_weights import RandomCheckpoint
-from tokenlift.models.shapes import SHAPES
+from harness.simulated_h100 import MAX_CONTEXT, TARGET, SimulatedGpu, Texts, simulated_engine
+from tokenlift.deployments.link import Address, Link, Listener, connect
+from tokenlift.engine.loop import SWITCH_INTERVAL_S, EngineLoop, Update
 from tokenlift.protocol.request import Request, Sampling
-from tokenlift_kernels.cuda.attention import TritonAttention
-from tokenlift_kernels.cuda.backend import CudaBackend
-from tokenlift_kernels.cuda.device import Device, Work
-from tokenlift_kernels.cuda.kernels import Kernels
-from tokenlift_kernels.cuda.passes import DevicePass
-from tokenlift_kernels.cuda.state import DeviceState
-from tokenlift_kernels.cuda.step import Step
-from tokenlift_kernels.ops import CacheShape, Forward, Pass, Sampler, Shape
-from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS, ForwardBatch, State
 
-SPEC = SHAPES["llama-3-8b"]
-# Real kernels reach about this much of NVIDIA's 3.35 TB/s and 989 TFLOP/s.
-_ROOFLINE, _LAUNCHES_S = Roofline(2.9e12, 650e12), 0.0006
-MAX_CONTEXT, _NUM_ROWS = 4096, 256
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 500, 400
-_EDIT_PERIOD = 30  # an edit copies its prompt, and changes one token in so many
-
-# Gives the token at each position of a text. A text is known by its first token.
-Script = Callable[[Tensor, Tensor], Tensor]
-
-
-class SimulatedGpu(Device):
-    name, num_processors = "simulated H100", 132
-
-    def __init__(self) -> None:
-        self.busy_s = 0.0
-        self.waited_s = 0.0  # how long the host has waited for the device
-        self._busy_until = 0.0
-
-    def queue(self, seconds: float) -> None:
-        self._busy_until = self.mark() + seconds
-        self.busy_s += seconds
-
-    def mark(self) -> float:
-        return max(time.perf_counter(), self._busy_until)
-
-    def wait_s(self, start: float, end: float) -> float:
-        self.waited_s += max(0.0, end - time.perf_counter())
-        while time.perf_counter() < end:  # CUDA spins too
-            pass
-        return end - start
-
-    def capture(self, work: Work) -> Work:
-        return lambda: None
-
-
-class _Backend(CudaBackend):
-    def __init__(self, gpu: SimulatedGpu, script: Script) -> None:
-        super().__init__(gpu, torch.bfloat16, {})
-        self.torch_device = torch.device("meta")  # the weights take no memory
-        self._gpu, self._script = gpu, script
-
-    def caches(self, shape: CacheShape) -> list[Tensor]:
-        return [torch.empty(0)] * shape.num_layers
-
-    def cache_room(self, trials: Any, state: State, max_tokens: int) -> int:
-        return 57 * 10**9
-
-    def record(self, forward: Forward, state: State, max_tokens: int, shape: Shape) -> Pass:
-        assert isinstance(state, DeviceState)
-        gpu = self._gpu
-
-        def sample(out: Tensor, logits: Tensor, step: Step, masks: Tensor | None) -> None:
-            firsts = state.device_tokens[step.logit_rows[: len(out)], 0]
-            out[:, 0] = self._script(firsts, step.logit_lengths[: len(out)])
-
-        def launch(batch: ForwardBatch) -> Sampler:
-            sampler = run(batch)
-            gpu.queue(_step_s(batch))
-            return sampler
-
-        decode, prefill = (TritonAttention(shape, self.dtype, gpu, one) for one in (False, True))
-        kernels = Kernels(decode_attention=decode, prompt_attention=prefill, sample=sample)
-        run = DevicePass(
-            gpu, kernels, lambda ops: torch.zeros(len(ops.inputs()[2]), 1), state, max_tokens
-        )
-        run.capture()
-        return launch
-
-
-def _step_s(batch: ForwardBatch) -> float:
-    starts, counts = batch.starts, batch.counts
-    weights = SPEC.num_layer_weights * batch.num_tokens + SPEC.head.num_weights * batch.num_logits
-    weight_bytes = (SPEC.num_layer_weights + SPEC.head.num_weights) * SPEC.bytes_per_float
-    cache_bytes = (starts + counts).sum() * SPEC.cache_bytes_per_token
-    products = (counts * (starts + counts / 2)).sum() * SPEC.num_attention_products
-    bytes_per_s, flops_per_s = _ROOFLINE
-    matmuls_s = max(weight_bytes / bytes_per_s, 2 * weights / flops_per_s)
-    attention_s = max(cache_bytes / bytes_per_s, 2 * products / flops_per_s)
-    return float(_LAUNCHES_S + matmuls_s + attention_s)
-
-
-def simulated_engine(script: Script, max_drafts: int) -> tuple[Engine, SimulatedGpu]:
-    """With the settings' defaults for a GPU."""
-    config = EngineConfig(
-        checkpoint=RandomCheckpoint(SPEC),
-        max_context=MAX_CONTEXT,
-        page_size=GPU_PAGE_SIZE,
-        num_pages=None,
-        num_rows=_NUM_ROWS,
-        max_step_tokens=GPU_STEP_TOKENS,
-        max_drafts=max_drafts,
-    )
-    return Engine(config, _Backend(gpu := SimulatedGpu(), script)), gpu
+_EDIT_PERIOD = 30  # an edit copies its prompt, with a change after so many tokens
+_SILENCE_S = 600.0
 
 
 class Figures(NamedTuple):
     tokens_per_s: float
     idle_share: float
-    host_ms: float  # for a step: planning, launching, committing, and pickling its output
+    host_ms: float  # the processor time of both threads for a step, but for the wait for the GPU
 
 
-def _texts(count: int, are_edits: bool) -> np.ndarray:
+async def no_repeats(requests: tuple[int, ...] = (1, 16, 64, 256), runs: int = 3) -> None:
+    """Text in which `ngram` finds only chance matches."""
+    await _compare("ngram", [(_words(count), None) for count in requests], runs)
+
+
+async def edits(requests: tuple[int, ...] = (1, 16, 64), runs: int = 3) -> None:
+    """Replies that copy their prompts, and replace, insert or delete a token now and then."""
+    await _compare("ngram", [(_edits(count), None) for count in requests], runs)
+
+
+async def draft_model(
+    requests: tuple[int, ...] = (1, 16, 64, 256), hit_rate: float = 0.7, runs: int = 3
+) -> None:
+    """Text without repeats, and a draft model of Llama 3 1B's shape that is right at this rate."""
+    cases = []
+    for texts in map(_words, requests):
+        is_miss = np.random.default_rng(1).random(texts.shape) > hit_rate
+        cases.append((texts, (texts + is_miss) % TARGET.vocab_size))
+    await _compare("draft", cases, runs)
+
+
+def _words(count: int) -> Texts:
     """Independent tokens with the frequencies of words, so that short matches come by chance."""
-    weights, rng = 1 / np.arange(3, SPEC.vocab_size + 3), np.random.default_rng(0)
-    tokens = rng.choice(len(weights), (count, MAX_CONTEXT), p=weights / weights.sum())
-    if are_edits:
-        (copied,) = np.nonzero(np.arange(_OUTPUT_TOKENS) % _EDIT_PERIOD)
-        tokens[:, _PROMPT_TOKENS + copied] = tokens[:, copied]
-    tokens[:, 0] = range(count)
-    return tokens
+    weights, rng = 1 / np.arange(3, TARGET.vocab_size + 3), np.random.default_rng(0)
+    texts = rng.choice(len(weights), (count, MAX_CONTEXT), p=weights / weights.sum())
+    texts[:, 0] = range(count)
+    return texts
 
 
-def _measure(tokens: np.ndarray, max_drafts: int) -> Figures:
+def _edits(count: int) -> Texts:
+    texts, rng = _words(count), np.random.default_rng(1)
+    for text in texts:
+        source, target = 1, _PROMPT_TOKENS + 1
+        while target < _PROMPT_TOKENS + _OUTPUT_TOKENS:
+            length = _EDIT_PERIOD - 1
+            text[target : target + length] = text[source : source + length]
+            num_deleted, num_inserted = rng.choice([(1, 1), (0, 1), (1, 0)])
+            source, target = source + length + num_deleted, target + length + num_inserted
+    return texts
+
+
+async def _compare(method: str, cases: Sequence[tuple[Texts, Texts | None]], runs: int) -> None:
+    link = await _link_to_a_reader()
+    torch.set_num_threads(1)
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    for texts, guesses in cases:
+        pairs = [
+            [await _measure(link, texts, 0, None), await _measure(link, texts, 8, guesses)]
+            for _ in range(runs)
+        ]
+        none, drafted = (Figures(*medians) for medians in np.median(pairs, axis=0))
+        print(
+            f"simulated, {len(texts)} request(s): {none.tokens_per_s:,.0f} tok/s without drafts, "
+            f"{drafted.tokens_per_s / none.tokens_per_s:.3f} times that with {method}; "
+            f"GPU idle {none.idle_share:.1%} and {drafted.idle_share:.1%}; "
+            f"host {none.host_ms:.2f} and {drafted.host_ms:.2f} ms a step"
+        )
+    link.close("is done")
+
+
+async def _link_to_a_reader() -> Link:
+    """It stands for an Ingress, and gets the cores that this process then gives up."""
+    own, *others = sorted(os.sched_getaffinity(0))
+    links: asyncio.Queue[Link] = asyncio.Queue()
+    await (listener := Listener(links.put, _SILENCE_S)).start("127.0.0.1")
+    os.sched_setaffinity(0, others)
+    multiprocessing.get_context("spawn").Process(target=_read, args=[listener.address]).start()
+    os.sched_setaffinity(0, [own])
+    return await links.get()
+
+
+def _read(address: Address) -> None:
+    async def read() -> None:
+        await (await connect(address, _SILENCE_S)).read(lambda _: None)
+
+    asyncio.run(read())
+
+
+async def _measure(link: Link, texts: Texts, max_drafts: int, guesses: Texts | None) -> Figures:
     """Times the steps in which every request decodes: after all prefills, before any finish."""
-    script = torch.from_numpy(tokens)
-    engine, gpu = simulated_engine(lambda firsts, at: script[firsts, at], max_drafts)
-    for index, text in enumerate(tokens):
+    engine, gpu = simulated_engine(texts, max_drafts, guesses)
+    for index, text in enumerate(texts):
         engine.add(Request(str(index), text[:_PROMPT_TOKENS].tolist(), Sampling(_OUTPUT_TOKENS)))
-    begun: set[str] = set()
-    while len(begun) < len(tokens):
-        begun.update(one.request_id for one in engine.step())
+    replies: dict[str, list[int]] = defaultdict(list)
+    while len(replies) < len(texts):
+        for progress in engine.step():
+            replies[progress.request_id] += progress.tokens
     gc.collect()
     gc.freeze()  # as a Decoder does
-    started, gpu.busy_s, gpu.waited_s = time.perf_counter(), 0.0, 0.0
-    num_steps = num_tokens = 0
-    for progress in takewhile(
-        lambda step: not any(p.finish for p in step), iter(engine.step, None)
-    ):
-        pickle.dumps(progress)
-        num_steps, num_tokens = num_steps + 1, num_tokens + sum([len(p.tokens) for p in progress])
-    seconds = time.perf_counter() - started
-    idle_share = max(0.0, 1 - gpu.busy_s / seconds)
-    return Figures(num_tokens / seconds, idle_share, 1000 * (seconds - gpu.waited_s) / num_steps)
+
+    loop, num_steps, num_before = asyncio.get_running_loop(), 0, sum(map(len, replies.values()))
+    ended: asyncio.Future[np.ndarray] = loop.create_future()
+
+    def deliver(update: Update) -> None:
+        nonlocal num_steps
+        if ended.done():
+            return
+        num_steps += 1
+        for progress in update.progress:
+            replies[progress.request_id] += progress.tokens
+            link.send(progress)
+        if any(progress.finish for progress in update.progress):
+            ended.set_result(_clocks(gpu))
+
+    started = _clocks(gpu)
+    stepping = EngineLoop(
+        engine,
+        publish=lambda update: loop.call_soon_threadsafe(deliver, update),
+        crash=lambda error: loop.call_soon_threadsafe(ended.set_exception, error),
+    )
+    seconds, busy_s, host_s = await ended - started
+    stepping.stop()
+    gc.unfreeze()
+    for name, reply in replies.items():
+        assert reply == texts[int(name), _PROMPT_TOKENS:][: len(reply)].tolist()
+    num_tokens = sum(map(len, replies.values())) - num_before
+    return Figures(num_tokens / seconds, max(0.0, 1 - busy_s / seconds), 1000 * host_s / num_steps)
 
 
-def no_repeats(requests: tuple[int, ...] = (1, 16, 64, 256), runs: int = 3) -> None:
-    """Text in which `ngram` finds only chance matches."""
-    _report(requests, runs, are_edits=False)
-
-
-def edits(requests: tuple[int, ...] = (1, 16), runs: int = 3) -> None:
-    """Replies that copy their prompts with a few changes."""
-    _report(requests, runs, are_edits=True)
-
-
-def _report(batch_sizes: tuple[int, ...], runs: int, are_edits: bool) -> None:
-    torch.set_num_threads(1)
-    for count in batch_sizes:
-        texts = _texts(count, are_edits)
-        pairs = [[_measure(texts, max_drafts) for max_drafts in (0, 8)] for _ in range(runs)]
-        none, ngram = (Figures(*medians) for medians in np.median(pairs, axis=0))
-        print(
-            f"simulated, {count} request(s): {none.tokens_per_s:,.0f} tok/s without drafts, "
-            f"{ngram.tokens_per_s / none.tokens_per_s:.3f} times that with ngram; "
-            f"GPU idle {none.idle_share:.1%} and {ngram.idle_share:.1%}; "
-            f"host {none.host_ms:.2f} and {ngram.host_ms:.2f} ms a step"
-        )
+def _clocks(gpu: SimulatedGpu) -> np.ndarray:
+    """The time, and for how much of it the GPU and the host have worked."""
+    now = time.perf_counter()
+    return np.array([now, gpu.busy_s - (gpu.mark() - now), time.process_time() - gpu.spun_s])
 
 
 if __name__ == "__main__":
-    run_measurements(__doc__, no_repeats, edits)
+    run_measurements(__doc__, no_repeats, edits, draft_model)

@@ -13,8 +13,7 @@ from tokenlift.engine.batcher import Batcher
 from tokenlift.engine.cost import StepCost, StepPacer, Terms
 from tokenlift.engine.kv_cache.manager import KVCache
 from tokenlift.engine.sequence import Sample
-from tokenlift.engine.speculation.draft_model import DraftToken, ModelDrafter
-from tokenlift.engine.speculation.ngram import NgramDrafter
+from tokenlift.engine.speculation.draft_model import DraftResult, DraftToken, ModelDrafter
 from tokenlift.engine.speculation.speculator import Speculator
 from tokenlift.models.checkpoint.random_weights import RandomCheckpoint
 from tokenlift.models.shapes import SHAPES
@@ -74,6 +73,7 @@ class Rig:
         lookup=False,
         abandon_rate=0.0,
         windows=(0,),
+        host_s=0.0,
         **policy,
     ):
         self.cost = StepCost(cost)
@@ -83,17 +83,16 @@ class Rig:
         self.batcher, pacer, self.cache = make_batcher(
             self.cost, pages, windows, prefix_cache=cache, **sizes, **policy
         )
-        drafters = [NgramDrafter()] * lookup
-        if draft_cost:
-            drafters.append(
-                ModelDrafter(self._draft, StepCost(draft_cost), self.cache, step_tokens)
-            )
-        self.speculator = Speculator(drafters, pacer, 8, self.batcher.reserve_drafts)
+        model = draft_cost and ModelDrafter(
+            self._draft, StepCost(draft_cost), self.cache, step_tokens, depth > 1
+        )
+        max_drafts = 8 if lookup or model else 0
+        self.speculator = Speculator(pacer, max_drafts, self.batcher.reserve_drafts, model)
         self.draft_cost, self.hit_rate, self.next_token = draft_cost, hit_rate, next_token
         self.draft_slots, self.num_draft_reads, self.elapsed_s = {}, 0, 0.0
         self.page_size, self.step_tokens, self.depth = page_size, step_tokens, depth
-        self.requests, self.requeued = {}, []
-        self.abandon_rate, self.dice = abandon_rate, random.Random(0)
+        self.requests, self.requeued, self.num_moved = {}, [], 0
+        self.abandon_rate, self.dice, self.host_s = abandon_rate, random.Random(0), host_s
         self.rows, self.tables, self.slots = {}, {}, {}
         self.in_flight, self.results, self.sequences = deque(), {}, set()
 
@@ -104,9 +103,11 @@ class Rig:
 
     def step(self):
         batch = []
-        while len(self.in_flight) < self._depth_now() and (batch := self.batcher.plan()):
+        self._read_drafts()
+        while len(self.in_flight) < self.depth and (batch := self.batcher.plan()):
             try:
-                if self.speculator.extend(batch) and self.dice.random() < self.abandon_rate:
+                drafts_s = self.speculator.extend(batch, self.host_s)
+                if drafts_s and self.dice.random() < self.abandon_rate:
                     raise Abandoned
             except Abandoned:
                 self.batcher.withdraw()
@@ -115,10 +116,11 @@ class Rig:
             assert sum(chunk.count for chunk in batch) <= self.step_tokens
             assert len({chunk.sequence.row for chunk in batch}) == len(batch)
             self.sequences |= {chunk.sequence for chunk in batch}
-            self.in_flight.append([self._compute(chunk) for chunk in batch])
+            self.in_flight.append((batch, [self._compute(chunk) for chunk in batch]))
+            self._read_drafts()
         assert self.in_flight or not self.batcher.has_work, "work is waiting, and nothing runs"
         if self.in_flight:
-            for progress in self.batcher.commit(self.in_flight.popleft()):
+            for progress in self.batcher.commit(self.in_flight.popleft()[1]):
                 if progress.finish == "requeued":
                     self._send_again(progress.request_id)
                 else:
@@ -132,14 +134,15 @@ class Rig:
             self.step()
         pytest.fail("livelock")
 
-    def _depth_now(self):
-        return 1 if self.speculator.needs_the_last_tokens else self.depth
+    def _read_drafts(self):
+        if self.in_flight:
+            self.speculator.read_drafts(self.in_flight[0][0])
 
     def _draft(self, chunks):
         """A draft model that is right at `hit_rate`, with slots of its own behind the pages."""
         assert sum(chunk.count for chunk in chunks) <= self.step_tokens
         guesses, size = [], self.page_size
-        for chunk in chunks:
+        for chunk in [replace(one, target=self._moved_back(one.target)) for one in chunks]:
             if self.dice.random() < self.abandon_rate / 4:
                 self.draft_slots[
                     chunk.sequence.tables[0].pages[chunk.start // size], chunk.start % size
@@ -158,7 +161,7 @@ class Rig:
                 tokens[end:] = [self.next_token(tokens[:end]) + (not is_hit)]
                 guesses.append(DraftToken(tokens[end], -0.5))
         self.elapsed_s += (seconds := StepCost(self.draft_cost).step_s(chunks))
-        return guesses, seconds
+        return lambda: DraftResult(guesses, seconds)
 
     def _send_again(self, name):
         self.requeued.append(name)
@@ -166,6 +169,7 @@ class Rig:
         self.add(replace(self.requests[name], output=tuple(output)))
 
     def _compute(self, chunk):
+        chunk = self._moved_back(chunk)
         sequence, end = chunk.sequence, chunk.start + chunk.count
         if chunk.is_first:
             self.rows[sequence.row] = list(sequence.tokens)
@@ -176,7 +180,7 @@ class Rig:
             for sent, table in zip(self.tables[sequence.row], sequence.tables, strict=True):
                 sent |= dict(list(enumerate(table.pages))[max(table.num_sent, table.num_freed) :])
                 table.num_sent = len(table.pages)
-        if chunk.drafts:
+        if chunk.guess:
             tokens[chunk.start + 1 :] = chunk.drafts
         for group in range(len(self.cache.groups)):
             self._attend(chunk, group, tokens)
@@ -185,6 +189,19 @@ class Rig:
             tokens[first:] = [self.next_token(tokens[:length]) for length in range(first, end + 1)]
         positions = range(end - chunk.num_logits, end)
         return [Sample(tokens[p + 1], Logprobs(-p, [])) for p in positions]
+
+    def _moved_back(self, chunk):
+        """Where a chunk really lies, by the samples that the step before has left in its row."""
+        if not chunk.unverified:
+            return chunk
+        first, num_accepted = len(chunk.sequence.tokens), 0
+        for draft, sample in zip(chunk.unverified, self.rows[chunk.row][first:], strict=False):
+            if draft != sample:
+                break
+            num_accepted += 1
+        self.num_moved += num_accepted < len(chunk.unverified)
+        drafts = chunk.guess[num_accepted + 1 :][: len(chunk.drafts)] or chunk.drafts
+        return replace(chunk, start=first + num_accepted, drafts=drafts)
 
     def _attend(self, chunk, group, tokens):
         sequence, size, window = chunk.sequence, self.page_size, self.cache.groups[group].window

@@ -1,6 +1,6 @@
 """Bare engines: the engine in this process, with no Ray and no HTTP.
 
-Only this module, `simulated_gpu.py` and `templates.py` import the engine's internals.
+Only this module, the simulated H100 and `templates.py` import the engine's internals.
 """
 
 import itertools

@@ -1,6 +1,7 @@
 """What a recorded pass reads and writes: buffers at fixed addresses, one row a request."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_STOP_TOKENS = 256
+MAX_DRAFTS = 64  # of one request in a pass
 GPU_PAGE_SIZE = 64  # the least that xformers takes, and a whole number of Triton's blocks of keys
 GPU_STEP_TOKENS = 2048  # by default
 # In place of a sample's token.
@@ -55,10 +57,14 @@ class ForwardBatch:
 
     A chunk is (row, start, count, num_logits): its request's row in the State, the position of its
     first token, its tokens, and how many of the last of those yield logits.
+
+    `num_rejected` is a tensor on a GPU, with a count for each row of the State. The row's chunk
+    starts that much earlier than the host knows: see `State.follow_drafts`.
     """
 
-    def __init__(self, chunks: Iterable[Sequence[int]] = ()) -> None:
+    def __init__(self, chunks: Iterable[Sequence[int]] = (), num_rejected: Any = None) -> None:
         self.table = np.array(list(chunks), np.int32).reshape(-1, 4)  # as Chunk in kernels.h
+        self.num_rejected = num_rejected
 
     def __len__(self) -> int:
         return len(self.table)
@@ -91,6 +97,15 @@ class ForwardBatch:
         return int(self.table[:, 3].sum())
 
 
+class Guess(NamedTuple):
+    """How a request may go on from the last token that the host has seen."""
+
+    row: int
+    first: int  # the position after that token
+    unverified: Sequence[int]  # the drafts from there on, which the pass in flight is verifying
+    tokens: Sequence[int]  # from there on too, as far as the next pass needs drafts
+
+
 class Abandoned(Exception):
     """A pass was given up, and has no samples. What it has written to the cache is still right."""
 
@@ -115,6 +130,23 @@ class State:
 
     def write_tokens(self, row: int, tokens: Sequence[int], first: int = 0) -> None:
         self.tokens[row, first : first + len(tokens)] = tokens
+
+    def follow_drafts(self, batch: ForwardBatch, guesses: Sequence[Guess]) -> ForwardBatch:
+        """Fits a batch to the pass before it, whose drafts it took for accepted.
+
+        That pass leaves its samples in the rows, so a draft was accepted if it still stands there,
+        as do all before it. Each chunk moves back by the rejected ones. Its own drafts become the
+        guess's tokens for the positions where it then lies.
+        """
+        num_rejected = {}
+        for row, first, unverified, tokens in guesses:
+            stand = self.tokens[row, first : first + len(unverified)] == unverified
+            num_accepted = int(stand.cumprod().sum())
+            num_rejected[row] = len(unverified) - num_accepted
+            self.write_tokens(row, tokens[num_accepted + 1 :], first + num_accepted + 1)
+        return ForwardBatch(
+            (row, start - num_rejected.get(row, 0), *rest) for row, start, *rest in batch
+        )
 
     def write_pages(self, row: int, first: int, pages: Sequence[int], group: int = 0) -> None:
         self.page_tables[group, row, first : first + len(pages)] = pages

@@ -38,8 +38,13 @@ def meta(*size, dtype=torch.int64):
 def launch_everything(dtype, device):
     floats, words = torch.float32, meta(8, 999, dtype=torch.int32)
     state = SimpleNamespace(device_tokens=words, device_rules=words)
-    tables = {"page_table": words, "logit_rows": meta(8), "logit_lengths": meta(8)}
-    step = SimpleNamespace(state=state, attention_tables=[meta(8, 7), meta(8, 4)] * 2, **tables)
+    tables = {
+        "page_table": words,
+        "positions": meta(8),
+        "logit_rows": meta(8),
+        "logit_lengths": meta(8),
+    }
+    step = SimpleNamespace(state=state, attention_tables=[meta(8, 6), meta(8, 4)] * 2, **tables)
     for size in HEAD_SIZES:
         heads, cache = meta(8, 48, size, dtype=dtype), meta(2, 9, 64, 8, size, dtype=dtype)
         fused.rotate_and_store(heads, meta(99, size, dtype=floats), meta(8), meta(8), cache)

@@ -18,6 +18,8 @@ from tests.generate import generate, random_tokens, request
 from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
 from tokenlift.engine.loop import EngineLoop
+from tokenlift.engine.sequence import Sequence
+from tokenlift.engine.speculation.speculator import Speculator
 from tokenlift.engine.start import backend_for, start_engine
 from tokenlift.engine.worker import gpu
 from tokenlift.protocol.errors import SetupError
@@ -136,11 +138,28 @@ def test_beams_fork_their_pages(resolve, make_engine, folder):
     )
 
 
-def test_a_draft_model_changes_no_token(resolve, folder, expected):
-    drafts = {"method": "draft", "draft_model": str(folder)}
-    engine = start_engine(resolve(speculation=drafts, max_step_tokens=12, strict_kernels=True))
-    assert_same(results := generate(engine, REQUESTS[1::2]), expected[1::2])
+@pytest.mark.parametrize("method", ["ngram", "draft"])
+def test_steps_with_drafts_overlap_and_change_no_token(
+    resolve, folder, make_engine, monkeypatch, method
+):
+    requests = [
+        request(0, [20, 21, 22] * 19, 28, temperature=0.6, logit_bias=FEW, num_logprobs=0),
+        replace(REQUESTS[1], ban=Ban(("e", "5", "66"))),
+    ]
+    expected = generate(make_engine(folder, "float32", ReferenceBackend()), requests)
+    drafts = {"method": method} | ({"draft_model": str(folder)} if method == "draft" else {})
+    engine = start_engine(resolve(speculation=drafts, strict_kernels=True))
+    settle, num_rejected = Sequence.settle, []
+    monkeypatch.setattr(Speculator, "_is_time_to_look", lambda *_: True)  # the interpreter is slow
+
+    def watched(sequence, chunk):
+        num_rejected.append(chunk.start - sequence.num_computed)
+        settle(sequence, chunk)
+
+    monkeypatch.setattr(Sequence, "settle", watched)
+    assert_same(results := generate(engine, requests), expected)
     assert sum(result.num_accepted for result in results) > 5
+    assert len(num_rejected) > 3 and any(num_rejected)  # so many steps followed drafts in flight
 
 
 def test_xformers_decodes_and_checks_drafts_in_graphs(resolve, device, expected, monkeypatch):
@@ -167,7 +186,7 @@ def plant(monkeypatch, owner, name, spoil):
 
 def one_key_short(right, self, chunks, num_tokens):
     items, *others = right(self, chunks, num_tokens)
-    items[:, 5] -= items[:, 5] > 1
+    items[:, 4] -= items[:, 4] > 1
     return [items, *others]
 
 

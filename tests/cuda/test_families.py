@@ -7,20 +7,24 @@ import pytest
 
 from tests import tiny
 from tests.cuda.stand_ins import CountingDevice, without_a_gpu
+from tests.engine.test_speculation import FEW
 from tests.generate import generate, random_tokens, request
 from tests.models import variants
+from tests.rig import LARGE
 from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
+from tokenlift.engine.cost import StepCost
 from tokenlift.engine.kv_cache.pool import PagePool
 from tokenlift.engine.start import backend_for, start_engine
 from tokenlift.engine.worker import gpu
+from tokenlift.engine.worker.runner import Runner
 from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.reference import ReferenceBackend
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": 128}
 
 
-def config_of(folder, family, num_shards=1, quantization="none", **engine):
+def config_of(folder, family, num_shards=1, quantization="none", method="none", **engine):
     variants.save(folder, family, window=9, trained=16, num_key_value_heads=1, **SMALL)
     args = {
         "model": {
@@ -32,7 +36,7 @@ def config_of(folder, family, num_shards=1, quantization="none", **engine):
         },
         "engine": {"device": "cuda", "max_batch_size": 1, "max_step_tokens": 24, **engine},
         "autoscaling": {"max_replicas": 1},
-        "speculation": {"method": "none"},
+        "speculation": {"method": method},
     }
     return resolve_config(parse_settings(args))
 
@@ -80,6 +84,19 @@ def test_two_shards_match(sharded, tmp_path):
     """Over gloo. Only Ray gives each shard the GPU of its own that NCCL needs."""
     with sharded(config_of(tmp_path, "gpt2", 2, strict_kernels=True)) as engine:
         assert_matches(engine, tmp_path)
+
+
+@without_a_gpu
+def test_a_second_shard_moves_back_as_far_as_the_first(sharded, tmp_path, monkeypatch):
+    monkeypatch.setattr(Runner, "measure", lambda _: LARGE._replace(token=0.002))
+    monkeypatch.setattr(StepCost, "observe", lambda *_: None)
+    one = request(0, [20, 21] * 3, 50, temperature=1.0, logit_bias=FEW, num_logprobs=0)
+    with sharded(config_of(tmp_path, "gpt2", 2, method="ngram", gpu_kernels="torch")) as engine:
+        (result,) = generate(engine, [one])
+    logprobs = tiny.reference_logprobs(tmp_path, [*one.prompt, *result.tokens[:-1]])[-50:]
+    expected = logprobs[range(50), result.tokens].tolist()
+    assert [x.chosen for x in result.logprobs] == pytest.approx(expected, abs=1e-3)
+    assert result.num_rejected > 10
 
 
 @pytest.mark.parametrize("kernels", ["triton", "torch"])

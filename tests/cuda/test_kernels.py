@@ -25,7 +25,7 @@ from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.reference import ReferenceBackend, ReferenceOps, activate
 from tokenlift_kernels.row_ops import ROW_OPS, Softcap
-from tokenlift_kernels.state import ForwardBatch
+from tokenlift_kernels.state import ForwardBatch, Guess, State
 from tokenlift_kernels.weights import quantize
 
 # Query heads, heads of keys and values, and their size.
@@ -153,7 +153,7 @@ def test_the_check_of_a_large_device_has_both_long_items_and_many_parts(monkeypa
     monkeypatch.setattr(PassTrial, "run", lambda *_: None)
     check(device, torch.float16, Shape(64, 0, 0, 2, 2, 64), "triton", (verdicts := []).append)
     assert verdicts[0] == ("decode_attention", "triton", None)
-    assert max((items[:, 5] - items[:, 4]).max() for items, _ in seen) > 5 * PAGE_SIZE
+    assert max((items[:, 4] - items[:, 3]).max() for items, _ in seen) > 5 * PAGE_SIZE
     assert max(merges[:, 3].max() for _, merges in seen) > 16
 
 
@@ -206,6 +206,54 @@ def test_pages_past_two_to_the_31_elements(source, op):
     attend_both_ways(source, op, cache, pages, [(0, 126, 5, 1)], CountingDevice())
 
 
+@pytest.mark.parametrize("window", [0, 40])
+@pytest.mark.parametrize("source", ["triton", "xformers", "torch"])
+def test_a_step_that_moves_back_reads_no_slot_past_its_tokens_or_its_window(source, window):
+    """The host takes 60 drafts for accepted. None was, so a whole part of the keys is empty."""
+    shape, device = Shape(0, 0, 0, 2, 1, 64, has_window=bool(window)), CountingDevice()
+    pytest.importorskip(source)
+    if source not in candidates("decode_attention", source, shape, torch.float16):
+        pytest.skip("it has no window")
+    there, dice = device.torch_device, torch.Generator().manual_seed(0)
+    state = DeviceState(device, 1, 5 * PAGE_SIZE, PAGE_SIZE)
+    state.write_pages(0, 0, range(5))
+    state.send_changes()
+    cache = torch.randn(2, 6, PAGE_SIZE, 1, 64, generator=dice).half()
+    qkv, cos_sin = torch.randn(3, 4, 64, generator=dice).half(), torch.rand(320, 64, generator=dice)
+    stored, heads = cache.to(there, copy=True), qkv.to(there, copy=True)
+    stored.flatten(1, 2)[:, PAGE_SIZE + 230 :] = math.nan
+    stored[:, : 3 * bool(window)] = math.nan
+
+    batch = state.follow_drafts(ForwardBatch([(0, 290, 3, 3)]), [Guess(0, 230, [7] * 60, [])])
+    attention = kernel("decode_attention", source, shape, torch.float16, device)
+    step = new_step(device, state, batch, Size(3, 3), attention)
+    step.move_back(batch)
+    store = kernel("rotate_and_store", "triton", shape, torch.float16)
+    store(heads, cos_sin.to(there), step.positions, step.slots, stored)
+    found = attention.prepare(step)(heads[:, :2], stored, window)
+    reference = ReferenceOps(state, ForwardBatch([(0, 230, 3, 3)]))
+    expected = reference.attention(qkv.flatten(1).float(), cos_sin, cache, window)
+    torch.testing.assert_close(found.cpu().float(), expected, atol=2e-3, rtol=1e-3)
+
+
+_TOKENS = st.lists(st.integers(0, 1), max_size=6)
+
+
+@given(st.lists(st.tuples(_TOKENS, _TOKENS.filter(len), _TOKENS), min_size=1, max_size=3))
+def test_the_device_follows_drafts_as_the_host_does(rows):
+    batch = ForwardBatch((row, 3 + len(drafts), 1, 1) for row, (_, drafts, _) in enumerate(rows))
+    guesses = [Guess(row, 3, drafts, tokens) for row, (_, drafts, tokens) in enumerate(rows)]
+    host, device = State(4, 9, PAGE_SIZE), DeviceState(CountingDevice(), 4, 9, PAGE_SIZE)
+    for row, (samples, _, _) in enumerate(rows):
+        for state in (host, device):
+            state.write_tokens(row, [2, 3, 4, *samples])
+    device.send_changes()
+    expected, found = (state.follow_drafts(batch, guesses) for state in (host, device))
+    num_rejected = found.num_rejected.cpu().numpy()
+    assert (found.starts - num_rejected[: len(rows)]).tolist() == expected.starts.tolist()
+    assert device.device_tokens.tolist() == host.tokens.tolist() and not num_rejected[-1]
+
+
 def test_one_long_context_is_split_over_a_large_device():
     device = CountingDevice()
     cache = torch.zeros(2, 41, PAGE_SIZE, 1, 64, dtype=torch.float16, device=device.torch_device)
@@ -228,9 +276,9 @@ def test_the_items_cover_each_tokens_keys_once(spans, tile_tokens, num_shares, l
     tiling = Tiling(tile_tokens, num_shares, least_count)
     items, merges = (table.tolist() for table in tiling.tables(chunks, len(places)))
     ranges = [[] for _ in places]
-    for first, count, row, position, begin, end, part in items:
+    for first, count, row, begin, end, part in items:
         for index in range(count):
-            assert places[first + index] == (row, position + index) and begin % PAGE_SIZE == 0
+            assert places[first + index][0] == row and begin % PAGE_SIZE == 0
             ranges[first + index].append((begin, end, part, index))
     merged = {token: rest for token, *rest in merges if rest[-1]}
     for token, own in enumerate(map(sorted, ranges)):

@@ -15,7 +15,7 @@ from tokenlift_kernels.cuda.backend import Choice, CudaBackend
 from tokenlift_kernels.cuda.kernels import Kernels, candidates, ops_of
 from tokenlift_kernels.cuda.step import PAGE_SIZE
 from tokenlift_kernels.reference import ReferenceBackend
-from tokenlift_kernels.state import ForwardBatch
+from tokenlift_kernels.state import ForwardBatch, Guess
 
 # Graphs of 32 and of 4 tokens are replayed on smaller steps, whose padding must not repeat a token.
 STEPS = [
@@ -54,7 +54,12 @@ class Bench:
             rules = {"temperature": 0.5 * row, "frequency_penalty": 0.3, "num_logprobs": 0}
             self.state.write_sampling(row, key=row, prompt_length=length, **rules)
         masks = [None, some_masks(6, 317)[:4], None, None, some_masks(6, 317)[:3], None]
-        return [run(ForwardBatch(step))(own) for step, own in zip(STEPS, masks, strict=True)]
+        launched = [run(ForwardBatch(step))(own) for step, own in zip(STEPS, masks, strict=True)]
+        self.state.write_tokens(2, drafts := [5, 6], 67)
+        launched.append(run(ForwardBatch([(2, 66, 3, 3)]))())
+        guess = Guess(2, 67, drafts, [5, 6, 7, 8, 9])
+        last = self.state.follow_drafts(ForwardBatch([(0, 33, 1, 1), (2, 69, 3, 3)]), [guess])
+        return [*launched, run(last)()]
 
 
 @pytest.mark.parametrize("preference", ["triton", "torch"])
@@ -70,7 +75,7 @@ def test_replays_give_the_references_samples_and_cache(tiny_model, preference):
     for found, expected in zip(ours.caches, theirs.caches, strict=True):
         torch.testing.assert_close(found[:, 1:].cpu(), expected, atol=1e-4, rtol=1e-4)
     assert np.array_equal(ours.state.device_tokens.cpu(), theirs.state.tokens)
-    assert device.num_replays == (len(STEPS) if preference == "triton" else 0)
+    assert device.num_replays == (len(STEPS) + 2 if preference == "triton" else 0)
 
 
 def test_a_prompts_graph_has_few_logits_and_a_scored_prompt_goes_without_it(
@@ -93,7 +98,7 @@ def test_the_forward_pass_and_the_sampler_make_no_host_sync(tiny_model, preferen
     pytest.importorskip(preference)
     bench = Bench(tiny_model, device := MetaDevice(), preference, torch.float16)
     with device.refusing_syncs():
-        assert len(bench.launch_all()) == len(STEPS)
+        assert len(bench.launch_all()) == len(STEPS) + 2
 
 
 @without_a_gpu

@@ -21,6 +21,7 @@ from tokenlift.protocol.request import Ban
 from tokenlift.text.tokenizer import Tokenizer
 from tokenlift_kernels.reference import ReferenceBackend
 
+DRAFTING = ["ngram", "draft", "overlapped ngram", "overlapped draft"]
 PATTERN = r'"([a-zA-Z ñÑ]|\\n|\\u00[46][1-9]){30,60}"'
 GRAMMAR = check("regex", PATTERN)
 phrase_lists = st.lists(
@@ -43,6 +44,8 @@ def engines(make_engine, tiny_model, tmp_path_factory):
         "plain": {},
         "ngram": {"speculation": {"method": "ngram"}},
         "draft": {"speculation": draft},
+        "overlapped ngram": {"speculation": {"method": "ngram"}, "depth": 2},
+        "overlapped draft": {"speculation": draft, "depth": 2},
         "cramped": {"kv_cache_tokens": 192, "depth": 2},
     }
     return lambda kind: made.get(kind) or made.setdefault(kind, make_engine(**kinds[kind]))
@@ -69,7 +72,7 @@ def text_of(tokenizer, result):
 
 
 def test_no_banned_phrase_appears_whatever_the_engine_does(engines, tokenizer):
-    tally = {"unbanned": 0, "ngram": 0, "draft": 0}
+    tally = {"unbanned": 0}
 
     @settings(max_examples=40)
     @given(phrase_lists, st.booleans(), st.integers(1, 25))
@@ -83,7 +86,7 @@ def test_no_banned_phrase_appears_whatever_the_engine_does(engines, tokenizer):
             assert not has_phrase(tail if whole_words else text, phrases, whole_words)
             if one.grammar and result.finish in ("stop", "complete"):
                 assert re.fullmatch(PATTERN, text.decode())
-        for kind in ("ngram", "draft", "cramped"):
+        for kind in (*DRAFTING, "cramped"):
             results = generate(engines(kind), requests)
             assert results == expected
             tally[kind] = tally.get(kind, 0) + sum(result.num_accepted for result in results)
@@ -95,7 +98,7 @@ def test_no_banned_phrase_appears_whatever_the_engine_does(engines, tokenizer):
         tally["unbanned"] += any(has_phrase(text_of(tokenizer, r), phrases) for r in free)
 
     run()
-    assert tally["unbanned"] > 30 and tally["ngram"] > 100 and tally["draft"] > 100
+    assert tally["unbanned"] > 30 and all(tally[kind] > 100 for kind in DRAFTING)
     assert engines("cramped").stats.num_preemptions > 0
 
 
@@ -111,7 +114,7 @@ def test_a_ban_that_never_bites_changes_no_token_or_logprob(engines):
     assert generate(engines("plain"), [replace(plain, ban=Ban(("zebra",)))]) == [expected]
 
 
-@pytest.mark.parametrize("kind", ["plain", "draft", "cramped"])
+@pytest.mark.parametrize("kind", ["plain", *DRAFTING, "cramped"])
 def test_a_reply_with_no_token_left_ends_there(engines, tokenizer, kind):
     one = replace(request(0, [5]), grammar=check("regex", "a b c"), ban=Ban(("B C",)))
     (result,) = generate(engines(kind), [one])
@@ -147,7 +150,8 @@ def test_a_request_sits_out_while_its_slow_masks_are_built(engines, tokenizer, m
     assert results["1"] == expected[1]
 
 
-def test_masks_may_turn_slow_in_a_step_with_drafts(engines, tokenizer, monkeypatch):
+@pytest.mark.parametrize("kind", ["draft", "overlapped draft"])
+def test_masks_may_turn_slow_in_a_step_with_drafts(engines, tokenizer, monkeypatch, kind):
     (one,), masks, submit = (
         tempted(tokenizer, ["the"])[3:4],
         Grammar.masks,
@@ -164,15 +168,16 @@ def test_masks_may_turn_slow_in_a_step_with_drafts(engines, tokenizer, monkeypat
     monkeypatch.setattr(
         grammar._BACKGROUND, "submit", lambda *a: events.append("begun") or submit(*a)
     )
-    results = generate(engines("draft"), [one])
+    results = generate(engines(kind), [one])
     assert results == expected and results[0].num_accepted > 3
     assert "begun" in events and "begun begun" not in " ".join(events)
 
 
-def test_forced_tokens_are_fed_as_drafts(engines, tokenizer):
+@pytest.mark.parametrize("kind", ["ngram", "overlapped ngram"])
+def test_forced_tokens_are_fed_as_drafts(engines, tokenizer, kind):
     """None of the text has come before, so a lookup alone would draft nothing."""
     one = replace(request(0, [5], 60), grammar=check("regex", "ABCDEFGHIJ[0-9]KLMNOPQRST"))
-    (result,), (expected,) = (generate(engines(kind), [one]) for kind in ("ngram", "plain"))
+    (result,), (expected,) = (generate(engines(name), [one]) for name in (kind, "plain"))
     assert (result.tokens, result.finish) == (expected.tokens, "complete")
     assert result.num_accepted >= 15
 

@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import replace
-from functools import partial
 
 import pytest
 from hypothesis import given
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.generate import random_tokens, request
 from tests.rig import LARGE, SMALL, Rig, expected_output
-from tokenlift.engine.speculation.ngram import SuffixAutomaton
+from tokenlift.engine.speculation.ngram import NgramDrafter, SuffixAutomaton
 
 WITH_A_MODEL = {"cost": LARGE, "lookup": True, "draft_cost": SMALL}
 
@@ -124,24 +123,36 @@ def test_where_steps_overlap_a_reply_is_drafted_from_its_start():
     assert any(num_drafts(rig.step()) for _ in range(9))
 
 
-@pytest.mark.parametrize(("stall_s", "waits"), [(0.0, True), (10.0, False)])
-def test_steps_overlap_when_drafts_gain_less_than_the_wait_for_them_costs(stall_s, waits):
-    rig = Rig(cost=LARGE, lookup=True, depth=2, next_token=copying)
-    rig.speculator.extend = partial(rig.speculator.extend, stall_s=stall_s)
-    rig.add(request(0, random_tokens(50, 0, 40_000) * 2, 900))
-    for _ in range(10):
-        rig.step()
-    assert rig.speculator.needs_the_last_tokens == waits
+def edited(tokens):
+    """Copies the text of 50 tokens before, but for one token in 30."""
+    return copying(tokens) if len(tokens) % 30 else unpredictable(tokens)
 
 
-@pytest.mark.parametrize("num_requests", [1, 4, 40])
-def test_text_without_repeats_never_gives_up_the_overlap(num_requests):
-    rig = Rig(cost=LARGE, lookup=True, depth=2, next_token=unpredictable)
-    rig.speculator.extend = partial(rig.speculator.extend, stall_s=0.2 * LARGE.step)
-    rig.add(*(request(i, [i], 100) for i in range(num_requests)))
-    for _ in range(90):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cost": LARGE._replace(token=0.002), "lookup": True, "next_token": edited},
+        {**WITH_A_MODEL, "hit_rate": 0.8, "next_token": unpredictable},
+    ],
+    ids=["ngram", "draft"],
+)
+def test_steps_with_drafts_overlap_and_gain_nearly_as_much(options):
+    (waiting, _), (overlapped, rig) = (speed_up(length=400, depth=n, **options) for n in (1, 2))
+    assert overlapped > 0.85 * waiting > 1.3 and rig.num_moved > 5
+    rig.add(request("next", random_tokens(50, 1, 40_000), 400))
+    for _ in range(40):
         rig.step()
-        assert not rig.speculator.needs_the_last_tokens
+        assert rig.in_flight  # it was launched before the step that has just ended
+    assert rig.results["next"].num_accepted > 20
+
+
+def test_a_host_with_no_time_to_spare_seldom_looks_in_vain(monkeypatch):
+    looks, draft = [], NgramDrafter.draft
+    monkeypatch.setattr(NgramDrafter, "draft", lambda *args: looks.append(1) or draft(*args))
+    rig = Rig(cost=LARGE, lookup=True, depth=2, next_token=unpredictable, host_s=LARGE.step)
+    rig.add(request(0, [1], 100))
+    rig.finish()
+    assert 5 < len(looks) < 15
 
 
 def test_a_compute_bound_batch_is_not_looked_at(monkeypatch):
@@ -153,13 +164,14 @@ def test_a_compute_bound_batch_is_not_looked_at(monkeypatch):
     assert len(rig.results) == 12
 
 
-@pytest.mark.parametrize("stall_share", [0.1, 1.0])
-def test_overlapping_steps_find_a_repeat_that_begins_in_mid_reply(stall_share):
+@pytest.mark.parametrize("host_share", [0.1, 1.0])
+def test_overlapping_steps_find_a_repeat_that_begins_in_mid_reply(host_share):
     def next_token(tokens):
         return unpredictable(tokens) if len(tokens) < 80 else copying(tokens)
 
-    rig = Rig(cost=LARGE, lookup=True, depth=2, next_token=next_token)
-    rig.speculator.extend = partial(rig.speculator.extend, stall_s=stall_share * LARGE.step)
+    rig = Rig(
+        cost=LARGE, lookup=True, depth=2, next_token=next_token, host_s=host_share * LARGE.step
+    )
     rig.add(request(0, [1], 280))
     rig.finish()
     assert rig.results["0"].num_accepted > 130

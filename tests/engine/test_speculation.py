@@ -18,7 +18,7 @@ from tokenlift.engine.cost import StepCost
 from tokenlift.engine.worker.runner import Interrupt, Runner
 from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.reference import ReferenceBackend
-from tokenlift_kernels.state import State
+from tokenlift_kernels.state import MAX_DRAFTS, State
 
 FEW = dict.fromkeys(range(20, 24), 6.0)  # text of few tokens repeats itself
 RULES = [
@@ -37,8 +37,13 @@ def steady_costs(monkeypatch):
     roomy = LARGE._replace(token=0.002)
     monkeypatch.setattr(Runner, "measure", lambda _, of_draft=False: SMALL if of_draft else roomy)
     monkeypatch.setattr(StepCost, "observe", lambda *_: None)
-    draft = Runner.draft
-    monkeypatch.setattr(Runner, "draft", lambda *args: (draft(*args)[0], SMALL.step))
+    launch = Runner.draft
+
+    def draft(*args):
+        wait = launch(*args)
+        return lambda: wait()._replace(elapsed_s=SMALL.step)
+
+    monkeypatch.setattr(Runner, "draft", draft)
 
 
 def near_copy(target, folder, vocab_size, noise=0.01):
@@ -108,6 +113,27 @@ class TestTokensAndLogprobsAreBitIdentical:
         assert engine.load().num_free_tokens == 416
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_an_accepted_draft_that_gives_nan_ends_the_reply_where_it_would_without_drafts(
+    make_engine, tiny_model, tmp_path, depth
+):
+    (whole,) = generate(make_engine(), [one := request(0, [5, 6], 60, temperature=1.0)])
+    ends = [end for end in range(20, 26) if whole.tokens[end] not in [5, 6, *whole.tokens[:end]]]
+    drafts, were_accepted = {"method": "draft", "draft_model": str(tiny_model)}, []
+    for end in ends:
+        weights = load_file((folder := tiny.save_model(tmp_path / str(end))) / "model.safetensors")
+        weights["model.embed_tokens.weight"][whole.tokens[end]] = torch.nan
+        save_file(weights, folder / "model.safetensors")
+        engine, steps = make_engine(folder, speculation=drafts, depth=depth), []
+        engine.add(one)
+        while engine.has_work:
+            steps += engine.step()
+        assert [token for step in steps for token in step.tokens] == whole.tokens[: end + 1]
+        assert steps[-1].finish == "error" and "no finite logit" in steps[-1].error
+        were_accepted.append(steps[-2].num_accepted == len(steps[-2].tokens))
+    assert any(were_accepted)
+
+
 def test_a_newcomer_waits_for_no_step_with_drafts(make_engine, speculation, requests, undrafted):
     engine, results, num_abandoned = make_engine(speculation=speculation), {}, 0
     engine.add(requests[1])
@@ -154,9 +180,12 @@ def test_a_later_turn_reuses_no_page_of_a_rejected_draft(
     assert results[0].num_cached_tokens == 80
 
 
-def test_drafts_fill_the_context_and_the_cache_and_no_more(make_engine, speculation):
+@pytest.mark.parametrize("depth", [1, 2])
+def test_drafts_fill_the_context_and_the_cache_and_no_more(make_engine, speculation, depth):
     one = request(0, random_tokens(4, seed=0), 60, logit_bias={20: 100.0})
-    (result,) = generate(make_engine(speculation=speculation, kv_cache_tokens=64), [one])
+    (result,) = generate(
+        make_engine(speculation=speculation, kv_cache_tokens=64, depth=depth), [one]
+    )
     assert (result.tokens, result.finish) == ([20] * 60, "length") and result.num_accepted > 40
 
 
@@ -170,11 +199,12 @@ def test_the_reference_back_end_checks_drafts_too(make_engine, speculation, requ
     assert drafted.tokens == plain.tokens and drafted.num_accepted > 0
 
 
+@pytest.mark.parametrize("depth", [1, 2])
 def test_a_draft_model_that_gives_nan_costs_no_request(
-    make_engine, tiny_model, tmp_path, requests, undrafted
+    make_engine, tiny_model, tmp_path, requests, undrafted, depth
 ):
     broken = near_copy(tiny_model, tmp_path, 317, noise=torch.nan)
-    assert generate(make_engine(speculation=broken), requests) == undrafted
+    assert generate(make_engine(speculation=broken, depth=depth), requests) == undrafted
 
 
 def test_a_rejected_draft_that_gives_nan_costs_no_request(make_engine, tiny_model, tmp_path):
@@ -233,7 +263,10 @@ def test_a_missing_draft_model_is_named_as_such(tiny_model, tmp_path):
         config_with(tiny_model, tmp_path / "none")
 
 
-@pytest.mark.parametrize("section", [{"method": "draft"}, {"draft_model": "x"}, {"max_tokens": 0}])
+@pytest.mark.parametrize(
+    "section",
+    [{"method": "draft"}, {"draft_model": "x"}, {"max_tokens": 0}, {"max_tokens": MAX_DRAFTS + 1}],
+)
 def test_settings_that_conflict_are_refused(section):
     with pytest.raises(SetupError, match=r"^speculation"):
         parse_settings({"speculation": section})

@@ -60,8 +60,11 @@ def test_shared_prefixes_drafts_and_preemption_change_no_bit(
     drafts = {"method": "draft", "draft_model": str(gemma)}
     sizes = {"kv_cache_tokens": 800, "max_batch_size": 4, "max_step_tokens": 70}
     engine = make_engine(gemma, depth=depth, speculation=drafts, **sizes)
-    results = generate(engine, requests) + generate(engine, requests[-1:])
-    assert results == keeping_all_pages([*requests, requests[-1]])
+    results = generate(engine, requests)
+    for _ in range(2):  # the crowd may have evicted a part of its prefix
+        results += generate(engine, requests[-1:])
+    *others, last = keeping_all_pages(requests)
+    assert results == [*others, last, last, last]
     assert engine.stats.num_preemptions and results[-1].num_cached_tokens == 416
     assert results[-1].num_accepted
 

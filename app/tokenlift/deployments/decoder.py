@@ -44,7 +44,7 @@ class _Open(NamedTuple):
 class Decoder:
     async def __init__(self, config: ServerConfig) -> None:  # type: ignore[misc]
         # Imported here, so that torch stays out of the process that builds the application.
-        from tokenlift.engine.loop import EngineLoop
+        from tokenlift.engine.loop import SWITCH_INTERVAL_S, EngineLoop
 
         log_as_replica()
         self._id, self._replica = ray_internals.own_replica_id(), ray_internals.OwnReplica()
@@ -85,8 +85,7 @@ class Decoder:
         await self._listener.start(host)
         whereabouts = Whereabouts(self._id, self._listener.address, node_port)
         self._background = detach(self._heartbeat()), detach(self._follow_scheduler(whereabouts))
-        # The engine's thread needs the GIL between steps, and would wait 5 ms for it by default.
-        sys.setswitchinterval(0.0005)
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.freeze()
 
     def _start(self, config: ServerConfig) -> tuple["Backend", "Engine"]:

@@ -33,7 +33,7 @@ class Batcher:
 
     Every request must fit the cache by itself. The first in that order is never preempted, so it
     always ends, and so does each of the others in turn. Batches are committed in the order they
-    were planned.
+    were planned, and at most two are in flight.
     """
 
     def __init__(self, pacer: StepPacer, cache: KVCache) -> None:
@@ -154,6 +154,9 @@ class Batcher:
                 self._totals.output[sequence.request.tenant.name] += len(update.tokens)
                 if update.finish:
                     self._end(sequence)
+        for chunk in self._in_flight[0] if self._in_flight else ():
+            if chunk.unverified and not chunk.sequence.has_ended:
+                chunk.sequence.settle(chunk)
         return progress
 
     def load(self) -> Load:

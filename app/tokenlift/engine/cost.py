@@ -19,9 +19,11 @@ _CORRECTION_RATE, _CORRECTION_RANGE = 0.1, (0.8, 1.6)
 
 
 class Span(Protocol):
-    start: int
     count: int
     num_logits: int
+
+    @property
+    def start(self) -> int: ...
 
 
 class Terms(NamedTuple):

@@ -12,9 +12,7 @@ from tokenlift.engine.cost import StepCost, StepPacer
 from tokenlift.engine.kv_cache.manager import KVCache
 from tokenlift.engine.metrics import StepMetrics
 from tokenlift.engine.sequence import Constraint
-from tokenlift.engine.speculation.draft_budget import Drafter
 from tokenlift.engine.speculation.draft_model import ModelDrafter
-from tokenlift.engine.speculation.ngram import NgramDrafter
 from tokenlift.engine.speculation.speculator import Speculator
 from tokenlift.engine.worker.load import load
 from tokenlift.engine.worker.runner import LaunchedStep, Runner
@@ -60,12 +58,12 @@ class Engine:
         self.cache = KVCache(config.cache_layout, loaded.num_pages, config.prefix_cache)
         self._batcher = Batcher(self._pacer, self.cache)
         self._speculator = Speculator(
-            self._drafters(), self._pacer, config.max_drafts, self._batcher.reserve_drafts
+            self._pacer, config.max_drafts, self._batcher.reserve_drafts, self._model_drafter()
         )
         self._searches = BeamSearches(self._batcher, loaded.copy_page)
         self.metrics = StepMetrics()
-        self._step_ended_at = 0.0
-        self._host_times_s = deque([0.0], maxlen=4)  # from a step's end to the next launch's
+        self._commit_s = 0.0  # of the last step
+        self._host_times_s = deque([0.0], maxlen=4)  # of a commit and the launch after it
         self._launched: deque[LaunchedStep] = deque()
         self.work_s = 0.0  # the time of all steps without drafts, less their reading of weights
         self._has_warned = self._was_idle = False
@@ -122,30 +120,45 @@ class Engine:
 
     def step(self) -> list[Progress]:
         """Advance every scheduled request by one forward pass."""
-        while self._may_launch() and (batch := self._batcher.plan(time.monotonic())):
-            try:
-                drafts_s = self._speculator.extend(batch, self._stall_s())
-                self._launched.append(self._runner.launch(batch, drafts_s))
-                self._host_times_s.append(time.perf_counter() - self._step_ended_at)
-            except Abandoned:
-                self._batcher.withdraw()
-                break
+        self._complete_launch()
+        while len(self._launched) < self._depth and self._launch():
+            self._complete_launch()
         self._was_idle = not self._launched
         if self._was_idle:  # planning may have preempted for a request that isn't ready to run
             return self._searches.merge_outputs(self._batcher.take_requeued(), time.monotonic())
         launched = self._launched.popleft()
         outcomes, elapsed_s = launched.wait()
-        self._step_ended_at = time.perf_counter()
+        ended_at = time.perf_counter()
         self._pacer.cost.observe(launched.batch, elapsed_s)
         if not any(chunk.drafts for chunk in launched.batch):  # those fill time that is spare
             self.work_s += max(0.0, elapsed_s - self._pacer.cost.seconds.step)
         self._warn_if_slow()
         progress, now = self._batcher.commit(outcomes), time.monotonic()
-        for following in self._launched:  # its masks may have waited for these tokens
-            following.sample()
         self.metrics.note(self.stats)
         progress = self.metrics.observe(launched.batch, progress, elapsed_s, now)
+        self._commit_s = time.perf_counter() - ended_at
         return self._with_numerics(self._searches.merge_outputs(progress, now))
+
+    def _launch(self) -> bool:
+        """Returns whether a step was planned and launched."""
+        started = time.perf_counter()
+        if not (batch := self._batcher.plan(time.monotonic())):
+            return False
+        try:
+            # The least of the last few: others include prefill.
+            drafts_s = self._speculator.extend(batch, min(self._host_times_s))
+            self._launched.append(self._runner.launch(batch, drafts_s))
+        except Abandoned:
+            self._batcher.withdraw()
+            return False
+        self._host_times_s.append(self._commit_s + time.perf_counter() - started)
+        return True
+
+    def _complete_launch(self) -> None:
+        """The oldest step's sampler may have waited for the tokens that its masks depend on."""
+        if self._launched:
+            self._speculator.read_drafts(self._launched[0].batch)
+            self._launched[0].sample()
 
     def _with_numerics(self, progress: list[Progress]) -> list[Progress]:
         """Tags each request's first and last progress with the numerics, for its fingerprint."""
@@ -154,24 +167,13 @@ class Engine:
             for one in progress
         ]
 
-    def _may_launch(self) -> bool:
-        return len(self._launched) < (1 if self._speculator.needs_the_last_tokens else self._depth)
-
-    def _stall_s(self) -> float:
-        """How long a device that could overlap steps stands idle before one that has drafts.
-
-        It is the least of the last few gaps: others include prefill, or a wait for requests.
-        """
-        return min(self._host_times_s) if self._depth > 1 else 0.0
-
-    def _drafters(self) -> list[Drafter]:
-        config = self._config
-        if not config.draft_model:
-            return [NgramDrafter()] if config.max_drafts else []
+    def _model_drafter(self) -> ModelDrafter | None:
+        if not self._config.draft_model:
+            return None
         cost = StepCost(self._runner.measure(of_draft=True))
         log.info("The draft model takes %.0f ms a token", 1000 * cost.one_row_s)
-        model = ModelDrafter(self._runner.draft, cost, self.cache, config.max_step_tokens)
-        return [NgramDrafter(), model]
+        max_tokens, is_overlapped = self._config.max_step_tokens, self._depth > 1
+        return ModelDrafter(self._runner.draft, cost, self.cache, max_tokens, is_overlapped)
 
     def _warn_if_slow(self) -> None:
         if not self._has_warned and not self._pacer.is_tpot_in_reach:

@@ -17,6 +17,9 @@ from tokenlift.protocol.scheduling import HEARTBEAT_S, Load
 
 log = logging.getLogger(__name__)
 
+# For its process: the engine's thread needs the GIL between steps, and by default waits 5 ms.
+SWITCH_INTERVAL_S = 0.0005
+
 
 class Update(NamedTuple):
     progress: list[Progress]

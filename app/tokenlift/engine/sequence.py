@@ -11,6 +11,8 @@ from tokenlift.protocol.request import Finish, Logprobs, Progress, Request
 
 log = logging.getLogger(__name__)
 
+NO_FINITE_LOGIT = "the model gave no finite logit to choose from"
+
 
 def failure(request_id: str, error: Exception) -> Progress:
     """Logs an error that one request has met, and gives the progress that ends that request."""
@@ -44,7 +46,10 @@ class Constraint(Protocol):
         """Its masks are fast enough to schedule a step before the last token is known."""
 
     def masks(self, drafts: list[int]) -> Iterator[bytes]:
-        """A bit for each token that may come next, then the same after each of the drafts."""
+        """A bit for each token that may come next, then the same after each of the drafts.
+
+        It may end at a draft that it forbids, since no later sample can count.
+        """
 
     def num_allowed(self, drafts: list[int]) -> int: ...
 
@@ -84,7 +89,7 @@ class Sequence:
         self.max_length = len(request.prompt) + request.sampling.max_tokens
         self.num_computed = 0
         self.num_launched = 0  # computed, or part of a step in flight
-        self.num_output_placeholders = 0  # tokens that steps in flight are choosing
+        self.num_output_placeholders = 0  # tokens that steps in flight are choosing, at most
         self.num_draft_computed = 0  # in the draft model's cache
         self.num_cached = 0  # prompt tokens that another request computed
         self.was_preempted = False
@@ -97,6 +102,8 @@ class Sequence:
         self.is_row_written = False
 
         self._page_size = page_size
+        self._unverified: list[int] = []  # the drafts of its latest chunk, while that is in flight
+        self._has_no_next_token = False
         self._hashes = PrefixHashes(request.cache_scope, page_size)
         self._prompt_logprobs: list[Logprobs] = []
         self._is_scoring = request.sampling.score_prompt and not request.output
@@ -169,23 +176,44 @@ class Sequence:
         self.num_launched += count
         self.num_output_placeholders += samples_token and not self.is_beam
         self.is_row_written = True
+        if self._unverified:
+            chunk.unverified, self._unverified = self._unverified, []
         return chunk
 
-    def add_drafts(self, chunk: "Chunk", drafts: list[int]) -> None:
-        """Nothing more is launched until the chunk is committed: only then is the length known."""
-        chunk.drafts = drafts
-        chunk.count += len(drafts)
-        chunk.num_logits += len(drafts)
-        self.num_launched += len(drafts)
+    def add_drafts(self, chunk: "Chunk", guess: list[int], count: int) -> None:
+        """`guess` goes on from the last token that the host has seen.
+
+        If the step in flight rejects drafts, an earlier part of the guess gives this chunk's. With
+        no guess, a draft model leaves the drafts on the device, and the host reads them later.
+        """
+        length = chunk.num_unseen + count
+        chunk.guess = (guess + guess[-1:] * length)[:length]  # any token will do where it has none
+        chunk.drafts = self._unverified = chunk.guess[-count:] or [-1] * count
+        chunk.count += count
+        chunk.num_logits += count
+        self.num_launched += count
+        self.num_output_placeholders += count
+
+    def settle(self, chunk: "Chunk") -> None:
+        """Moves a chunk to where the device has put it, now that the one before is committed."""
+        end = len(chunk.guess) - (chunk.start - self.num_computed)
+        chunk.start, chunk.unverified = self.num_computed, []
+        if chunk.guess:
+            chunk.drafts = chunk.guess[end - len(chunk.drafts) : end]
+        self._unverified = chunk.drafts
 
     def withdraw(self, chunk: "Chunk") -> None:
         """Undo the last launch."""
         self.num_launched = chunk.start
-        self.num_output_placeholders -= chunk.samples_token and not self.is_beam
-        self.is_row_written = not chunk.is_first
+        self.num_output_placeholders -= len(chunk.drafts) + (
+            chunk.samples_token and not self.is_beam
+        )
+        self.is_row_written, self._unverified = not chunk.is_first, chunk.unverified
 
     def advance(self, chunk: "Chunk", samples: list[Sample]) -> Progress | None:
         """Take in a computed chunk's samples."""
+        if self._has_no_next_token:
+            raise ArithmeticError(NO_FINITE_LOGIT)
         if num_scored := len(samples) - chunk.samples_token - len(chunk.drafts):
             self._prompt_logprobs += [one.logprobs for one in samples[:num_scored] if one.logprobs]
         if not chunk.samples_token:
@@ -200,7 +228,7 @@ class Sequence:
         num_accepted = 0
         if chunk.drafts:
             num_accepted = sum(a == b for a, b in zip(tokens, chunk.drafts, strict=False))
-            self.num_computed = self.num_launched = len(self.tokens) - 1
+            self._roll_back(chunk)
         prompt_logprobs, self._prompt_logprobs, self._is_scoring = self._prompt_logprobs, [], False
         return Progress(
             self.request.id,
@@ -214,6 +242,14 @@ class Sequence:
             offset=offset,
         )
 
+    def _roll_back(self, chunk: "Chunk") -> None:
+        """Takes back what was computed for rejected drafts."""
+        num_unused = self.num_computed + 1 - len(self.tokens)
+        self.num_computed -= num_unused
+        self.num_launched -= num_unused
+        self.num_output_placeholders -= len(chunk.drafts)
+        self._unverified = []
+
     def _accept(
         self, samples: list[Sample], drafts: list[int]
     ) -> tuple[list[Sample], Finish | None]:
@@ -222,7 +258,8 @@ class Sequence:
             if sample.is_dead_end:
                 is_whole = any(constraint.is_satisfied for constraint in self.constraints)
                 return samples[: count - 1], "complete" if is_whole else "content_filter"
-            if sample.token < 0:  # the next step, with no draft before it, fails the request
+            if sample.token < 0:  # the tokens before it are sent, and the next step fails it
+                self._has_no_next_token = True
                 return samples[: count - 1], None
             self.tokens.append(sample.token)
             if sample.token in self.request.sampling.stop_tokens:
@@ -250,6 +287,19 @@ class Chunk:
     samples_token: bool  # it reaches the sequence's last token
     is_first: bool  # since admission, so the runner must write the row's tokens and sampling rules
     drafts: list[int] = field(default_factory=list)  # its last tokens, which are only guesses
+    # The drafts of the chunk before, if that is still in flight. `start` takes them for accepted.
+    unverified: list[int] = field(default_factory=list)
+    guess: list[int] = field(default_factory=list)  # for its unseen tokens, then for its drafts
+
+    @property
+    def num_unseen(self) -> int:
+        """The tokens before its drafts that the step in flight has yet to give the host."""
+        return max(0, self.start + self.count - len(self.drafts) - len(self.sequence.tokens))
+
+    @property
+    def is_known(self) -> bool:
+        """The host has all of its tokens when it is launched."""
+        return not self.num_unseen and len(self.guess) == len(self.drafts)
 
     @property
     def may_draft(self) -> bool:

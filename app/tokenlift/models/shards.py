@@ -45,7 +45,7 @@ def within_deadline(collective: Callable[[], _T]) -> _T:
 class Shards:
     def __init__(self, rank: int, count: int, rendezvous: Path, device: torch.device) -> None:
         """Waits for the other shards. All name the same new file as their `rendezvous`."""
-        self.rank, self.count = rank, count
+        self.rank, self.count, self.device = rank, count, device
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # no port faces a network
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
         # Between GPUs without peer access, NCCL's newer way to share host memory can crash.

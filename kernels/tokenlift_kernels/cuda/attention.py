@@ -87,10 +87,9 @@ class TritonAttention:
         self, step: Step, queries: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0
     ) -> Tensor:
         out, tables = queries.new_empty(queries.shape).flatten(1), step.attention_tables
-        pages = step.page_table
         for cut, items, merges in zip(self._cuts, tables[::2], tables[1::2], strict=True):
             if len(items):
-                self._launch(out, *cut, items, merges, pages, queries, cache, window, softcap)
+                self._launch(out, *cut, items, merges, step, queries, cache, window, softcap)
         return out
 
     def _launch(
@@ -100,7 +99,7 @@ class TritonAttention:
         tiling: Tiling,
         items: Tensor,
         merges: Tensor,
-        page_table: Tensor,
+        step: Step,
         queries: Tensor,
         cache: Tensor,
         window: int,
@@ -113,9 +112,9 @@ class TritonAttention:
         log_sums = queries.new_empty(size, dtype=torch.float32)
         # The heads of an item run side by side, because they read the same lines of memory.
         _attend[(len(items) * num_kv_heads,)](
-            out, parts, log_sums, queries, cache[0], cache[1], page_table, items,
-            math.log2(math.e) / math.sqrt(head_size), math.log2(math.e) * softcap, window,
-            queries.stride(0), page_table.stride(0), num_kv_heads, self._group,
+            out, parts, log_sums, queries, cache[0], cache[1], step.page_table, step.positions,
+            items, math.log2(math.e) / math.sqrt(head_size), math.log2(math.e) * softcap, window,
+            queries.stride(0), step.page_table.stride(0), num_kv_heads, self._group,
             bool(window), bool(softcap), head_size, width, tile.num_rows, tile.num_keys,
             num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=255,
         )  # fmt: skip
@@ -138,6 +137,7 @@ def _attend(
     all_keys: tl.tensor,
     all_values: tl.tensor,
     page_table: tl.tensor,
+    positions: tl.tensor,
     items: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
@@ -153,13 +153,14 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    item, kv_head = items + tl.program_id(0) // num_kv_heads * 7, tl.program_id(0) % num_kv_heads
+    item, kv_head = items + tl.program_id(0) // num_kv_heads * 6, tl.program_id(0) % num_kv_heads
     num_tokens = tl.load(item + 1).to(tl.int32)
     if num_tokens == 0:
         return
     first_token, pages = tl.load(item), page_table + tl.load(item + 2) * table_stride
-    position, part = tl.load(item + 3).to(tl.int32), tl.load(item + 6)
-    begin, end = tl.load(item + 4).to(tl.int32), tl.load(item + 5).to(tl.int32)
+    position, part = tl.load(positions + first_token).to(tl.int32), tl.load(item + 5)
+    begin, end = tl.load(item + 3).to(tl.int32), tl.load(item + 4).to(tl.int32)
+    end = tl.minimum(end, position + num_tokens)  # the step may have moved back
     if HAS_WINDOW:
         begin = tl.maximum(begin, tl.maximum(position + 1 - window, 0) // KEYS * KEYS)
 

@@ -11,7 +11,7 @@ from tokenlift_kernels.cuda.bench import Bench
 from tokenlift_kernels.cuda.step import PAGE_SIZE
 from tokenlift_kernels.ops import Backend, Cache, CacheShape, Forward, Matrix, Ops, Rows
 from tokenlift_kernels.reference import ReferenceBackend
-from tokenlift_kernels.state import ForwardBatch
+from tokenlift_kernels.state import ForwardBatch, Guess
 from tokenlift_kernels.weights import quantize
 
 
@@ -34,18 +34,25 @@ class PassTrial(Bench):
             cache[:, -num_pages:] = self._random(2, num_pages, *cache.shape[2:])
         state = backend.state(3, 3 * PAGE_SIZE, PAGE_SIZE)
         run = backend.record(self._model(backend, caches), state, 32, shape)
-        for row, (length, pages) in enumerate([(140, [4, 0, 2]), (5, [3]), (3, [1])]):
+        for row, (length, pages) in enumerate([(124, [4, 0, 2]), (5, [3]), (3, [1])]):
             state.write_pages(row, 0, pages)
             state.write_tokens(row, [(7 * row + index) % 50 for index in range(length)])
             # The bias decides the next token, which only the device has when the next step starts.
             biases = {50 + row: 100.0}
             state.write_sampling(row, key=0, prompt_length=length, biases=biases, num_logprobs=9)
         steps = [
-            [(0, 122, 18, 2), (1, 0, 5, 1), (2, 0, 3, 1)],
-            [(2, 3, 1, 1), (0, 140, 1, 1), (1, 5, 1, 1)],
-            [(1, 6, 1, 1), (2, 4, 1, 1), (0, 141, 1, 1)],
+            [(0, 106, 18, 2), (1, 0, 5, 1), (2, 0, 3, 1)],
+            [(2, 3, 1, 1), (0, 124, 1, 1), (1, 5, 1, 1)],
         ]
-        for pending in [run(ForwardBatch(chunks))() for chunks in steps]:
+        launched = [run(ForwardBatch(chunks))() for chunks in steps]
+        # Row 0 has two of its three drafts rejected, so its next chunk moves back to another page.
+        guesses = [Guess(0, 126, [50, 7, 50], [50, 7, 8, 9, 10]), Guess(1, 7, [51], [])]
+        for row, first, drafts, _ in guesses:
+            state.write_tokens(row, drafts, first)
+        launched.append(run(ForwardBatch([(1, 6, 2, 2), (0, 125, 4, 4)]))())
+        last = ForwardBatch([(0, 129, 2, 2), (2, 4, 1, 1), (1, 8, 1, 1)])
+        launched.append(run(state.follow_drafts(last, guesses))())
+        for pending in launched:
             samples = pending.wait().samples
             yield "the tokens", torch.from_numpy(samples["token"].copy())
             logprobs = np.column_stack([samples["logprob"], samples["top_logprobs"][:, :9]])

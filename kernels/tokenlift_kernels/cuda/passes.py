@@ -87,9 +87,11 @@ class DevicePass:
             tables = tables_of(self._state, batch, size, attention)
             step, logits, replay = graph
             step.memory.copy_(stage(self._device, tables), non_blocking=True)
+            step.move_back(batch)
             replay()
         else:
             step = self._new_step(batch, Size(num_tokens, max(1, num_logits)), attention)
+            step.move_back(batch)
             logits = self._logits(step, attention)
         return partial(self._sample, started, step, logits[:num_logits])
 

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
 from tokenlift_kernels.reference import activate, attend, is_seen, rotate
-from tokenlift_kernels.state import ForwardBatch
+from tokenlift_kernels.state import MAX_DRAFTS, ForwardBatch
 from tokenlift_kernels.weights import Int8Weights
 
 _QUERIES_AT_ONCE = 128  # bounds the mask
@@ -74,12 +74,15 @@ class GatheredAttention:
     ) -> Tensor:
         out, first = queries.new_zeros(queries.shape), 0
         for row, start, count, _ in step.batch:
-            # Pages before the window may belong to another request by now, and hold NaN.
-            first_page = max(0, start + 1 - window) // PAGE_SIZE if window else 0
+            # The chunk may have moved back from `start`, by a count that only the device has.
+            first_page = max(0, start - MAX_DRAFTS + 1 - window) // PAGE_SIZE if window else 0
             pages = step.page_table[row, first_page : -(-(start + count) // PAGE_SIZE)]
             num_skipped = first_page * PAGE_SIZE
-            stored = cache.index_select(1, pages).flatten(1, 2)
-            keys, values = stored[:, : start + count - num_skipped]
+            stored = cache.index_select(1, pages).flatten(1, 2)[:, : start + count - num_skipped]
+            # A slot that no query sees may hold NaN, which a weight of zero doesn't hide.
+            last = step.positions[first + count - 1 : first + count] - num_skipped
+            is_unseen = ~is_seen(last, stored.shape[1], window and window + count - 1)
+            keys, values = stored.masked_fill_(is_unseen[:, :, None, None], 0)
             for done in range(0, count, _QUERIES_AT_ONCE):
                 own = slice(first + done, first + min(count, done + _QUERIES_AT_ONCE))
                 offsets = step.positions[own] - num_skipped

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tokenlift_kernels.cuda.device import Device
-from tokenlift_kernels.state import SAMPLING_ROW, State
+from tokenlift_kernels.state import SAMPLING_ROW, ForwardBatch, Guess, State
 
 RULE_WORDS = SAMPLING_ROW.itemsize // 4
 
@@ -54,6 +54,32 @@ class DeviceState(State):
     def write_sampling(self, row: int, **rules: Any) -> None:
         super().write_sampling(row, **rules)
         self._note(self._rules_at + row * RULE_WORDS, RULE_WORDS)
+
+    def follow_drafts(self, batch: ForwardBatch, guesses: Sequence[Guess]) -> ForwardBatch:
+        """As a State does, but without waiting: the counts stay on the device."""
+        width = max(max(len(one.unverified), len(one.tokens)) for one in guesses)
+        staged = self._device.staging(4, len(guesses), width, dtype=torch.int64)
+        tables = staged.numpy()
+        tables[:] = np.array([0, self.spare_word, -1, -1])[:, None, None]  # no token is -1
+        for index, (row, first, unverified, tokens) in enumerate(guesses):
+            start, length = row * self.tokens.shape[1] + first, max(len(unverified), len(tokens))
+            tables[0, index] = row
+            tables[1, index, :length] = range(start, start + length)
+            tables[2, index, : len(unverified)] = unverified
+            tables[3, index, : len(tokens)] = tokens
+        rows, offsets, drafts, guessed = staged.to(self.words.device, non_blocking=True)
+
+        found = self.words.take(offsets)
+        is_wrong = found != drafts
+        num_wrong = is_wrong.cumsum(1)
+        # The first sample that differs from its draft, or that has none, is the reply's last token.
+        is_past_it = (num_wrong > is_wrong) & (guessed >= 0)
+        self.words.index_copy_(
+            0, offsets.flatten(), guessed.where(is_past_it, found).int().flatten()
+        )
+        num_rejected = rows.new_zeros(len(self.tokens))
+        num_rejected.index_copy_(0, rows[:, 0], ((num_wrong > 0) & (drafts >= 0)).sum(1))
+        return ForwardBatch(batch.table, num_rejected)
 
     def send_changes(self) -> None:
         if not self._changes:

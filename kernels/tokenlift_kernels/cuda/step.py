@@ -50,6 +50,28 @@ class Step:
     def for_group(self, group: int) -> "Step":
         return replace(self, group=group)
 
+    def move_back(self, batch: ForwardBatch) -> None:
+        """Corrects the batch's tables, on the device, for drafts that the pass before rejected.
+
+        Attention's own tables stay, so a kernel must take each token's position from `positions`.
+        """
+        if batch.num_rejected is None:
+            return
+        tokens, logits = slice(batch.num_tokens), slice(batch.num_logits)
+        rows, positions = self.rows[tokens], self.positions[tokens]
+        by_token = batch.num_rejected.index_select(0, rows)
+        by_logit_row = by_token.index_select(0, self.logit_tokens[logits])
+        positions.sub_(by_token)
+        self.token_offsets[tokens].sub_(by_token)
+        self.logit_lengths[logits].sub_(by_logit_row)
+        self.output_offsets[logits].sub_(by_logit_row)
+        pages, within = (
+            self.state.device_page_tables[:, rows, positions // PAGE_SIZE],
+            positions % PAGE_SIZE,
+        )
+        for slots, own in zip(self.slots_by_group, pages.long(), strict=True):
+            torch.add(within, own, alpha=PAGE_SIZE, out=slots[tokens])
+
     @property
     def slots(self) -> Tensor:
         return self.slots_by_group[self.group]

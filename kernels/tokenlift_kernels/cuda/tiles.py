@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
     def tables(self, batch: ForwardBatch, graph_tokens: int | None) -> list[Table]:
         """Items and merges, padded with zeros.
 
-        An item is (first token, tokens, row, position, first key, end of keys, part or -1).
+        An item is (first token, tokens, row, first key, end of keys, part or -1).
         A merge is (token, its index in the tile, first part, parts).
         """
         rows, starts, counts = batch.rows, batch.starts, batch.counts
@@ -40,8 +40,7 @@ class Tiling(NamedTuple):
         skipped = index * self.tile_tokens
         firsts = (np.cumsum(counts) - counts)[chunk] + skipped
         sizes = np.minimum(counts[chunk] - skipped, self.tile_tokens)
-        positions = starts[chunk] + skipped
-        lengths = positions + sizes
+        lengths = starts[chunk] + skipped + sizes
 
         share = max(_LEAST_PART_KEYS, -(-int(lengths.sum()) // self.num_shares))
         part_keys = _ceil_div(lengths, _ceil_div(lengths, share) * PAGE_SIZE) * PAGE_SIZE
@@ -53,9 +52,7 @@ class Tiling(NamedTuple):
         begins = part * part_keys[tile]
         ends = np.minimum(begins + part_keys[tile], lengths[tile])
         parts = np.where(num_stored[tile], first_parts[tile] + part, -1)
-        items = np.stack(
-            [firsts[tile], sizes[tile], rows[chunk[tile]], positions[tile], begins, ends, parts], 1
-        )
+        items = np.stack([firsts[tile], sizes[tile], rows[chunk[tile]], begins, ends, parts], 1)
         tile, index = spread(np.where(num_stored, sizes, 0))
         merges = np.stack([firsts[tile] + index, index, first_parts[tile], num_parts[tile]], 1)
 

@@ -80,6 +80,7 @@ class Grammar:
 
     def masks(self, drafts: list[int]) -> Iterator[bytes]:
         masks = [self._next_mask.result() if self._next_mask else self._mask()]
+        drafts = drafts and drafts[: self._matcher.validate_tokens(drafts)]
         for token in drafts:
             self._consume(token)
             masks.append(self._mask())

@@ -2,9 +2,10 @@
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Iterable
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tokenlift.engine.cost import StepCost, work_of
 from tokenlift.engine.sequence import Batch, Sequence
@@ -14,8 +15,10 @@ _LEAST_ROW_SHARE = 0.1
 
 
 class Draft(NamedTuple):
-    tokens: list[int]
-    chances: list[float]  # for each token, that it and all before it are accepted
+    tokens: list[int]  # from the last that the host has seen; none, if only the device has them
+    chances: list[
+        float
+    ]  # of its last tokens, which can be drafts: that each and all before are right
 
 
 class DraftBudget:
@@ -55,9 +58,11 @@ class DraftBudget:
             best = max(best, gain - self.tokens_per_s * seconds)
         return best
 
-    def choose_lengths(self, drafts: dict[Sequence, Draft], max_rows: int) -> dict[Sequence, int]:
+    def choose_lengths(
+        self, chances: dict[Sequence, list[float]], max_rows: int
+    ) -> Counter[Sequence]:
         """How much of each draft to check: the likeliest tokens, as many as gain the most."""
-        offers = [(chance, one) for one, draft in drafts.items() for chance in draft.chances]
+        offers = [(chance, one) for one, own in chances.items() for chance in own]
         offers.sort(key=lambda offer: -offer[0])
         counts = range(1, min(len(offers), max_rows) + 1)
         num_affordable = bisect.bisect_right(counts, self.slack_s, key=self.verify_s)
@@ -66,19 +71,7 @@ class DraftBudget:
             gain += chance
             if (net_gain := gain - self.tokens_per_s * self.verify_s(count)) > best:
                 best, num_chosen = net_gain, count
-        lengths = dict.fromkeys(drafts, 0)
-        for _, sequence in offers[:num_chosen]:
-            lengths[sequence] += 1
-        return lengths
-
-
-class Drafter(Protocol):
-    """A drafter learns how its guesses fared from the tokens that a request has since gained."""
-
-    def expected_gains(self, budget: DraftBudget) -> dict[Sequence, float]:
-        """The net gain, in tokens, that it expects for each request that it would draft for."""
-
-    def draft(self, sequences: list[Sequence], budget: DraftBudget) -> dict[Sequence, Draft]: ...
+        return Counter(sequence for _, sequence in offers[:num_chosen])
 
 
 _LEARNING_RATE = 0.3

@@ -2,9 +2,10 @@
 the text ended this way."""
 
 import math
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
-from tokenlift.engine.sequence import Sequence
+from tokenlift.engine.sequence import Chunk, Sequence
 from tokenlift.engine.speculation.draft_budget import AcceptanceRate, Draft, DraftBudget
 
 _MAX_INDEXED_PER_STEP = 512  # tokens, which take about a millisecond
@@ -19,7 +20,6 @@ def _log_odds(match_length: int) -> float:
 class _Text:
     def __init__(self) -> None:
         self.suffixes = SuffixAutomaton()
-        self.draft = Draft([], [])  # its latest
         self._acceptance = AcceptanceRate()
 
     def index(self, sequence: Sequence, end: int) -> None:
@@ -54,29 +54,43 @@ def _beginning_with(forced: list[int], guess: Draft) -> Draft:
     return Draft(guess.tokens, [1.0] * count + later)
 
 
+def _num_before_drafts(chunk: Chunk, guess: list[int]) -> int:
+    """How much of a guess the step in flight will turn into tokens, if the guess is right."""
+    if not chunk.num_unseen:
+        return 0
+    pairs = enumerate(zip(chunk.unverified, guess, strict=False))
+    return 1 + next((i for i, (draft, token) in pairs if draft != token), len(chunk.unverified))
+
+
 class NgramDrafter:
+    """It takes no time to speak of, and can guess past the tokens that a step is still choosing."""
+
     def __init__(self) -> None:
         self._texts: WeakKeyDictionary[Sequence, _Text] = WeakKeyDictionary()
 
-    def expected_gains(self, budget: DraftBudget) -> dict[Sequence, float]:
-        num_to_index, net_gains = _MAX_INDEXED_PER_STEP, {}
-        for sequence, limit in budget.limits.items():
+    def draft(self, chunks: Iterable[Chunk], budget: DraftBudget) -> dict[Sequence, Draft]:
+        num_to_index, drafts = _MAX_INDEXED_PER_STEP, {}
+        for chunk in chunks:
+            sequence = chunk.sequence
             text = self._texts.get(sequence) or self._texts.setdefault(sequence, _Text())
-            start, tokens = text.suffixes.num_tokens, sequence.tokens
+            start, tokens, limit = (
+                text.suffixes.num_tokens,
+                sequence.tokens,
+                budget.limits[sequence],
+            )
             # What a step can have added is always indexed, so that a long prompt starves no other.
             end = min(len(tokens), start + max(num_to_index, limit + 1))
             text.index(sequence, end)
             num_to_index -= end - start
-            draft = text.guess(tokens, limit if end == len(tokens) else 0, budget.least_chance)
+            length = chunk.num_unseen + limit
+            guess = text.guess(tokens, length if end == len(tokens) else 0, budget.least_chance)
             for constraint in sequence.constraints:
-                draft = _beginning_with(constraint.forced()[:limit], draft)
-            if draft.tokens:
-                text.draft = draft
-                net_gains[sequence] = budget.net_gain(draft.chances)
-        return net_gains
-
-    def draft(self, sequences: list[Sequence], budget: DraftBudget) -> dict[Sequence, Draft]:
-        return {sequence: self._texts[sequence].draft for sequence in sequences}
+                guess = _beginning_with(constraint.forced()[:length], guess)
+            if guess.tokens:
+                first = _num_before_drafts(chunk, guess.tokens)
+                if chances := guess.chances[first:]:
+                    drafts[sequence] = Draft(guess.tokens, chances)
+        return drafts
 
 
 class SuffixAutomaton:

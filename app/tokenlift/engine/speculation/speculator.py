@@ -3,77 +3,70 @@
 from collections.abc import Callable
 
 from tokenlift.engine.cost import StepPacer
-from tokenlift.engine.sequence import Batch, Sequence
-from tokenlift.engine.speculation.draft_budget import Draft, DraftBudget, Drafter
+from tokenlift.engine.sequence import Batch, Chunk, Sequence
+from tokenlift.engine.speculation.draft_budget import Draft, DraftBudget
+from tokenlift.engine.speculation.draft_model import ModelDrafter
+from tokenlift.engine.speculation.ngram import NgramDrafter
 
 _MAX_BREAK_EVEN_CHANCE = 0.95  # where a row needs a token this likely, the batch is compute-bound
 # The share that drafts may add to a step that prefills a resumed request, whose stream is stalled.
 _SLACK_BESIDE_PREFILL = 0.02
 _DECAY_PER_STEP = 0.85
-_PROBE_INTERVAL = 8  # steps, where the host has no time to spare for a look at each
+# Where the host has no time to spare, it looks for drafts in one of so many steps, unless recent
+# ones have raised the throughput by this factor.
+_PROBE_INTERVAL, _BOOST_WORTH_HOST_TIME = 8, 1.2
+_MOVE_BACK_S = 0.0001  # a GPU's time for the small launches with which a step follows drafts
 
 
 class Speculator:
-    """The first drafter takes no time to speak of, and is the only one asked beside prefill.
+    """Each request's drafts come from the lookup, or from a draft model that should gain more.
 
-    A step that overlaps the one before has no drafts, since the host lacks its last tokens. The
-    drafters then look at the tokens that it has, while the device works. The next step gives up
-    the overlap only if they expect to gain more than the device would compute in that stall.
+    Beside prefill, only the lookup is asked. Neither makes a step wait for the one in flight: both
+    guess past the tokens that it is choosing, and take its drafts for accepted.
     """
 
     def __init__(
         self,
-        drafters: list[Drafter],
         pacer: StepPacer,
         max_tokens: int,
         reserve_drafts: Callable[[Sequence, int], int],
+        model: ModelDrafter | None = None,
     ) -> None:
-        self._drafters = drafters
+        self._lookup, self._model = NgramDrafter(), model
         self._pacer = pacer
         self._max_tokens = max_tokens
         self._reserve_drafts = reserve_drafts
         # Recent steps' expected tokens, and those that their time would have given undrafted.
         self._tokens_with_drafts = self._tokens_without_drafts = 1.0
         self._num_overlapped = 0
-        # Whether the next step should wait for the one in flight, so that it can have drafts.
-        self.needs_the_last_tokens = False
 
-    def extend(self, batch: Batch, stall_s: float = 0.0) -> float:
+    def extend(self, batch: Batch, host_s: float = 0.0) -> float:
         """Returns the time that the drafts add to the step, unless prefill is part of it.
 
-        `stall_s` is how long the device stands idle before a step that doesn't overlap.
+        `host_s` is the host's own time for a step, which matters where steps overlap.
         """
-        self.needs_the_last_tokens = False
-        is_overlapped = any(chunk.sequence.num_output_placeholders > 1 for chunk in batch)
-        if not self._drafters or (is_overlapped and not self._is_time_to_look(batch, stall_s)):
+        if not self._max_tokens:
+            return 0.0
+        is_overlapped = any(chunk.num_unseen for chunk in batch)
+        if is_overlapped and not self._is_time_to_look(batch, host_s):
             return 0.0
         if any(chunk.is_before_first_token for chunk in batch):
             return 0.0
         if not (chunks := {chunk.sequence: chunk for chunk in batch if chunk.may_draft}):
             return 0.0
         is_all_decoding = len(chunks) == len(batch)
-        drafters = self._drafters if is_all_decoding else self._drafters[:1]
-        budget = self._budget(batch, list(chunks), is_all_decoding)
-        if is_overlapped:
-            net_gain = sum(
-                net_gain for net_gain, _ in self._best_drafters(budget, drafters).values()
-            )
-            self.needs_the_last_tokens = net_gain > budget.tokens_per_s * stall_s
-            return 0.0
+        budget, drafts = self._budget(batch, list(chunks), is_all_decoding), {}
+        if budget.least_chance <= _MAX_BREAK_EVEN_CHANCE and budget.verify_s(1) <= budget.slack_s:
+            drafts = self._lookup.draft(chunks.values(), budget)
+            if self._model and is_all_decoding:
+                chosen = self._choose_for(self._model, drafts, budget)
+                drafts |= self._model.draft([chunks[one] for one in chosen], budget)
 
-        drafts = self._draft(budget, drafters)
         max_rows = self._pacer.config.max_step_tokens - sum(chunk.count for chunk in batch)
-        lengths = budget.choose_lengths(drafts, max_rows) if drafts else {}
-        gain = sum(sum(drafts[one].chances[:count]) for one, count in lengths.items())
-        # After drafts, the next step must wait to learn where each reply goes on.
-        self.needs_the_last_tokens = gain > budget.tokens_per_s * stall_s or budget.spent_s > 0
-        if not self.needs_the_last_tokens:
-            lengths, gain = {}, 0.0
-        for sequence, count in lengths.items():
-            sequence.add_drafts(chunks[sequence], drafts[sequence].tokens[:count])
+        num_rows, gain = self._add_best(drafts, chunks, budget, max_rows, is_overlapped)
         if not is_all_decoding:
             return 0.0
-        verify_s = budget.verify_s(sum(lengths.values()))
+        verify_s = budget.verify_s(num_rows)
         extra_s = budget.spent_s + verify_s
         self._tokens_with_drafts = (
             _DECAY_PER_STEP * self._tokens_with_drafts + 1 + gain / len(chunks)
@@ -83,53 +76,76 @@ class Speculator:
         )
         return verify_s
 
-    def _is_time_to_look(self, batch: Batch, stall_s: float) -> bool:
+    def read_drafts(self, batch: Batch) -> None:
+        """Fills in the drafts that only the device has. No earlier step may be in flight."""
+        if self._model:
+            self._model.read_drafts(batch)
+
+    @property
+    def _boost(self) -> float:
+        """The factor by which drafts should have raised the recent throughput."""
+        return max(1.0, self._tokens_with_drafts / self._tokens_without_drafts)
+
+    def _is_time_to_look(self, batch: Batch, host_s: float) -> bool:
         """It never is if one draft for each request would make the step compute-bound."""
         cost = self._pacer.cost
         if len(batch) > 1 and 2 * len(batch) * cost.seconds.token > cost.seconds.step:
             return False
         self._num_overlapped += 1
-        return self._num_overlapped % _PROBE_INTERVAL == 0 or 2 * stall_s <= cost.step_s(batch)
+        is_due = self._boost > _BOOST_WORTH_HOST_TIME or self._num_overlapped % _PROBE_INTERVAL == 0
+        return is_due or 2 * host_s <= cost.step_s(batch)
 
     def _budget(
         self, batch: Batch, sequences: list[Sequence], is_all_decoding: bool
     ) -> DraftBudget:
         """Values time at the recent throughput with drafts, which a weak draft must then beat."""
         limits = {s: min(self._max_tokens, s.max_length - s.num_launched - 1) for s in sequences}
-        boost = max(1.0, self._tokens_with_drafts / self._tokens_without_drafts)
-        budget = DraftBudget(self._pacer.cost, batch, boost, limits)
+        budget = DraftBudget(self._pacer.cost, batch, self._boost, limits)
         if is_all_decoding:  # drafts may lengthen a step as far as a prompt may
             budget.slack_s = self._pacer.step_s(batch) - budget.step_s
         else:
             budget.slack_s = _SLACK_BESIDE_PREFILL * budget.step_s
         return budget
 
-    @staticmethod
-    def _best_drafters(
-        budget: DraftBudget, drafters: list[Drafter]
-    ) -> dict[Sequence, tuple[float, Drafter]]:
-        """The most that a drafter expects to gain for each request, and that drafter."""
-        if budget.least_chance > _MAX_BREAK_EVEN_CHANCE or budget.verify_s(1) > budget.slack_s:
-            return {}
-        best: dict[Sequence, tuple[float, Drafter]] = {}
-        for drafter in drafters:
-            for sequence, net_gain in drafter.expected_gains(budget).items():
-                if sequence not in best or net_gain > best[sequence][0]:
-                    best[sequence] = net_gain, drafter
-        return best
+    def _choose_for(
+        self, model: ModelDrafter, looked_up: dict[Sequence, Draft], budget: DraftBudget
+    ) -> list[Sequence]:
+        """The requests for which the model should gain more than the lookup.
 
-    def _draft(self, budget: DraftBudget, drafters: list[Drafter]) -> dict[Sequence, Draft]:
-        best = self._best_drafters(budget, drafters)
-        jobs: dict[Drafter, list[Sequence]] = {drafter: [] for drafter in drafters}
-        for sequence, limit in budget.limits.items():
-            if sequence in best and (limit := self._reserve_drafts(sequence, limit)):
+        It writes to the cache as it drafts, so they get their slots now.
+        """
+        chosen = []
+        for sequence, gain in model.expected_gains(budget).items():
+            if sequence in looked_up and gain <= budget.net_gain(looked_up[sequence].chances):
+                continue
+            if limit := self._reserve_drafts(sequence, budget.limits[sequence]):
                 budget.limits[sequence] = limit
-                jobs[best[sequence][1]].append(sequence)
-        drafts: dict[Sequence, Draft] = {}
-        for drafter, sequences in jobs.items():
-            drafts |= drafter.draft(sequences, budget)
-        for sequence, (tokens, chances) in drafts.items():
-            allowed = (constraint.num_allowed(tokens) for constraint in sequence.constraints)
-            count = min([budget.limits[sequence], *allowed])
-            drafts[sequence] = Draft(tokens[:count], chances[:count])
-        return drafts
+                chosen.append(sequence)
+        return chosen
+
+    def _add_best(
+        self,
+        drafts: dict[Sequence, Draft],
+        chunks: dict[Sequence, Chunk],
+        budget: DraftBudget,
+        max_rows: int,
+        is_overlapped: bool,
+    ) -> tuple[int, float]:
+        """Adds what is worth verifying. Returns its rows, and the tokens that it should gain."""
+        chances = {one: self._usable(one, draft, budget) for one, draft in drafts.items()}
+        lengths = budget.choose_lengths(chances, max_rows)
+        gain = sum(sum(chances[one][:count]) for one, count in lengths.items())
+        if is_overlapped and gain < budget.tokens_per_s * _MOVE_BACK_S:
+            return 0, 0.0
+        for sequence, count in lengths.items():
+            sequence.add_drafts(chunks[sequence], drafts[sequence].tokens, count)
+        return sum(lengths.values()), gain
+
+    def _usable(self, sequence: Sequence, draft: Draft, budget: DraftBudget) -> list[float]:
+        """The chances of the leading drafts that the constraints allow, and that get slots."""
+        if not draft.tokens:  # they are on the device, and each will need a mask
+            return draft.chances if all(one.may_overlap for one in sequence.constraints) else []
+        count, first = budget.limits[sequence], len(draft.tokens) - len(draft.chances)
+        for constraint in sequence.constraints:
+            count = min(count, max(0, constraint.num_allowed(draft.tokens) - first))
+        return draft.chances[: self._reserve_drafts(sequence, min(count, len(draft.chances)))]

@@ -5,18 +5,18 @@ import hashlib
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tokenlift.config.engine_config import EngineConfig
 from tokenlift.engine.cost import Terms
-from tokenlift.engine.sequence import Batch, Chunk, Outcomes, Sample, Sequence
-from tokenlift.engine.speculation.draft_model import DraftChunk, DraftToken
+from tokenlift.engine.sequence import NO_FINITE_LOGIT, Batch, Chunk, Outcomes, Sample, Sequence
+from tokenlift.engine.speculation.draft_model import DraftChunk, DraftResult, DraftToken
 from tokenlift.engine.worker.load import Loaded
 from tokenlift.protocol.request import Logprobs
 from tokenlift_kernels.ops import Pass, Pending, Sampler
-from tokenlift_kernels.state import NONE_ALLOWED, NOT_FINITE, ForwardBatch, Masks, State
+from tokenlift_kernels.state import NONE_ALLOWED, NOT_FINITE, ForwardBatch, Guess, Masks, State
 
 _TRIAL_TOKENS = 48
 
@@ -40,8 +40,9 @@ class Runner:
                 rows.append((chunk.row, chunk.start, chunk.count, chunk.num_logits))
             except Exception as error:  # one request's state must not stop the others
                 failures[chunk.sequence] = error
+        forward = self._forward_batch(rows, batch)
         with self.interrupt.armed(drafts_s):
-            sampler = self._target_pass(ForwardBatch(rows))
+            sampler = self._target_pass(forward)
             launched = LaunchedStep(
                 batch, failures, sampler, self._config.model.vocab_size, started
             )
@@ -49,17 +50,27 @@ class Runner:
                 launched.sample()
         return launched
 
-    def draft(self, chunks: list[DraftChunk]) -> tuple[list[DraftToken], float]:
-        """The draft model's sampler leaves each guess in the request's row, for its next pass."""
+    def draft(self, chunks: list[DraftChunk]) -> Callable[[], DraftResult]:
+        """Launches a pass of the draft model. What it returns waits for the result.
+
+        The sampler leaves each guess in the request's row, for the passes that follow.
+        """
         started = time.perf_counter()
         for chunk in chunks:
             self._send_pages(chunk.sequence)
         rows = [(one.sequence.row, one.start, one.count, one.num_logits) for one in chunks]
+        forward = self._forward_batch(rows, [chunk.target for chunk in chunks])
         assert self._draft_pass
         with self.interrupt.armed(math.inf):
-            samples = self._draft_pass(ForwardBatch(rows))().wait().samples
-        guesses = map(DraftToken, samples["token"].tolist(), samples["logprob"].tolist())
-        return list(guesses), time.perf_counter() - started
+            pending = self._draft_pass(forward)()
+        host_s = time.perf_counter() - started
+
+        def wait() -> DraftResult:
+            samples, device_s = pending.wait()
+            guesses = map(DraftToken, samples["token"].tolist(), samples["logprob"].tolist())
+            return DraftResult(list(guesses), max(host_s, device_s))
+
+        return wait
 
     def measure(self, of_draft: bool = False) -> Terms:
         """First estimates of step cost, from trial steps. It overwrites a row and its pages."""
@@ -89,6 +100,15 @@ class Runner:
             pair=weight_s * spec.num_attention_products,
         )
 
+    def _forward_batch(self, rows: list[tuple[int, int, int, int]], batch: Batch) -> ForwardBatch:
+        guesses = [
+            Guess(chunk.row, len(chunk.sequence.tokens), chunk.unverified, chunk.guess)
+            for chunk in batch
+            if chunk.unverified
+        ]
+        forward = ForwardBatch(rows)
+        return self._state.follow_drafts(forward, guesses) if guesses else forward
+
     def _send_pages(self, sequence: Sequence) -> None:
         for group, table in enumerate(sequence.tables):
             if (first := max(table.num_sent, table.num_freed)) < len(table.pages):
@@ -100,7 +120,7 @@ class Runner:
         sequence = chunk.sequence
         if sequence.has_unsent_pages:
             self._send_pages(sequence)
-        if chunk.drafts:
+        if chunk.guess and not chunk.unverified:
             self._state.write_tokens(sequence.row, chunk.drafts, first=chunk.start + 1)
         if sequence.is_beam and chunk.samples_token:
             self._state.write_tokens(sequence.row, sequence.tokens[-1:], len(sequence.tokens) - 1)
@@ -160,10 +180,8 @@ class LaunchedStep:
 
     @property
     def knows_its_masks(self) -> bool:
-        """A mask depends on the token before it, which an earlier step may still be choosing."""
-        return not any(
-            c.needs_masks and c.sequence.num_output_placeholders > 1 for c in self._masked
-        )
+        """A mask depends on the tokens before it, which the device may still be choosing."""
+        return all(chunk.is_known for chunk in self._masked if chunk.needs_masks)
 
     def sample(self) -> Pending:
         """Ends the pass, once. On the CPU, all of it runs here."""
@@ -188,9 +206,7 @@ class LaunchedStep:
                 outcomes[chunk.sequence] = [Sample(tokens[first])]
             # After a draft, whether a failure counts depends on whether the draft is accepted.
             elif NOT_FINITE in tokens[first : end - len(chunk.drafts)]:
-                outcomes[chunk.sequence] = ArithmeticError(
-                    "the model gave no finite logit to choose from"
-                )
+                outcomes[chunk.sequence] = ArithmeticError(NO_FINITE_LOGIT)
             else:
                 outcomes[chunk.sequence] = [
                     Sample(tokens[i], None, tokens[i] == NONE_ALLOWED)
@@ -215,7 +231,7 @@ class LaunchedStep:
     def _restrict(self, rows: Masks, chunk: Chunk) -> None:
         try:
             for constraint in chunk.sequence.constraints:
-                for row, mask in zip(rows, constraint.masks(chunk.drafts), strict=True):
+                for row, mask in zip(rows, constraint.masks(chunk.drafts), strict=False):
                     row &= np.frombuffer(mask, np.uint32, self._num_words)
         except Exception as error:  # one request's grammar must not stop the others
             self._failures[chunk.sequence] = error

@@ -1,6 +1,7 @@
 """Keeps a Decoder's other shards in step with the first, which alone has an Engine.
 
-They need only the pages and the chunks: the leader embeds the tokens, and samples.
+They need only the pages and the chunks: the leader embeds the tokens, and samples. Where only the
+leader's GPU knows how far chunks move back, it passes those counts on to theirs.
 """
 
 import json
@@ -8,11 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from tokenlift.engine.worker.load import Loaded
 from tokenlift.models.shards import Shards
 from tokenlift_kernels.ops import Sampler
-from tokenlift_kernels.state import ForwardBatch, State
+from tokenlift_kernels.state import ForwardBatch, Guess, State
 
 
 def lead(loaded: Loaded, shards: Shards) -> Loaded:
@@ -26,8 +28,11 @@ def lead(loaded: Loaded, shards: Shards) -> Loaded:
 
     def target_pass(chunks: ForwardBatch) -> Sampler:
         state.check_not_abandoned()
-        shards.broadcast_message(json.dumps([changes, list(chunks)]).encode())
+        may_move = chunks.num_rejected is not None
+        shards.broadcast_message(json.dumps([changes, list(chunks), may_move]).encode())
         changes.clear()
+        if may_move:
+            shards.broadcast(chunks.num_rejected)
         return loaded.target_pass(chunks)
 
     return loaded._replace(state=state, copy_page=copy_page, target_pass=target_pass)
@@ -39,10 +44,14 @@ def follow(loaded: Loaded, shards: Shards) -> None:
         loaded.state.write_sampling(row, key=0, prompt_length=len(tokens))  # so none is chosen
     actions: dict[str, Any] = {"pages": loaded.state.write_pages, "copy": loaded.copy_page}
     while message := shards.broadcast_message():
-        changes, chunks = json.loads(message)
+        changes, chunks, may_move = json.loads(message)
         for kind, *arguments in changes:
             actions[kind](*arguments)
-        loaded.target_pass(ForwardBatch(chunks))()
+        batch = ForwardBatch(chunks)
+        if may_move:
+            counts = torch.empty(len(loaded.state.tokens), dtype=torch.int64, device=shards.device)
+            batch.num_rejected = shards.broadcast(counts)
+        loaded.target_pass(batch)()
 
 
 class _BroadcastState(State):
@@ -57,6 +66,9 @@ class _BroadcastState(State):
 
     def write_tokens(self, row: int, tokens: Sequence[int], first: int = 0) -> None:
         self._state.write_tokens(row, tokens, first)
+
+    def follow_drafts(self, batch: ForwardBatch, guesses: Sequence[Guess]) -> ForwardBatch:
+        return self._state.follow_drafts(batch, guesses)
 
     def write_sampling(self, row: int, **rules: Any) -> None:
         self._state.write_sampling(row, **rules)
