@@ -5,6 +5,7 @@
 Prints a line of JSON for each. Run it without TRITON_INTERPRET.
 """
 
+import importlib.util
 import json
 import re
 import subprocess
@@ -78,6 +79,20 @@ def launch_everything(dtype, device):
         sampling.sample(words, meta(8, size, dtype=dtype), step, words)
 
 
+def launch_xformers(device):
+    """Its kernels have a variant for each size of step. These are Llama 3 8B's extremes."""
+    from tokenlift_kernels.cuda.splitk import XformersAttention
+
+    torch.cuda.get_device_capability = lambda _=None: (device.generation, 0)
+    attention = XformersAttention(Shape(0, 0, 0, 32, 8, 128), device)
+    for count in (1, 512):
+        tables = {"rows": meta(count), "positions": meta(count)}
+        step = SimpleNamespace(page_table=meta(8, 2048, dtype=torch.int32), **tables)
+        sizes = (count, 48, 128), (2, 9, 64, 8, 128)
+        heads, cache = (meta(*size, dtype=torch.bfloat16) for size in sizes)
+        attention.prepare(step)(heads[:, :32], cache)
+
+
 def usage(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -100,7 +115,10 @@ def main(architectures):
         kernel = run(self, *args, **{**options, "warmup": True})
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            what = [str(args[0].dtype), *(a for a in args[-4:] if isinstance(a, int))]
+            what = [
+                *(str(a.dtype) for a in args[:1]),
+                *(a for a in args[-4:] if isinstance(a, int)),
+            ]
             line = {"sm": kernel.metadata.target.arch, "kernel": kernel.name, "for": what}
             print(json.dumps(line | usage(kernel)), flush=True)
 
@@ -112,10 +130,11 @@ def main(architectures):
             get_current_stream=lambda device: 0,
         )
         triton.runtime.driver.set_active(driver)
+        device = SimpleNamespace(num_processors=132, generation=architecture // 10)
         for dtype in DTYPES:
-            launch_everything(
-                dtype, SimpleNamespace(num_processors=132, generation=architecture // 10)
-            )
+            launch_everything(dtype, device)
+        if importlib.util.find_spec("xformers"):
+            launch_xformers(device)
 
 
 if __name__ == "__main__":

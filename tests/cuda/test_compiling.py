@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import subprocess
@@ -11,6 +12,8 @@ from tests.cuda.stand_ins import without_a_gpu
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # the most for one block
 KERNELS = {"_attend", "_merge", "_sample", "_add_and_norm", "_activate", "_rotate_and_store"}
 KERNELS |= {"_norm_parts", "_multiply", "_sum_parts", "_widen", "score_blocks"}
+if importlib.util.find_spec("xformers"):
+    KERNELS |= {"_fwd_kernel_splitK", "_splitK_reduce"}
 
 
 @without_a_gpu

@@ -162,9 +162,8 @@ def test_steps_with_drafts_overlap_and_change_no_token(
     assert len(num_rejected) > 3 and any(num_rejected)  # so many steps followed drafts in flight
 
 
-def test_xformers_decodes_and_checks_drafts_in_graphs(resolve, device, expected, monkeypatch):
-    splitk = pytest.importorskip("xformers.ops.fmha.triton_splitk")
-    monkeypatch.setattr(splitk.FwOp, "SPLIT_K", 1)
+def test_xformers_decodes_and_checks_drafts_in_graphs(resolve, device, expected):
+    pytest.importorskip("xformers")
     backend = backend_for(made := resolve("float16", {"method": "ngram"}, gpu_kernels="xformers"))
     (choice,) = backend._choices.values()
     assert type(choice.kernels.decode_attention).__name__ == "XformersAttention"

@@ -71,10 +71,31 @@ class TestTritonMatchesTheReference:
 
 
 @pytest.mark.parametrize("heads", [(4, 1, 128), (2, 2, 64)], ids=str)
-def test_xformers_matches_the_reference(heads, monkeypatch):
-    splitk = pytest.importorskip("xformers.ops.fmha.triton_splitk")
-    monkeypatch.setattr(splitk.FwOp, "SPLIT_K", heads[1])
+def test_xformers_matches_the_reference(heads):
+    pytest.importorskip("xformers")
     try_out("decode_attention", "xformers", Shape(0, 0, 0, *heads), torch.float16)
+
+
+def test_xformers_spreads_a_short_context_however_long_the_longest_may_be(monkeypatch):
+    op = pytest.importorskip("xformers.ops.fmha.triton_splitk").FwOp
+    right, most_keys = op.get_kernel(), []
+
+    class Watched:
+        def __getitem__(self, grid):
+            def launch(**named):
+                most_keys.append(min(int(named["Seq_len"].max()), named["BLOCK_N_PER_SPLIT"]))
+                right[grid](**named)
+
+            return launch
+
+    monkeypatch.setattr(op, "get_kernel", Watched)
+    device, pages = CountingDevice(), range(131_072 // PAGE_SIZE)
+    cache = torch.zeros(
+        2, 1 + len(pages), PAGE_SIZE, 1, 64, dtype=torch.float16, device=device.torch_device
+    )
+    device.num_processors = 132
+    attend_both_ways("xformers", "decode_attention", cache, pages, [(0, 2000, 1, 1)], device)
+    assert most_keys == [PAGE_SIZE]  # that one program reads
 
 
 @pytest.mark.parametrize("heads", [(4, 2, 64), (2, 2, 80)], ids=str)

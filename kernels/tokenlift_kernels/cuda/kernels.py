@@ -71,7 +71,7 @@ def candidates(op: str, preference: str, shape: Shape, dtype: torch.dtype) -> di
             found["triton"] = own
         # xformers' op compiles for each size that is no graph's.
         if op == "decode_attention" and is_plain and not shape.is_eager:
-            other: dict[str, Maker] = {"xformers": lambda _: module("splitk").XformersAttention()}
+            other = {"xformers": lambda device: module("splitk").XformersAttention(shape, device)}
             found = other | found if preference == "xformers" else found | other
     return {**found, "torch": lambda _: Kernels().kernel(op)}
 
