@@ -13,11 +13,13 @@ from tests.gpu_or_interpreter import ON_A_GPU
 from tests.servers import ROOT
 from tokenlift.cli.main import main
 from tokenlift.engine.kv_cache.manager import Group
+from tokenlift.engine.speculation.speculator import Speculator
 from tokenlift.engine.worker import gpu
 from tokenlift.engine.worker.runner import LaunchedStep
 from tokenlift.selftest.profile import IDLE, time_by_kernel
 from tokenlift.selftest.speed import Speed
 from tokenlift_kernels.cuda.backend import CudaBackend
+from tokenlift_kernels.cuda.step import Step
 
 
 def sections_of(file):
@@ -79,14 +81,30 @@ def drop_the_masks(monkeypatch):
     monkeypatch.setattr(LaunchedStep, "_masks", lambda _: None)
 
 
+def draft_nothing(monkeypatch):
+    monkeypatch.setattr(Speculator, "extend", lambda *_: 0.0)
+
+
 @pytest.mark.parametrize(
-    ("plant", "case"), [(forget_the_cache, "cache hit"), (drop_the_masks, "masks")]
+    ("plant", "case"),
+    [
+        (forget_the_cache, "cache hit"),
+        (drop_the_masks, "grammar"),
+        (draft_nothing, "ngram drafts"),
+    ],
 )
 def test_a_fault_that_no_kernel_has_shows_against_transformers(run, monkeypatch, plant, case):
     plant(monkeypatch)
     code, sections = run()
     faulty = [row["case"] for row in sections["parity"]["rows"] if row["fault"]]
     assert code == 1 and faulty[0] == case
+
+
+def test_the_check_at_start_up_tries_a_step_that_follows_rejected_drafts(run, monkeypatch):
+    monkeypatch.setattr(Step, "move_back", lambda *_: None)
+    code, sections = run()
+    assert code == 1
+    assert [row["op"] for row in sections["kernels"]["rows"] if row["fault"]] == ["whole_pass"]
 
 
 def test_it_goes_on_past_a_failure(run, monkeypatch, capsys):

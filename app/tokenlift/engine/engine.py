@@ -45,6 +45,7 @@ class Engine:
         depth: int | None = None,
         factory: ConstraintSource | None = None,
         shards: Shards | None = None,
+        cost: StepCost | None = None,  # by default, it is measured
     ) -> None:
         self._config = config
         self._factory = factory
@@ -53,7 +54,7 @@ class Engine:
         loaded = load(config, backend, shards)
         loaded = lead(loaded, shards) if shards else loaded
         self._runner = Runner(config, loaded)
-        cost = StepCost(self._runner.measure())
+        cost = cost or StepCost(self._runner.measure())
         self._pacer = StepPacer(cost, config)
         self.cache = KVCache(config.cache_layout, loaded.num_pages, config.prefix_cache)
         self._batcher = Batcher(self._pacer, self.cache)

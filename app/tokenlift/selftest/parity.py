@@ -2,16 +2,16 @@
 
 import copy
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from tokenlift.config.engine_config import EngineConfig
+from tokenlift.engine.cost import Span, StepCost, Terms
 from tokenlift.engine.engine import Engine
-from tokenlift.engine.sequence import Constraint
 from tokenlift.models.checkpoint.base import Checkpoint, Tensors
 from tokenlift.models.spec import ModelSpec
 from tokenlift.protocol.request import Progress, Request
@@ -20,7 +20,12 @@ from tokenlift.selftest.report import Row, Skipped
 from tokenlift_kernels.ops import Backend
 from tokenlift_kernels.weights import quantize
 
+if TYPE_CHECKING:
+    from tokenlift.selftest.grammar import Grammars
+
 _NUM_LAYERS = 2
+_PHRASE, _PHRASE_TOKENS = "([a-m]{1,6} and [n-z]{1,6}, then )", 24  # and the most that it takes
+_FEW_TOKENS = dict.fromkeys((4, 5), 100.0)  # a text of these repeats, and is often guessed
 # The truth is transformers in fp32. Our worst error may be this many times its own in our dtype.
 _LENIENCE, _LEAST_TOLERANCE = 2.0, 1e-3
 
@@ -86,82 +91,81 @@ class _PeerCheckpoint(Checkpoint):
         return self.peer
 
 
-class _Alternating:
-    """A grammar's stand-in, whose mask depends on the last token: ids are even and odd in turn."""
+class _FreeDrafts(StepCost):
+    """The reading of the weights hides all else, so the engine drafts on any device."""
 
-    is_satisfied = is_ready = may_overlap = True
-    is_complete = False
+    def __init__(self) -> None:
+        super().__init__(Terms(step=100.0, token=1e-3, logit_row=1e-3, key=0.0, pair=0.0))
 
-    def __init__(self, vocab_size: int) -> None:
-        self._masks = [bytes([bits]) * (4 * -(-vocab_size // 32)) for bits in (0x55, 0xAA)]
-        self._last = 1
-
-    def masks(self, drafts: list[int]) -> Iterator[bytes]:
-        return (self._masks[1 - token % 2] for token in [self._last, *drafts])
-
-    def forced(self) -> list[int]:
-        return []
-
-    def num_allowed(self, drafts: list[int]) -> int:
-        wrong = (i for i, token in enumerate(drafts) if token % 2 == (self._last + i) % 2)
-        return next(wrong, len(drafts))
-
-    def advance(self, token: int) -> None:
-        self._last = token
-
-
-class _AlternatingFactory:
-    def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
-
-    def is_needed(self, request: Request) -> bool:
-        return bool(request.grammar)
-
-    def make(self, request: Request) -> list[Constraint]:
-        return [_Alternating(self._vocab_size)] if request.grammar else []
+    def observe(self, batch: Iterable[Span], elapsed_s: float) -> None:
+        pass
 
 
 def parity(config: EngineConfig, backend: Backend, num_output: int) -> Iterator[Row]:
-    """With the model's widths and two layers."""
+    """With the model's widths and two layers. The draft model is the first of the two."""
     if not importlib.util.find_spec("transformers"):
         raise Skipped("transformers is not installed")
     spec = replace(
         config.model, layers=config.model.layers[:1] * _NUM_LAYERS, tied_embeddings=False
     )
-    peer = _Peer(spec, backend.torch_device)
+    peer, grammars = _Peer(spec, backend.torch_device), _grammars(spec.vocab_size)
     length = max(config.max_step_tokens * 3 // 2, config.page_size + 1)
-    num_rows = min(config.num_rows, 70)
+    num_rows, num_phrases = min(config.num_rows, 70), max(2, num_output // 8)
     config = replace(
         config,
         checkpoint=_PeerCheckpoint(spec, peer=peer),
         max_context=length + 4 * num_output,
         num_pages=(2 * length + 6 * num_rows * num_output) // config.page_size + num_rows,
         max_drafts=8,
+        tpot_s=1000.0,
     )
-    driver = Driver(
-        Engine(config, backend, factory=_AlternatingFactory(spec.vocab_size)), spec.vocab_size
-    )
+
+    def start(config: EngineConfig) -> Driver:
+        engine = Engine(config, backend, factory=grammars, cost=_FreeDrafts())
+        return Driver(engine, spec.vocab_size)
 
     def ask(prompt: list[int], count: int = num_output, **rules: Any) -> Request:
         return driver.request(prompt, count, num_logprobs=0, **SAMPLED, **rules)
 
-    long, looping = driver.prompt(length), dict.fromkeys((4, 5), 100.0)
-    cases = {
-        "chunked prefill": [ask(long, score_prompt=True)],
-        "cache hit": [ask([*long, 7])],
-        "full batch": [
-            ask(driver.prompt(1 + i), 1 + 2 * i * num_output // num_rows) for i in range(num_rows)
-        ],
-        "masks": [replace(ask(driver.prompt(5)), grammar="alternating")],
-        "drafts under masks": [
-            replace(ask([4, 5] * 4, 3 * num_output, logit_bias=looping), grammar="alternating")
-        ],
-    }
-    for name, requests in cases.items():
-        yield {"case": name} | _compare(name, requests, driver.finish(requests), peer)
+    def run(case: str, *requests: Request) -> Row:
+        try:
+            progress = driver.finish(requests)
+        except ArithmeticError as error:
+            return {"case": case, "fault": f"a request failed: {error}"}
+        return {"case": case} | _compare(case, requests, progress, peer, grammars)
+
+    driver = start(config)
+    long, num_long = driver.prompt(length), num_phrases * _PHRASE_TOKENS
+    yield run("chunked prefill", ask(long, score_prompt=True))
+    yield run("cache hit", ask([*long, 7]))
+    counts = [1 + 2 * index * num_output // num_rows for index in range(num_rows)]
+    yield run("full batch", *(ask(driver.prompt(1 + i), count) for i, count in enumerate(counts)))
+    if grammars:
+        pattern = f"{_PHRASE}{{{num_phrases}}}"
+        yield run("grammar", replace(ask(driver.prompt(5), num_long), grammar=pattern))
+    else:
+        yield {"case": "grammar", "skipped": "llguidance is not installed"}
+    yield run("ngram drafts", ask([4, 5] * 4, num_long, logit_bias=_FEW_TOKENS))
+    draft = _PeerCheckpoint(replace(spec, layers=spec.layers[:1]), peer=peer)
+    driver = start(replace(config, draft_checkpoint=draft))
+    yield run("model drafts", *(ask(driver.prompt(8), num_long) for _ in range(2)))
 
 
-def _compare(name: str, requests: list[Request], progress: list[Progress], peer: _Peer) -> Row:
+def _grammars(vocab_size: int) -> "Grammars | None":
+    if not importlib.util.find_spec("llguidance"):
+        return None
+    from tokenlift.selftest.grammar import Grammars
+
+    return Grammars(vocab_size)
+
+
+def _compare(
+    case: str,
+    requests: Iterable[Request],
+    progress: list[Progress],
+    peer: _Peer,
+    grammars: "Grammars | None",
+) -> Row:
     errors, peer_errors, fault = [], [], None
     for request in requests:
         own = [one for one in progress if one.request_id == request.id]
@@ -170,18 +174,23 @@ def _compare(name: str, requests: list[Request], progress: list[Progress], peer:
         exact, rounded = peer.logprobs([*request.prompt, *tokens], len(found))
         errors.append((torch.tensor(found) - exact).abs())
         peer_errors.append((rounded - exact).abs())
-        if request.grammar and any(token % 2 != i % 2 for i, token in enumerate(tokens)):
-            fault = "a masked token was chosen"
+        if grammars and request.grammar and not grammars.is_followed(request, tokens):
+            fault = "the reply breaks its grammar"
     error, peer_error = float(torch.cat(errors).max()), float(torch.cat(peer_errors).max())
     num_cached = max(one.num_cached_tokens for one in progress)
-    if name == "cache hit" and not num_cached:
+    num_accepted = sum(one.num_accepted for one in progress)
+    num_rejected = sum(one.num_rejected for one in progress)
+    if case == "cache hit" and not num_cached:
         fault = "the prefix was computed again"
+    if case.endswith("drafts") and not num_accepted:
+        fault = "no draft was accepted"
     if not error <= max(_LENIENCE * peer_error, _LEAST_TOLERANCE):
         fault = "the logprobs differ by more than rounding"
     return {
         "logprobs": sum(map(len, errors)),
         "cached": num_cached,
-        "drafted": sum(one.num_accepted for one in progress),
+        "accepted": num_accepted,
+        "rejected": num_rejected,
         "worst_error": error,
         "transformers_error": peer_error,
         "fault": fault,
