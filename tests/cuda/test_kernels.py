@@ -257,6 +257,20 @@ def test_a_step_that_moves_back_reads_no_slot_past_its_tokens_or_its_window(sour
     torch.testing.assert_close(found.cpu().float(), expected, atol=2e-3, rtol=1e-3)
 
 
+def test_a_sample_that_no_row_keeps_goes_to_the_spare_word_after_moving_back_too():
+    """So it is on all shards but the first, whose rows are prompt to their end."""
+    shape, device = Shape(0, 0, 0, 2, 1, 64), CountingDevice()
+    state = DeviceState(device, 2, PAGE_SIZE, PAGE_SIZE)
+    for row, prompt_length in enumerate([4, PAGE_SIZE]):
+        state.write_sampling(row, key=0, prompt_length=prompt_length)
+    state.send_changes()
+    planned = ForwardBatch((row, 15, 1, 1) for row in range(2))
+    batch = state.follow_drafts(planned, [Guess(row, 10, [7] * 5, []) for row in range(2)])
+    attention = kernel("decode_attention", "triton", shape, torch.float16, device)
+    (step := new_step(device, state, batch, Size(2, 2), attention)).move_back(batch)
+    assert step.output_offsets.tolist() == [11, state.spare_word]
+
+
 _TOKENS = st.lists(st.integers(0, 1), max_size=6)
 
 

@@ -64,7 +64,8 @@ class Step:
         positions.sub_(by_token)
         self.token_offsets[tokens].sub_(by_token)
         self.logit_lengths[logits].sub_(by_logit_row)
-        self.output_offsets[logits].sub_(by_logit_row)
+        outputs = self.output_offsets[logits]
+        outputs.sub_(by_logit_row * (outputs != self.state.spare_word))
         pages, within = (
             self.state.device_page_tables[:, rows, positions // PAGE_SIZE],
             positions % PAGE_SIZE,
