@@ -2,7 +2,9 @@
 
 import re
 import threading
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +17,7 @@ from tests.generate import collect, generate, request
 from tokenlift.engine.constraints import grammar
 from tokenlift.engine.constraints.grammar import Grammar
 from tokenlift.engine.loop import EngineLoop
+from tokenlift.engine.speculation.speculator import Speculator
 from tokenlift.frontend.grammar_check import check
 from tokenlift.models.checkpoint.tokenizer_files import load_tokenizer
 from tokenlift.protocol.request import Ban
@@ -171,6 +174,22 @@ def test_masks_may_turn_slow_in_a_step_with_drafts(engines, tokenizer, monkeypat
     results = generate(engines(kind), [one])
     assert results == expected and results[0].num_accepted > 3
     assert "begun" in events and "begun begun" not in " ".join(events)
+
+
+@pytest.mark.parametrize("kind", ["overlapped ngram", "overlapped draft"])
+def test_masks_count_as_the_hosts_time_for_a_step(engines, monkeypatch, kind):
+    """Each draft needs one more, so a host that they keep busy must not seem idle."""
+    masks, extend, masked, host_times_s = Grammar.masks, Speculator.extend, [], []
+    # Only masks take time, a second each.
+    clock = SimpleNamespace(monotonic=time.monotonic, perf_counter=lambda: len(masked))
+    monkeypatch.setattr("tokenlift.engine.engine.time", clock)
+    monkeypatch.setattr(Grammar, "masks", lambda *args: masked.append(1) or masks(*args))
+    monkeypatch.setattr(
+        Speculator, "extend", lambda *args: host_times_s.append(args[-1]) or extend(*args)
+    )
+    monkeypatch.setattr(Grammar, "may_overlap", True)
+    generate(engines(kind), [replace(request(0, [5], 30), grammar=GRAMMAR)])
+    assert max(host_times_s) == 1
 
 
 @pytest.mark.parametrize("kind", ["ngram", "overlapped ngram"])

@@ -63,7 +63,7 @@ class Engine:
         )
         self._searches = BeamSearches(self._batcher, loaded.copy_page)
         self.metrics = StepMetrics()
-        self._commit_s = 0.0  # of the last step
+        self._commit_s = 0.0  # of the last step, with the masks that waited for its tokens
         self._host_times_s = deque([0.0], maxlen=4)  # of a commit and the launch after it
         self._launched: deque[LaunchedStep] = deque()
         self.work_s = 0.0  # the time of all steps without drafts, less their reading of weights
@@ -138,6 +138,8 @@ class Engine:
         self.metrics.note(self.stats)
         progress = self.metrics.observe(launched.batch, progress, elapsed_s, now)
         self._commit_s = time.perf_counter() - ended_at
+        if not self._config.draft_model:  # whose next drafts would hold these tokens up
+            self._complete_launch()
         return self._with_numerics(self._searches.merge_outputs(progress, now))
 
     def _launch(self) -> bool:
@@ -159,7 +161,9 @@ class Engine:
         """The oldest step's sampler may have waited for the tokens that its masks depend on."""
         if self._launched:
             self._speculator.read_drafts(self._launched[0].batch)
+            started = time.perf_counter()
             self._launched[0].sample()
+            self._commit_s += time.perf_counter() - started
 
     def _with_numerics(self, progress: list[Progress]) -> list[Progress]:
         """Tags each request's first and last progress with the numerics, for its fingerprint."""

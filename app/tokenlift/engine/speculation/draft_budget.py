@@ -16,9 +16,8 @@ _LEAST_ROW_SHARE = 0.1
 
 class Draft(NamedTuple):
     tokens: list[int]  # from the last that the host has seen; none, if only the device has them
-    chances: list[
-        float
-    ]  # of its last tokens, which can be drafts: that each and all before are right
+    # For each of its last tokens, which can be drafts: that it and all before it are right.
+    chances: list[float]
 
 
 class DraftBudget:
