@@ -14,8 +14,11 @@ export PATH := $(BIN):$(PATH)
 serve: $(INSTALLED) $(CONFIG)
 	$(BIN)/tokenlift serve --config $(CONFIG)
 
+# The tests that start no server run two at once.
+WITHOUT_SERVERS := tests/engine tests/kernels tests/models tests/planner tests/scheduling tests/text
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(WITHOUT_SERVERS) -n 2 --dist worksteal
+	$(BIN)/pytest $(addprefix --ignore ,$(WITHOUT_SERVERS))
 
 # The CUDA back end without a GPU: Triton's interpreter and its compiler. Needs Linux.
 # The interpreter uses one core, so two tests run at once. The one that starts Ray runs alone.

@@ -13,9 +13,10 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from harness import SMOL_1_7B, SMOL_135M, SMOL_360M
+from harness import GRANITE, SMOL_1_7B, SMOL_135M, SMOL_360M
 from harness.command_line import run_measurements
 from harness.engines import Engine, Request, Sampling, compare, make_engine, random_tokens
+from harness.hybrid import save_random_hybrid
 from harness.peers import serve_peer
 from harness.servers import PLAIN_DECODING, Server, serve, suspended, tokenlift_command
 from tokenlift.bench.schedule import Call, Schedule
@@ -97,6 +98,30 @@ def large_model(
     _take_turns({"server": _on_server, **_peer_player(peer)}, model, workloads, quantizations, runs)
 
 
+def experts(model: str = GRANITE, runs: int = 3, peers: tuple[str, ...] = ("",)) -> None:
+    """One user, eight users and a long prompt, with experts. Each peer is as in `server`."""
+    _three_loads(model, runs, peers)
+
+
+def hybrid(folder: str = "runs/hybrid", runs: int = 3, peers: tuple[str, ...] = ("",)) -> None:
+    """The same on Qwen3.5-0.8B's shape. A new folder gets its random weights."""
+    if not Path(folder).exists():
+        save_random_hybrid(Path(folder))
+    _three_loads(folder, runs, peers)
+
+
+def _three_loads(model: str, runs: int, peers: tuple[str, ...]) -> None:
+    players: dict[str, _Player] = {"server": _on_server}
+    for number, command in enumerate(filter(None, peers), 1):
+        players[f"peer {number}"] = _peer_player(command)["peer"]
+    workloads = {
+        "solo": {"requests": 2, "output_tokens": 64},
+        "chat8": {"requests": 8, "output_tokens": 64},
+        "long": {"requests": 1, "prompt_tokens": 1000, "output_tokens": 2},
+    }
+    _take_turns(players, model, workloads, ("none",), runs)
+
+
 def _take_turns(
     players: dict[str, _Player],
     model: str,
@@ -115,7 +140,8 @@ def _take_turns(
             print(
                 f"{name}, quantization {quantization}, {who}: {statistics.median(rates):.1f} tok/s "
                 f"({min(rates):.1f} to {max(rates):.1f}), "
-                f"first token {statistics.median(ttfts_ms):.0f} ms"
+                f"first token {statistics.median(ttfts_ms):.0f} ms "
+                f"({min(ttfts_ms):.0f} to {max(ttfts_ms):.0f})"
             )
 
 
@@ -139,7 +165,9 @@ def _peer_player(command: str) -> dict[str, _Player]:
 
 
 def _bench(running: Server, name: str, changes: dict[str, int]) -> _Figures:
-    record = running.bench(name, *(f"--{key}={value}" for key, value in changes.items()))
+    record = running.bench(
+        name, *(f"--{key.replace('_', '-')}={value}" for key, value in changes.items())
+    )
     return record["output_tokens_per_s"], record["latency_ms"]["ttft"]["p50"]
 
 
@@ -228,4 +256,15 @@ def fallback(model: str = SMOL_135M, output_tokens: int = 50, runs: int = 3) -> 
 
 
 if __name__ == "__main__":
-    run_measurements(__doc__, server, share, engine, large_model, default_model, batching, fallback)
+    run_measurements(
+        __doc__,
+        server,
+        share,
+        engine,
+        large_model,
+        experts,
+        hybrid,
+        default_model,
+        batching,
+        fallback,
+    )

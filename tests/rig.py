@@ -18,6 +18,7 @@ from tokenlift.engine.speculation.speculator import Speculator
 from tokenlift.models.checkpoint.random_weights import RandomCheckpoint
 from tokenlift.models.shapes import SHAPES
 from tokenlift.protocol.request import Logprobs
+from tokenlift_kernels.shapes import NO_PAGE
 from tokenlift_kernels.state import Abandoned
 
 COST = Terms(step=0.010, token=0.001, logit_row=0.0003, key=1e-6, pair=3e-7)
@@ -25,6 +26,8 @@ COST = Terms(step=0.010, token=0.001, logit_row=0.0003, key=1e-6, pair=3e-7)
 LARGE = Terms(step=0.110, token=0.019, logit_row=0.001, key=6e-6, pair=2e-6)
 SMALL = Terms(step=0.009, token=0.0012, logit_row=0.0003, key=1e-6, pair=3e-7)
 STOP = 0
+STATES = CacheGroup(2, 1, bytes_per_state=1)  # in place of a window, for recurrent layers
+DRAFT_STATES = STATES._replace(is_for_draft=True)
 
 
 def next_token(tokens):
@@ -44,9 +47,9 @@ def make_batcher(cost, num_pages, windows=(0,), **fields):
     """Returns its pacer and its cache too. There is a cache group for each window."""
     checkpoint = RandomCheckpoint(SHAPES["tiny"])
     config = EngineConfig(checkpoint=checkpoint, max_context=0, num_pages=num_pages, **fields)
-    groups = tuple(CacheGroup(window, 1) for window in windows)
+    groups = tuple(one if isinstance(one, CacheGroup) else CacheGroup(one, 1) for one in windows)
     layout = CacheLayout(
-        groups, config.page_size, config.num_rows, config.max_step_tokens, 0, False
+        groups, config.page_size, config.num_rows, config.max_step_tokens, 0, False, 4
     )
     pacer, cache = StepPacer(cost, config), KVCache(layout, num_pages, config.prefix_cache)
     return Batcher(pacer, cache), pacer, cache
@@ -74,11 +77,13 @@ class Rig:
         abandon_rate=0.0,
         windows=(0,),
         host_s=0.0,
+        has_recurrent_draft=False,
+        reads=None,
         **policy,
     ):
-        self.cost = StepCost(cost)
+        self.cost = StepCost(cost, reads)
         if draft_cost:  # as `cache_groups` has it
-            windows = (0, *windows[1:])
+            windows = (0, *windows[1:], *[DRAFT_STATES] * has_recurrent_draft)
         sizes = {"num_rows": rows, "page_size": page_size, "max_step_tokens": step_tokens}
         self.batcher, pacer, self.cache = make_batcher(
             self.cost, pages, windows, prefix_cache=cache, **sizes, **policy
@@ -93,7 +98,7 @@ class Rig:
         self.page_size, self.step_tokens, self.depth = page_size, step_tokens, depth
         self.requests, self.requeued, self.num_moved = {}, [], 0
         self.abandon_rate, self.dice, self.host_s = abandon_rate, random.Random(0), host_s
-        self.rows, self.tables, self.slots = {}, {}, {}
+        self.rows, self.tables, self.slots, self.windows = {}, {}, {}, windows
         self.in_flight, self.results, self.sequences = deque(), {}, set()
 
     def add(self, *requests):
@@ -143,10 +148,14 @@ class Rig:
         assert sum(chunk.count for chunk in chunks) <= self.step_tokens
         guesses, size = [], self.page_size
         for chunk in [replace(one, target=self._moved_back(one.target)) for one in chunks]:
+            if self.windows[-1] == DRAFT_STATES:
+                self._send_pages(chunk.sequence)
+                self._recur(chunk, len(self.windows) - 1, self.rows[chunk.sequence.row])
             if self.dice.random() < self.abandon_rate / 4:
-                self.draft_slots[
-                    chunk.sequence.tables[0].pages[chunk.start // size], chunk.start % size
-                ] = None
+                slot = chunk.sequence.tables[0].pages[chunk.start // size], chunk.start % size
+                content = hash(tuple(self.rows[chunk.sequence.row][: chunk.start + 1]))
+                if self.draft_slots.get(slot) != content:  # it is left half written
+                    self.draft_slots[slot] = None
                 raise Abandoned
             tokens, end = self.rows[chunk.sequence.row], chunk.start + chunk.count
             self.num_draft_reads += chunk.count
@@ -175,20 +184,24 @@ class Rig:
             self.rows[sequence.row] = list(sequence.tokens)
             self.tables[sequence.row] = [{} for _ in self.cache.groups]
         tokens = self.rows[sequence.row]
-        if sequence.has_unsent_pages:
-            sequence.has_unsent_pages = False
-            for sent, table in zip(self.tables[sequence.row], sequence.tables, strict=True):
-                sent |= dict(list(enumerate(table.pages))[max(table.num_sent, table.num_freed) :])
-                table.num_sent = len(table.pages)
+        self._send_pages(sequence)
         if chunk.guess:
             tokens[chunk.start + 1 :] = chunk.drafts
-        for group in range(len(self.cache.groups)):
-            self._attend(chunk, group, tokens)
+        for group, kind in enumerate(self.windows):
+            if kind != DRAFT_STATES:
+                (self._recur if kind == STATES else self._attend)(chunk, group, tokens)
         if chunk.samples_token:
             first = end - len(chunk.drafts)
             tokens[first:] = [self.next_token(tokens[:length]) for length in range(first, end + 1)]
         positions = range(end - chunk.num_logits, end)
         return [Sample(tokens[p + 1], Logprobs(-p, [])) for p in positions]
+
+    def _send_pages(self, sequence):
+        if sequence.has_unsent_pages:
+            sequence.has_unsent_pages = False
+            for sent, table in zip(self.tables[sequence.row], sequence.tables, strict=True):
+                sent |= dict(list(enumerate(table.pages))[max(table.num_sent, table.num_freed) :])
+                table.num_sent = len(table.pages)
 
     def _moved_back(self, chunk):
         """Where a chunk really lies, by the samples that the step before has left in its row."""
@@ -202,6 +215,21 @@ class Rig:
         self.num_moved += num_accepted < len(chunk.unverified)
         drafts = chunk.guess[num_accepted + 1 :][: len(chunk.drafts)] or chunk.drafts
         return replace(chunk, start=first + num_accepted, drafts=drafts)
+
+    def _recur(self, chunk, group, tokens):
+        """It needs all of the page before the chunk, and writes to each page that it is given."""
+        sequence, size = chunk.sequence, self.page_size
+        tables = [other.tables[group] for other in self.sequences if other.tables]
+        holders = Counter(page for table in tables for page in table.pages)
+        for position in range(max(0, chunk.start - 1) // size * size, chunk.start + chunk.count):
+            page = self.tables[sequence.row][group][position // size]
+            assert page == sequence.tables[group].pages[position // size], "used a freed page"
+            slot, content = (group, page, position % size), hash(tuple(tokens[: position + 1]))
+            if position < chunk.start:
+                assert self.slots[slot] == content, "resumed from another state"
+            elif page != NO_PAGE:
+                assert holders[page] == 1, "wrote to a shared page"
+                self.slots[slot] = content
 
     def _attend(self, chunk, group, tokens):
         sequence, size, window = chunk.sequence, self.page_size, self.cache.groups[group].window

@@ -169,7 +169,7 @@ def test_what_cannot_work_names_the_setting_to_change(resolve, args, complaint):
     [
         ({"model_type": "nothing"}, "doesn't know its model_type, 'nothing'"),
         ({"quantization_config": {}}, "quantized"),
-        ({"head_dim": 272}, "wider than 256"),
+        ({"head_dim": 528}, "wider than 256"),
         ({"hidden_size": "wide"}, "not valid"),
     ],
 )

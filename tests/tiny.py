@@ -17,14 +17,17 @@ CHATML = (
 )
 CORPUS = "the quick brown fox jumps over the lazy dog, señor, and then there were none: 日本語 🙂"
 _VISION = {"hidden_size": 32, "intermediate_size": 32}
+_QWEN_VISION = {**_VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
 VISION_CONFIGS = {
     "mistral3": {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2},
-    "qwen3_vl": {
+    "qwen3_vl": {**_QWEN_VISION, "deepstack_visual_indexes": [0]},
+    "qwen3_5": _QWEN_VISION,
+    "qwen3_5_moe": _QWEN_VISION,
+    "gemma4": {
         **_VISION,
-        "depth": 1,
-        "num_heads": 2,
-        "out_hidden_size": 32,
-        "deepstack_visual_indexes": [0],
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
     },
 }
 
@@ -63,7 +66,13 @@ def sentencepiece_tokenizer():
 
 
 def save_model(
-    folder, tokenizer=None, dtype=torch.bfloat16, max_shard_size="1GB", family="llama", **overrides
+    folder,
+    tokenizer=None,
+    dtype=torch.bfloat16,
+    max_shard_size="1GB",
+    family="llama",
+    save_original_format=True,
+    **overrides,
 ):
     settings = {
         "vocab_size": 317,  # padded past the tokenizer's, and a multiple of nothing
@@ -81,12 +90,23 @@ def save_model(
     if family in VISION_CONFIGS:
         settings = {"text_config": settings, "vision_config": dict(VISION_CONFIGS[family])}
     model = _auto_class(family).from_config(AutoConfig.for_model(family, **settings))
-    for name, weight in model.named_parameters():
+    adds_one = family.startswith(("gemma2", "gemma3", "vaultgemma", "qwen3_5", "qwen3_next"))
+    for name, weight in model.state_dict().items():
         if name.endswith("bias"):
-            weight.data.normal_(std=0.3)
+            weight.normal_(std=0.3)
         elif "norm" in name or "ln_" in name:
-            weight.data.uniform_(0.5, 1.5).sub_(("gemma" in family) * 1.0)
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+            weight.uniform_(0.5, 1.5).sub_(1.0 * (adds_one and "linear_attn" not in name))
+        elif name.endswith(("scale", "layer_scalar")):
+            weight.uniform_(0.5, 1.5)
+        elif name.endswith("sinks"):
+            weight.normal_(2.0)
+        elif name.endswith("A_log"):  # as in trained models, some heads remember for long
+            weight.copy_(torch.linspace(-6, 1, len(weight)))
+        elif name.endswith(("mlp.gate.weight", "router.weight")):
+            weight.normal_(std=2 * weight.shape[1] ** -0.5)
+    model.to(dtype).save_pretrained(
+        folder, max_shard_size=max_shard_size, save_original_format=save_original_format
+    )
     (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
     return folder
 

@@ -108,8 +108,8 @@ class _Backend(CudaBackend):
 
 def _pass_s(spec: ModelSpec, batch: ForwardBatch) -> float:
     starts, counts = batch.starts, batch.counts
-    weights = spec.num_layer_weights * batch.num_tokens + spec.head.num_weights * batch.num_logits
-    weight_bytes = (spec.num_layer_weights + spec.head.num_weights) * spec.bytes_per_float
+    weights = spec.num_layer_products * batch.num_tokens + spec.head.num_weights * batch.num_logits
+    weight_bytes = (spec.num_layer_products + spec.head.num_weights) * spec.bytes_per_float
     cache_bytes = (starts + counts).sum() * spec.cache_bytes_per_token
     products = (counts * (starts + counts / 2)).sum() * spec.num_attention_products
     bytes_per_s, flops_per_s = _ROOFLINE

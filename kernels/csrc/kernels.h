@@ -13,7 +13,9 @@ namespace tokenlift {
 
 // Hidden sizes, head sizes and page sizes are multiples of the widest vector.
 constexpr int kMaxLanes = 16;
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
+constexpr int kMaxExperts = 1024;
+constexpr int kMaxStateSize = 128, kStatePageSize = 16;
 constexpr int kMaxTopLogprobs = 20;
 constexpr int kMaxBiases = 1024;
 constexpr int kMaxStopTokens = 256;
@@ -50,6 +52,11 @@ struct Table {
 // Activations, one row a token. Kernels may write up to a panel past `width`, within `stride`.
 using Rows = Table<float>;
 
+// gpt-oss's activation, as shapes.py describes it. A limit of zero turns it off.
+struct Clamp {
+  float limit = 0, slope = 0;
+};
+
 // Weights in panels: [panel][line][column of the panel], with a line for each input or word of
 // inputs. A panel's columns come in pairs of vectors; in a gated matrix the first of a pair holds
 // gates and the second their values.
@@ -60,7 +67,8 @@ struct Matrix {
   int num_outputs;
   bool gated;
   bool gelu = false;            // of the gates in place of SiLU or, without gates, of each output
-  const float* bias = nullptr;  // without gates only; padded to whole panels
+  const float* bias = nullptr;  // for the gates, then the values; padded to whole panels
+  Clamp clamp = {};             // with gates only
 
   int num_columns() const { return gated ? 2 * num_outputs : num_outputs; }
   int num_blocks() const { return ceil_div(num_inputs, kBlockInputs); }
@@ -77,6 +85,49 @@ struct Matrix {
     if (format == Format::kInt8) return num_blocks() * kBlockWords;
     return format == Format::kBFloat16Pairs ? num_pairs() : 0;
   }
+  // The words of a row of activations, in the form in which it is multiplied.
+  int input_width() const { return has_quantized_inputs(format) ? scratch_width() : num_inputs; }
+};
+
+// As shapes.py and experts.py describe it. The vectors have a number for each expert.
+struct Routing {
+  int num_chosen;
+  bool is_logistic, normalizes;
+  int num_groups, num_kept_groups;
+  const float *choice_bias, *scales;
+};
+
+// All experts' matrices have one shape and format.
+struct Experts {
+  Routing routing;
+  std::vector<Matrix> up, down;
+
+  int size() const { return static_cast<int>(up.size()); }
+};
+
+// One token's choice of one expert, and its row in ExpertRows.
+struct Choice {
+  int expert, row;
+  float weight;
+};
+
+// Room for a row for each choice of a step, in the order of the experts.
+struct ExpertRows {
+  Rows inputs, units, scratch, outputs;
+};
+
+// Which rows go to which expert. The number of tasks follows from it, and a late thread must find
+// the same number as the others. So each layer has its own, which lasts to the end of the pass.
+struct Assignment {
+  struct Block {
+    int expert, first, end;
+  };
+
+  explicit Assignment(int max_choices) : choices(max_choices), blocks(max_choices) {}
+
+  std::vector<Choice> choices;
+  std::vector<Block> blocks;
+  int num_blocks = 0;
 };
 
 // One layer's cache: [page][head][keys, values], with other layers' data between its pages. Keys
@@ -91,10 +142,45 @@ struct Cache {
   Table<const int32_t> page_table;  // of the layer's cache group, a row for each request
 };
 
-// Zero turns either of these off.
-struct AttentionLimits {
-  int window = 0;     // a query sees this many keys, its own included
-  float softcap = 0;  // scores become softcap * tanh(score / softcap)
+// Zero turns each of these off.
+struct AttentionOptions {
+  int window = 0;                // a query sees this many keys, its own included
+  float softcap = 0;             // scores become softcap * tanh(score / softcap)
+  const float* sinks = nullptr;  // for each head, the score of one more key, whose value is zero
+};
+
+// As in shapes.py.
+struct RecurrentShape {
+  int num_key_heads, num_value_heads, key_size, value_size, conv_width;
+
+  int key_width() const { return num_key_heads * key_size; }
+  int value_width() const { return num_value_heads * value_size; }
+  int num_channels() const { return 2 * key_width() + value_width(); }
+  int input_width() const { return num_channels() + value_width() + 2 * num_value_heads; }
+};
+
+// As in recurrent.py.
+struct Recurrent {
+  const float *taps, *decay_rates, *decay_biases, *norm;
+  float epsilon;
+};
+
+// One recurrent layer's cache. A page has each value head's state, log decays, keys and updates,
+// and then the convolution's inputs. States and decays are floats, and the rest has `format`.
+struct StateCache {
+  Table<uint8_t> pages;
+  Format format;
+  RecurrentShape shape;
+  Table<const int32_t> page_table;  // a negative entry is a page that isn't stored
+
+  int head_bytes() const {
+    const int logged = (shape.key_size + shape.value_size) * bytes_of(format) + 4;
+    return 4 * shape.key_size * shape.value_size + kStatePageSize * logged;
+  }
+  int page_bytes() const {
+    const int num_inputs = (shape.conv_width - 1 + kStatePageSize) * shape.num_channels();
+    return shape.num_value_heads * head_bytes() + num_inputs * bytes_of(format);
+  }
 };
 
 // A run of one request's tokens. The last `num_logits` of them reach the sampler.
@@ -127,7 +213,7 @@ struct Sample {
 // One forward pass: the state that outlives it, a row for each request, and its flat batch.
 struct Step {
   struct Token {
-    int row, position;
+    int row, position, chunk;
   };
 
   Table<int32_t> tokens;
@@ -135,17 +221,21 @@ struct Step {
 
   Table<const uint32_t> masks = {};  // if any, a bit a token for each row of logits
   std::vector<Chunk> chunks = {};
-  std::vector<Token> batch = {};     // the chunks' tokens, one after another
-  std::vector<int> logit_rows = {};  // indices into `batch`
+  std::vector<Token> batch = {};  // the chunks' tokens, one after another
+  // Indices into `batch`.
+  std::vector<int> first_tokens = {}, logit_rows = {};
 
   void assign(const Chunk* first, const Chunk* last) {
     chunks.assign(first, last);
     batch.clear();
+    first_tokens.clear();
     logit_rows.clear();
     for (const Chunk& chunk : chunks) {
+      const int index = static_cast<int>(first_tokens.size());
+      first_tokens.push_back(num_tokens());
       for (int i = 0; i < chunk.count; ++i) {
         if (i >= chunk.count - chunk.num_logits) logit_rows.push_back(num_tokens());
-        batch.push_back({chunk.row, chunk.start + i});
+        batch.push_back({chunk.row, chunk.start + i, index});
       }
     }
   }
@@ -185,12 +275,22 @@ struct Kernels {
                      const float* bias, float epsilon);
   void (*apply)(Member&, const Step&, int num_rows, Rows x, const RowOp&, const RowArguments&);
   void (*add)(Member&, int num_rows, Rows out, Rows x);
+  // Multiplies by the same columns of `factors`, or by its only one, or by their sigmoids.
+  void (*multiply)(Member&, int num_rows, Rows out, Rows factors, bool is_logistic);
   // If the matrix multiplies quantized activations, `scratch` is room for them.
   void (*linear)(Member&, int num_rows, Rows out, Rows x, Rows scratch, const Matrix&,
                  bool add_to_out);
-  // Rotates the queries in place, and writes the rotated keys and the values to the cache.
-  void (*rope_and_store)(Member&, const Step&, Rows qkv, Table<const float> cos_sin, const Cache&);
-  void (*attend)(Member&, const Step&, Rows out, Rows qkv, const Cache&, AttentionLimits);
+  // `scores` has the router's outputs, and is overwritten.
+  void (*experts)(Member&, int num_rows, Rows out, Rows x, Rows scores, const Experts&,
+                  const ExpertRows&, Assignment&);
+  // Rotates the queries in place. With `stores`, they are followed by keys and values, which go to
+  // the cache.
+  void (*rope_and_store)(Member&, const Step&, Rows qkv, Table<const float> cos_sin, const Cache&,
+                         bool stores);
+  void (*attend)(Member&, const Step&, Rows out, Rows qkv, const Cache&, AttentionOptions);
+  // `mixed` is room for the convolution's outputs.
+  void (*recurrent)(Member&, const Step&, Rows out, Rows x, Rows mixed, const Recurrent&,
+                    const StateCache&);
   void (*sample)(Member&, const Step&, Sample* out, Rows logits);
 };
 

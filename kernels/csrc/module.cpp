@@ -2,108 +2,21 @@
 // Shapes and indices are checked here, so that a caller's mistake is an exception, not a crash.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
 #include <map>
-#include <stdexcept>
+#include <memory>
 #include <string>
 
-#include "kernels.h"
-
-namespace nb = nanobind;
+#include "arrays.h"
 
 namespace tokenlift {
 namespace {
-
-template <class T, int kDims>
-using Dense = nb::ndarray<T, nb::ndim<kDims>, nb::c_contig, nb::device::cpu>;
-using Activations = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
-using Pages = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
-
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
-}
-
-template <class Array>
-int extent(const Array& array, int dim) {
-  return static_cast<int>(array.shape(dim));
-}
-
-template <class Array>
-auto table_of(const Array& array) {
-  using T = std::remove_pointer_t<decltype(array.data())>;
-  return Table<T>{array.data(), extent(array, 1), static_cast<std::ptrdiff_t>(array.stride(0))};
-}
-
-const Kernels& kernels_named(const std::string& name) {
-  for (const Kernels* kernels : supported_kernels()) {
-    if (name == kernels->name) return *kernels;
-  }
-  throw std::invalid_argument("this processor does not run the instruction set " + name);
-}
-
-struct Processor {
-  const Kernels& kernels;
-  ThreadPool pool;
-
-  Processor(const std::string& instruction_set, int num_threads)
-      : kernels(kernels_named(instruction_set)), pool(std::max(num_threads, 1)) {}
-
-  int padded(int width) const { return ceil_div(width, kernels.panel_width) * kernels.panel_width; }
-};
-
-struct PackedMatrix {
-  Dense<uint8_t, 1> memory;
-  Dense<const float, 1> bias;
-  Matrix matrix;
-
-  PackedMatrix(Processor& processor, Dense<uint8_t, 1> into, Dense<const uint8_t, 2> weights,
-               Format format, int num_inputs, bool gated, bool gelu,
-               Dense<const float, 1> padded_bias)
-      : memory(into),
-        bias(padded_bias),
-        matrix{into.data(), format, num_inputs, extent(weights, 0) / (gated ? 2 : 1),
-               gated,       gelu,   bias.data()} {
-    require(num_inputs > 0 && extent(weights, 1) == matrix.num_lines() * bytes_of(format),
-            "a column has the wrong size for its format");
-    require(format != Format::kBFloat16Pairs || processor.kernels.takes_pairs,
-            "this instruction set doesn't multiply pairs");
-    require(format != Format::kInt16 || processor.kernels.takes_int16,
-            "this instruction set doesn't multiply int16");
-    require(!bias.is_valid() || (!gated && extent(bias, 0) == processor.padded(matrix.num_outputs)),
-            "a bias is padded to whole panels, and a gated matrix has none");
-    require(into.size() == processor.padded(matrix.num_columns()) * weights.shape(1),
-            "the memory must fit the padded weights exactly");
-    nb::gil_scoped_release released;
-    processor.pool.run([&](Member& team) { processor.kernels.pack(team, matrix, weights.data()); });
-  }
-};
-
-struct LayerCache {
-  Pages memory;
-  Cache cache;
-
-  LayerCache(Pages pages, Format format, int num_heads, int head_size, int page_size)
-      : memory(pages), cache{table_of(pages), format, num_heads, head_size, page_size, {}} {
-    require(format == Format::kFloat16 || format == Format::kFloat32, "the cache is fp16 or fp32");
-    require(num_heads > 0 && head_size > 0 && head_size <= kMaxHeadSize && page_size > 0 &&
-                head_size % kMaxLanes == 0 && page_size % kMaxLanes == 0,
-            "head size and page size must be multiples of 16, and head size at most 256");
-    require(pages.stride(1) == 1 &&
-                extent(pages, 1) == 2 * num_heads * head_size * page_size * bytes_of(format),
-            "a page has the wrong size");
-  }
-
-  void copy_page(int source, int target) {
-    require(std::min(source, target) >= 0 && std::max(source, target) < extent(memory, 0),
-            "a page is outside the cache");
-    std::memmove(cache.pages[target], cache.pages[source], cache.pages.width);
-  }
-};
 
 // Each op keeps its arrays alive by capturing them.
 class Program {
@@ -175,6 +88,18 @@ class Program {
     });
   }
 
+  void multiply(Activations out, Activations factors, int first_column, bool is_logistic) {
+    const Rows to = rows(out, extent(out, 1));
+    Rows by = rows(factors, extent(factors, 1));
+    require(first_column >= 0 && first_column % kMaxLanes == 0 &&
+                first_column + (by.width == 1 ? 1 : to.width) <= by.width,
+            "the factors don't fit the rows");
+    by.data += first_column;
+    ops_.push_back([this, out, factors, to, by, is_logistic, selected = selected_](Member& team) {
+      kernels_.multiply(team, num_rows(selected), to, by, is_logistic);
+    });
+  }
+
   void linear(Activations out, Activations x, Activations scratch, PackedMatrix weights,
               bool add_to_out) {
     const Matrix& matrix = weights.matrix;
@@ -189,24 +114,61 @@ class Program {
     });
   }
 
+  // `room` has the four buffers of ExpertRows.
+  void experts(Activations out, Activations x, Activations scores, std::array<Activations, 4> room,
+               PackedExperts packed) {
+    const Matrix &up = packed.experts.up[0], &down = packed.experts.down[0];
+    const int num_chosen = packed.experts.routing.num_chosen;
+    const Rows to = rows(out, up.num_inputs), from = rows(x, up.num_inputs);
+    const Rows own_scores = rows(scores, packed.experts.size());
+    const ExpertRows sorted{
+        rows(room[0], up.input_width(), num_chosen), rows(room[1], up.num_outputs, num_chosen),
+        rows(room[2], down.input_width(), num_chosen), rows(room[3], up.num_inputs, num_chosen)};
+    const auto assignment = std::make_shared<Assignment>(max_tokens_ * num_chosen);
+    ops_.push_back([this, out, x, scores, room, to, from, own_scores, sorted, packed, assignment,
+                    selected = selected_](Member& team) {
+      kernels_.experts(team, num_rows(selected), to, from, own_scores, packed.experts, sorted,
+                       *assignment);
+    });
+  }
+
   void attention(Activations out, Activations qkv, Dense<const float, 2> cos_sin, LayerCache layer,
-                 Dense<const int32_t, 2> page_table, int window, float softcap) {
+                 Dense<const int32_t, 2> page_table, int window, float softcap,
+                 Dense<const float, 1> sinks, bool stores) {
     require(window >= 0 && softcap >= 0, "a window and a cap can't be negative");
-    require(page_table.shape(0) == tokens_.shape(0), "a page table has a row for each request");
     Cache& cache = layer.cache;
-    cache.page_table = table_of(page_table);
+    cache.page_table = use_pages(page_table, layer.memory, cache.page_size, false);
     const int kv_width = cache.num_heads * cache.head_size, width = extent(out, 1);
     require(width > 0 && width % kv_width == 0, "query heads must be a multiple of cache heads");
     require(extent(cos_sin, 1) == cache.head_size, "the rotations must match the head size");
-    require(page_size_ == 0 || page_size_ == cache.page_size, "layers must share a page size");
-    page_size_ = cache.page_size;
-    auto& group = groups_.try_emplace(page_table.data(), page_table, kUnlimited).first->second;
-    group.num_pages = std::min(group.num_pages, extent(layer.memory, 0));
-    max_length_ = std::min({max_length_, extent(cos_sin, 0), cache.page_table.width * page_size_});
-    const Rows to = rows(out, width), from = rows(qkv, width + 2 * kv_width);
-    ops_.push_back([this, out, qkv, to, from, cos_sin, layer, window, softcap](Member& team) {
-      kernels_.rope_and_store(team, step_, from, table_of(cos_sin), layer.cache);
-      kernels_.attend(team, step_, to, from, layer.cache, {window, softcap});
+    require(!sinks.is_valid() || extent(sinks, 0) * cache.head_size == width,
+            "there is a sink for each head");
+    max_length_ = std::min(max_length_, extent(cos_sin, 0));
+    const Rows to = rows(out, width), from = rows(qkv, width + (stores ? 2 * kv_width : 0));
+    const AttentionOptions options{window, softcap, sinks.data()};
+    ops_.push_back(
+        [this, out, qkv, to, from, cos_sin, layer, sinks, options, stores](Member& team) {
+          kernels_.rope_and_store(team, step_, from, table_of(cos_sin), layer.cache, stores);
+          kernels_.attend(team, step_, to, from, layer.cache, options);
+        });
+  }
+
+  // `vectors` has the tensors of Recurrent in recurrent.py, flattened.
+  void recurrent(Activations out, Activations x, Activations mixed,
+                 std::array<Dense<const float, 1>, 4> vectors, float epsilon, LayerStates layer,
+                 Dense<const int32_t, 2> page_table) {
+    const RecurrentShape& shape = layer.cache.shape;
+    const auto& [taps, rates, biases, norm] = vectors;
+    require(extent(taps, 0) == shape.conv_width * shape.num_channels() &&
+                extent(rates, 0) == shape.num_value_heads && biases.size() == rates.size() &&
+                extent(norm, 0) == shape.value_size,
+            "the weights don't fit the states");
+    layer.cache.page_table = use_pages(page_table, layer.memory, kStatePageSize, true);
+    const Recurrent weights{taps.data(), rates.data(), biases.data(), norm.data(), epsilon};
+    const Rows to = rows(out, shape.value_width()), from = rows(x, shape.input_width());
+    const Rows room = rows(mixed, shape.num_channels());
+    ops_.push_back([this, out, x, mixed, to, from, room, vectors, weights, layer](Member& team) {
+      kernels_.recurrent(team, step_, to, from, room, weights, layer.cache);
     });
   }
 
@@ -255,16 +217,29 @@ class Program {
  private:
   int num_rows(bool selected) const { return selected ? step_.num_logits() : step_.num_tokens(); }
 
-  Rows rows(const Activations& array, int width) {
+  Table<const int32_t> use_pages(Dense<const int32_t, 2> page_table, const Pages& pages,
+                                 int page_size, bool holds_states) {
+    require(page_table.shape(0) == tokens_.shape(0), "a page table has a row for each request");
+    require(page_size_ == 0 || page_size_ == page_size, "layers must share a page size");
+    page_size_ = page_size;
+    const CacheGroup unused{page_table, kUnlimited, holds_states};
+    CacheGroup& group = groups_.try_emplace(page_table.data(), unused).first->second;
+    require(group.holds_states == holds_states, "a cache group has layers of one kind");
+    group.num_pages = std::min(group.num_pages, extent(pages, 0));
+    max_length_ = std::min(max_length_, extent(page_table, 1) * page_size);
+    return table_of(page_table);
+  }
+
+  Rows rows(const Activations& array, int width, int rows_per_token = 1) {
     require(extent(array, 1) == width, "the activations have the wrong width");
     require(array.stride(1) == 1 && array.stride(0) >= processor_.padded(width),
             "rows of activations must be padded to whole panels");
-    max_tokens_ = std::min(max_tokens_, extent(array, 0));
+    max_tokens_ = std::min(max_tokens_, extent(array, 0) / rows_per_token);
     return table_of(array);
   }
 
-  static bool all_below(const int32_t* values, int count, int limit) {
-    return std::all_of(values, values + count, [=](int32_t x) { return x >= 0 && x < limit; });
+  static bool all_within(const int32_t* values, int count, int least, int end) {
+    return std::all_of(values, values + count, [=](int32_t x) { return x >= least && x < end; });
   }
 
   void check(const Chunk& chunk) const {
@@ -273,20 +248,22 @@ class Program {
                 chunk.num_logits >= 0 && chunk.num_logits <= chunk.count,
             "a chunk's positions are out of range");
     const int end = chunk.start + chunk.count;
-    require(all_below(step_.tokens[chunk.row] + chunk.start, chunk.count, vocab_size_),
+    require(all_within(step_.tokens[chunk.row] + chunk.start, chunk.count, 0, vocab_size_),
             "a token is outside the vocabulary");
     for (const auto& [address, group] : groups_) {
       const int32_t* pages = table_of(group.page_table)[chunk.row];
-      require(all_below(pages, ceil_div(end, page_size_), group.num_pages),
+      const int least = group.holds_states ? -1 : 0;
+      require(all_within(pages, ceil_div(end, page_size_), least, group.num_pages),
               "a page is outside the cache");
+      require(chunk.start == 0 || pages[(chunk.start - 1) / page_size_] >= 0,
+              "the page with the state before a chunk is missing");
     }
   }
 
   struct CacheGroup {
     Dense<const int32_t, 2> page_table;
     int num_pages;
-
-    CacheGroup(Dense<const int32_t, 2> table, int count) : page_table(table), num_pages(count) {}
+    bool holds_states;
   };
 
   static constexpr int kUnlimited = std::numeric_limits<int>::max();
@@ -338,9 +315,22 @@ NB_MODULE(_native, module) {
                    [](const PackedMatrix& self) { return self.matrix.scratch_width(); })
       .def_prop_ro("num_inputs", [](const PackedMatrix& self) { return self.matrix.num_inputs; })
       .def_prop_ro("num_outputs", [](const PackedMatrix& self) { return self.matrix.num_outputs; });
-  nb::class_<LayerCache>(module, "Cache")
+  nb::class_<PackedExperts>(module, "Experts")
+      .def(nb::init<PackedMatrix, std::vector<PackedMatrix>, std::vector<PackedMatrix>,
+                    std::tuple<int, int, bool, bool, int, int>, std::array<float, 2>,
+                    Dense<const float, 1>, Dense<const float, 1>>())
+      .def_ro("router", &PackedExperts::router)
+      .def_prop_ro("num_chosen",
+                   [](const PackedExperts& self) { return self.experts.routing.num_chosen; })
+      .def_prop_ro("room_widths", [](const PackedExperts& self) {
+        const Matrix &up = self.experts.up[0], &down = self.experts.down[0];
+        return std::array{up.input_width(), up.num_outputs, down.input_width(), up.num_inputs};
+      });
+  nb::class_<PagedMemory>(module, "PagedMemory").def("copy_page", &PagedMemory::copy_page);
+  nb::class_<LayerStates, PagedMemory>(module, "States")
+      .def(nb::init<Pages, Format, std::array<int, 5>>());
+  nb::class_<LayerCache, PagedMemory>(module, "Cache")
       .def(nb::init<Pages, Format, int, int, int>())
-      .def("copy_page", &LayerCache::copy_page)
       .def_prop_ro("width", [](const LayerCache& self) {
         return self.cache.num_heads * self.cache.head_size;
       });
@@ -354,7 +344,11 @@ NB_MODULE(_native, module) {
       .def("add", &Program::add)
       .def("add_positions", &Program::add_positions)
       .def("linear", &Program::linear, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
-      .def("attention", &Program::attention)
+      .def("multiply", &Program::multiply)
+      .def("experts", &Program::experts)
+      .def("attention", &Program::attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("recurrent", &Program::recurrent)
       .def("select_logit_rows", &Program::select_logit_rows)
       .def("sample", &Program::sample)
       .def("run", &Program::run, nb::arg(), nb::arg(), nb::arg().none());

@@ -1,4 +1,5 @@
 import enum
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,13 +49,37 @@ class Matrix:
     @property
     def num_outputs(self) -> int: ...
 
-class Cache:
+class Experts:
+    def __init__(
+        self,
+        router: Matrix,
+        up: list[Matrix],
+        down: list[Matrix],
+        routing: tuple[int, int, bool, bool, int, int],
+        clamp: tuple[float, float],
+        choice_bias: _Floats,
+        scales: _Floats,
+        /,
+    ) -> None: ...
+    @property
+    def router(self) -> Matrix: ...
+    @property
+    def num_chosen(self) -> int: ...
+    @property
+    def room_widths(self) -> list[int]: ...
+
+class PagedMemory:
+    def copy_page(self, source: int, target: int, /) -> None: ...
+
+class States(PagedMemory):
+    def __init__(self, pages: _Bytes, format: Format, sizes: Sequence[int], /) -> None: ...
+
+class Cache(PagedMemory):
     def __init__(
         self, pages: _Bytes, format: Format, num_heads: int, head_size: int, page_size: int, /
     ) -> None: ...
     @property
     def width(self) -> int: ...
-    def copy_page(self, source: int, target: int, /) -> None: ...
 
 class Program:
     def __init__(self, processor: Processor, tokens: _Ints, sampling: _Bytes, /) -> None: ...
@@ -86,6 +111,25 @@ class Program:
         page_table: _Ints,
         window: int,
         softcap: float,
+        sinks: _Floats | None,
+        stores: bool,
+        /,
+    ) -> None: ...
+    def multiply(
+        self, out: _Floats, factors: _Floats, first_column: int, is_logistic: bool, /
+    ) -> None: ...
+    def experts(
+        self, out: _Floats, x: _Floats, scores: _Floats, room: list[_Floats], experts: Experts, /
+    ) -> None: ...
+    def recurrent(
+        self,
+        out: _Floats,
+        x: _Floats,
+        mixed: _Floats,
+        vectors: list[_Floats],
+        epsilon: float,
+        states: States,
+        page_table: _Ints,
         /,
     ) -> None: ...
     def select_logit_rows(self, out: _Floats, x: _Floats, /) -> None: ...

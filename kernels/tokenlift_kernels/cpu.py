@@ -1,7 +1,7 @@
 """The native back end: a pass is recorded once, then replayed in one call without the GIL."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +11,19 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from tokenlift_kernels import _native
+from tokenlift_kernels.experts import Expert, Router
 from tokenlift_kernels.memory import Arena
-from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Shape
+from tokenlift_kernels.ops import (
+    CacheShape,
+    Forward,
+    HostBackend,
+    Pass,
+    Result,
+    Shape,
+    StateCacheShape,
+)
 from tokenlift_kernels.recording import Eager, Floats, Recorder
+from tokenlift_kernels.shapes import ExpertsShape
 from tokenlift_kernels.state import SAMPLE, ForwardBatch, Masks, State
 from tokenlift_kernels.weights import GROUP_INPUTS, Int8Weights, Weights, fp32_chunks, in_groups
 
@@ -68,12 +78,34 @@ class CpuBackend(HostBackend):
         elif self._uses_int16 and weights.dtype.itemsize == 2:
             kind, source = _native.Format.int16, _int16_columns(weights)
         else:
-            kind, source = _FORMATS[weights.dtype], weights.contiguous().view(torch.uint8).numpy()
+            kind, source = _FORMATS[weights.dtype], _as_bytes(weights)
+        return self._pack(kind, source, weights.shape[1], gated, gelu, bias)
+
+    def experts(
+        self, shape: ExpertsShape, router: Router, each: Iterable[Expert]
+    ) -> _native.Experts:
+        ups, downs, weights = [], [], router.weights
+        for one in each:
+            ups.append(self.matrix(one.up, True, shape.gelu, one.up_bias))
+            downs.append(self.matrix(one.down, bias=one.down_bias))
+        kind, num_inputs = _FORMATS[weights.dtype], weights.shape[1]
+        scorer = self._pack(kind, _as_bytes(weights), num_inputs, False, False, router.bias)
+        vectors = router.choice_bias.numpy(), router.scales.numpy()
+        return _native.Experts(scorer, ups, downs, shape.routing, shape.clamp or (0, 0), *vectors)
+
+    def _pack(
+        self,
+        kind: _native.Format,
+        source: NDArray[np.uint8],
+        num_inputs: int,
+        gated: bool,
+        gelu: bool,
+        bias: torch.Tensor | None,
+    ) -> _native.Matrix:
         num_columns = self._processor.padded(len(source))
         into = self._allocate(num_columns * source.shape[1])
         padded = None if bias is None else np.pad(bias.numpy(), (0, num_columns - len(bias)))
-        layout = kind, weights.shape[1], gated, gelu, padded
-        return _native.Matrix(self._processor, into, source, *layout)
+        return _native.Matrix(self._processor, into, source, kind, num_inputs, gated, gelu, padded)
 
     def caches(self, shape: CacheShape) -> list[_native.Cache]:
         # A page's layers lie together, so that a new page touches one huge page, not one a layer.
@@ -88,16 +120,26 @@ class CpuBackend(HostBackend):
             for layer in range(shape.num_layers)
         ]
 
-    def copy_page(self, cache: _native.Cache, source: int, target: int) -> None:
+    def state_caches(self, shape: StateCacheShape) -> list[_native.States]:
+        layer, size = shape.layer, shape.dtype.itemsize
+        layer_bytes = layer.bytes_per_state(size) + shape.page_size * layer.bytes_per_token(size)
+        pages = self._allocate(shape.num_pages * shape.num_layers * layer_bytes)
+        pages = pages.reshape(shape.num_pages, shape.num_layers, layer_bytes)
+        return [
+            _native.States(pages[:, index], _FORMATS[shape.dtype], layer)
+            for index in range(shape.num_layers)
+        ]
+
+    def copy_page(self, cache: _native.PagedMemory, source: int, target: int) -> None:
         cache.copy_page(source, target)
 
     def record(
         self, forward: Forward, state: State, max_tokens: int, shape: Shape | None = None
     ) -> Pass:
-        def new_buffer(width: int) -> Floats:
+        def new_buffer(width: int, rows_per_token: int = 1) -> Floats:
             stride = self._processor.padded(width) + _ROW_GAP
             # The kernels check the padding by the stride, which numpy may drop from a single row.
-            num_rows = max(max_tokens, 2)
+            num_rows = max(max_tokens * rows_per_token, 2)
             memory = self._allocate(4 * num_rows * stride).view(np.float32)
             return memory.reshape(num_rows, stride)[:, :width]
 
@@ -122,10 +164,14 @@ class CpuBackend(HostBackend):
         return lambda batch: partial(run, batch)  # nothing could overlap, so it stays one call
 
 
+def _as_bytes(weights: torch.Tensor) -> NDArray[np.uint8]:
+    return weights.contiguous().view(torch.uint8).numpy()
+
+
 def _in_whole_blocks(weights: torch.Tensor) -> NDArray[np.uint8]:
     if num_missing := -weights.shape[1] % _native.BLOCK_INPUTS:
         weights = functional.pad(weights, (0, num_missing))
-    return weights.contiguous().view(torch.uint8).numpy()
+    return _as_bytes(weights)
 
 
 def _int8_columns(weights: Int8Weights) -> NDArray[np.uint8]:
@@ -134,7 +180,7 @@ def _int8_columns(weights: Int8Weights) -> NDArray[np.uint8]:
     scale_bytes = scales.unsqueeze(2).view(torch.int8)
     columns = torch.cat([scale_bytes, in_groups(values).bitwise_xor(-128)], dim=2).flatten(1)
     num_spare = -weights.shape[1] % GROUP_INPUTS // _native.BLOCK_INPUTS * _native.BLOCK_INPUTS
-    return columns[:, : columns.shape[1] - num_spare].contiguous().view(torch.uint8).numpy()
+    return _as_bytes(columns[:, : columns.shape[1] - num_spare])
 
 
 def _int16_columns(weights: torch.Tensor) -> NDArray[np.uint8]:

@@ -1,18 +1,22 @@
 """The ops that a model is written against, and what a back end must offer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from tokenlift_kernels.experts import Expert, Router
+from tokenlift_kernels.recurrent import Recurrent
 from tokenlift_kernels.row_ops import RowOp
+from tokenlift_kernels.shapes import ExpertsShape, RecurrentShape
 from tokenlift_kernels.state import ForwardBatch, Masks, Samples, State
 from tokenlift_kernels.weights import Weights
 
 # A back end chooses these types. A model only hands them back to it.
 Rows = Any  # activations, one row a token
 Matrix = Any
+Experts = Any
 Cache = Any
 
 
@@ -33,6 +37,17 @@ class Shape(NamedTuple):
     has_softcap: bool = False
     is_int8: bool = False
     is_eager: bool = False  # it is written against EagerOps
+    has_sinks: bool = False
+    has_shared_kv: bool = False  # some layers attend to another's keys and values
+    other_heads: tuple[tuple[int, int], ...] = ()  # num_kv_heads and head_size, where they differ
+    experts: ExpertsShape | None = None
+    recurrent: RecurrentShape | None = None
+
+    @property
+    def by_heads(self) -> list["Shape"]:
+        """A shape for each kind of head that its attention layers have."""
+        kinds = (self.num_kv_heads, self.head_size), *self.other_heads
+        return [self._replace(num_kv_heads=n, head_size=size, other_heads=()) for n, size in kinds]
 
     @property
     def qkv_width(self) -> int:
@@ -49,6 +64,15 @@ class CacheShape:
     dtype: torch.dtype
 
 
+@dataclass(frozen=True)
+class StateCacheShape:
+    num_layers: int
+    num_pages: int
+    page_size: int
+    layer: RecurrentShape
+    dtype: torch.dtype  # of all but the states and the decays
+
+
 class Attending(Protocol):
     def attention(
         self,
@@ -58,11 +82,15 @@ class Attending(Protocol):
         window: int = 0,
         softcap: float = 0.0,
         group: int = 0,
+        sinks: torch.Tensor | None = None,
+        stores: bool = True,
     ) -> Rows:
         """Rotates queries and keys, stores keys and values, and attends. It overwrites `qkv`.
 
         A query sees `window` keys, its own included. Scores become `softcap * tanh(s / softcap)`.
         `group` picks the page table. Pages before the window may be freed, and hold anything.
+        `sinks` gives each head the score of one more key, whose value is zero. Without `stores`,
+        `qkv` has only queries, and an earlier layer has filled the cache.
         """
 
 
@@ -85,6 +113,20 @@ class Ops(Attending, Protocol):
         """`x @ weights.T`, with the matrix's bias and activation. It may overwrite `add_to`."""
 
     def add(self, x: Rows, add_to: Rows) -> Rows: ...
+
+    def multiply(
+        self, x: Rows, factors: Rows, first_column: int = 0, is_logistic: bool = False
+    ) -> Rows:
+        """Overwrites `x`. It takes as many columns of `factors` as `x` has, or their only one.
+
+        With `is_logistic`, the factors go through a sigmoid first.
+        """
+
+    def experts(self, x: Rows, routed_by: Rows, experts: Experts) -> Rows:
+        """For each row of `x`, the weighted sum of the experts that `routed_by` chooses."""
+
+    def recurrent(self, x: Rows, layer: Recurrent, cache: Cache, group: int) -> Rows:
+        """The gated delta rule of `recurrent.py`, from its convolution to its gated norm."""
 
     def select_logit_rows(self, x: Rows) -> Rows:
         """Keep the rows whose logits are wanted. Only row-wise ops may follow."""
@@ -163,12 +205,18 @@ class Backend(Protocol):
     ) -> Matrix:
         """Lay [outputs, inputs] weights out for `linear` and `embed`.
 
-        A gated matrix has its gates, then its values, and no bias: it gives `silu(gates) * values`.
+        A gated matrix has its gates, then its values, and gives `silu(gates) * values`.
         GELU, in its form with tanh, takes SiLU's place or, without gates, acts on each output.
         """
 
+    def experts(self, shape: ExpertsShape, router: Router, each: Iterable[Expert]) -> Experts:
+        """Lay one layer's experts out, one at a time."""
+
     def caches(self, shape: CacheShape) -> list[Cache]:
         """Each layer's keys and values."""
+
+    def state_caches(self, shape: StateCacheShape) -> list[Cache]:
+        """Each recurrent layer's pages."""
 
     def copy_page(self, cache: Cache, source: int, target: int) -> None: ...
 

@@ -2,19 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenlift_kernels._native import Cache, Matrix, Program
+from tokenlift_kernels._native import Cache, Experts, Matrix, Program, States
 from tokenlift_kernels.ops import Forward, Shape
+from tokenlift_kernels.recurrent import Recurrent
 from tokenlift_kernels.reference import ReferenceOps
 from tokenlift_kernels.row_ops import RowOp
 from tokenlift_kernels.state import ForwardBatch, State
 
 Floats = NDArray[np.float32]
+
+
+class NewBuffer(Protocol):
+    def __call__(self, width: int, rows_per_token: int = 1) -> Floats: ...
 
 
 class _Rows:
@@ -37,10 +43,10 @@ class Recorder:
         forward: Forward,
         state: State,
         new_program: Callable[[], Program],
-        new_buffer: Callable[[int], Floats],
+        new_buffer: NewBuffer,
     ) -> None:
         self._state, self._new_program, self._new_buffer = state, new_program, new_buffer
-        self._free_by_width: dict[int, list[Floats]] = defaultdict(list)
+        self._free_by_size: dict[tuple[int, int], list[Floats]] = defaultdict(list)
         self._stages: list[Callable[[ForwardBatch], None]] = []
         self._has_selected = False
         self.last_program = new_program()
@@ -85,6 +91,28 @@ class Recorder:
         self.last_program.add(add_to.array, x.array)
         return add_to
 
+    def multiply(
+        self, x: _Rows, factors: _Rows, first_column: int = 0, is_logistic: bool = False
+    ) -> _Rows:
+        self.last_program.multiply(x.array, factors.array, first_column, is_logistic)
+        return x
+
+    def experts(self, x: _Rows, routed_by: _Rows, experts: Experts) -> _Rows:
+        out, scores = self._rows(x.width), self.linear(routed_by, experts.router)
+        room = [self._rows(width, experts.num_chosen) for width in experts.room_widths]
+        arrays = [one.array for one in room]
+        self.last_program.experts(out.array, x.array, scores.array, arrays, experts)
+        return out
+
+    def recurrent(self, x: _Rows, layer: Recurrent, cache: States, group: int) -> _Rows:
+        out, mixed = self._rows(layer.shape.parts[2]), self._rows(layer.shape.num_channels)
+        vectors = [one.numpy().ravel() for one in layer if isinstance(one, Tensor)]
+        pages = self._state.page_tables[group]
+        self.last_program.recurrent(
+            out.array, x.array, mixed.array, vectors, layer.epsilon, cache, pages
+        )
+        return out
+
     def attention(
         self,
         qkv: _Rows,
@@ -93,12 +121,13 @@ class Recorder:
         window: int = 0,
         softcap: float = 0.0,
         group: int = 0,
+        sinks: Tensor | None = None,
+        stores: bool = True,
     ) -> _Rows:
-        out = self._rows(qkv.width - 2 * cache.width)
+        out = self._rows(qkv.width - 2 * cache.width if stores else qkv.width)
         pages = self._state.page_tables[group]
-        self.last_program.attention(
-            out.array, qkv.array, cos_sin.numpy(), cache, pages, window, softcap
-        )
+        options = window, softcap, None if sinks is None else sinks.numpy(), stores
+        self.last_program.attention(out.array, qkv.array, cos_sin.numpy(), cache, pages, *options)
         return out
 
     def select_logit_rows(self, x: _Rows) -> _Rows:
@@ -123,9 +152,9 @@ class Recorder:
         self.last_program = self._new_program()
         return out
 
-    def _rows(self, width: int) -> _Rows:
-        free = self._free_by_width[width]
-        return _Rows(free.pop() if free else self._new_buffer(width), free)
+    def _rows(self, width: int, rows_per_token: int = 1) -> _Rows:
+        free = self._free_by_size[width, rows_per_token]
+        return _Rows(free.pop() if free else self._new_buffer(width, rows_per_token), free)
 
 
 class Eager:
@@ -136,7 +165,7 @@ class Eager:
         forward: Forward,
         state: State,
         new_program: Callable[[], Program],
-        new_buffer: Callable[[int], Floats],
+        new_buffer: NewBuffer,
         shape: Shape,
     ) -> None:
         self._forward, self._state, self._new_program = forward, state, new_program
@@ -162,13 +191,14 @@ class Eager:
         window: int = 0,
         softcap: float = 0.0,
         group: int = 0,
+        sinks: Tensor | None = None,
+        stores: bool = True,
     ) -> Tensor:
         if not (program := self._programs.get(cache)):
             program = self._programs[cache] = self._new_program()
             pages = self._state.page_tables[group]
-            program.attention(
-                self._attended, self._qkv, cos_sin.numpy(), cache, pages, window, softcap
-            )
+            options = window, softcap, None if sinks is None else sinks.numpy(), stores
+            program.attention(self._attended, self._qkv, cos_sin.numpy(), cache, pages, *options)
         torch.from_numpy(self._qkv)[: len(qkv)] = qkv
         program.run(self._batch.table, self._state.abandon, None)
         self._state.check_not_abandoned()

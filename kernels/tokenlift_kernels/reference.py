@@ -1,7 +1,7 @@
 """The ops in plain torch: slow, easy to check by eye, and what other back ends must match."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +10,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tokenlift_kernels.ops import CacheShape, Forward, HostBackend, Pass, Result, Sampler, Shape
+from tokenlift_kernels.experts import Expert, Router, activate_clamped, mix, route
+from tokenlift_kernels.ops import (
+    CacheShape,
+    Forward,
+    HostBackend,
+    Pass,
+    Result,
+    Sampler,
+    Shape,
+    StateCacheShape,
+)
+from tokenlift_kernels.recurrent import Recurrent, StateCache, run_chunk
 from tokenlift_kernels.row_ops import RowOp
+from tokenlift_kernels.shapes import ExpertsShape
 from tokenlift_kernels.state import (
     NONE_ALLOWED,
     NOT_FINITE,
@@ -31,6 +43,12 @@ class _Matrix(NamedTuple):
     bias: Tensor | None
 
 
+class _Experts(NamedTuple):
+    shape: ExpertsShape
+    router: Router
+    each: list[tuple[_Matrix, _Matrix]]  # up, without its activation, and down
+
+
 class ReferenceBackend(HostBackend):
     name = numerics = "reference (torch)"
 
@@ -44,12 +62,26 @@ class ReferenceBackend(HostBackend):
         wide = weights.dequantize() if isinstance(weights, Int8Weights) else weights.float()
         return _Matrix(wide, gated, gelu, bias)
 
+    def experts(self, shape: ExpertsShape, router: Router, each: Iterable[Expert]) -> _Experts:
+        matrices = [
+            (self.matrix(one.up, bias=one.up_bias), self.matrix(one.down, bias=one.down_bias))
+            for one in each
+        ]
+        return _Experts(shape, router, matrices)
+
     def caches(self, shape: CacheShape) -> list[Tensor]:
         size = (2, shape.num_pages, shape.page_size, shape.num_heads, shape.head_size)
         return [torch.zeros(size, dtype=shape.dtype) for _ in range(shape.num_layers)]
 
-    def copy_page(self, cache: Tensor, source: int, target: int) -> None:
-        cache[:, target] = cache[:, source]
+    def state_caches(self, shape: StateCacheShape) -> list[StateCache]:
+        sizes = shape.layer, shape.num_pages, shape.page_size, shape.dtype
+        return [StateCache.zeros(*sizes) for _ in range(shape.num_layers)]
+
+    def copy_page(self, cache: Tensor | StateCache, source: int, target: int) -> None:
+        if isinstance(cache, StateCache):
+            cache.copy_page(source, target)
+        else:
+            cache[:, target] = cache[:, source]
 
     def record(
         self, forward: Forward, state: State, max_tokens: int, shape: Shape | None = None
@@ -97,6 +129,30 @@ class ReferenceOps:
     def add(self, x: Tensor, add_to: Tensor) -> Tensor:
         return add_to + x
 
+    @staticmethod
+    def multiply(
+        x: Tensor, factors: Tensor, first_column: int = 0, is_logistic: bool = False
+    ) -> Tensor:
+        own = factors[:, first_column : first_column + x.shape[1]]
+        return x.mul_(own.sigmoid() if is_logistic else own)
+
+    def experts(self, x: Tensor, routed_by: Tensor, experts: _Experts) -> Tensor:
+        def run(expert: int, rows: Tensor) -> Tensor:
+            up, down = experts.each[expert]
+            return self.linear(activate_expert(self.linear(rows, up), experts.shape), down)
+
+        return mix(x, *route(routed_by, experts.router, experts.shape.routing), run)
+
+    def recurrent(self, x: Tensor, layer: Recurrent, cache: StateCache, group: int) -> Tensor:
+        tables, each = self._state.page_tables[group], x.split(self._batch.counts.tolist())
+        chunks = zip(self._batch, each, strict=True)
+        return torch.cat(
+            [
+                run_chunk(own, layer, cache, tables[row].tolist(), start)
+                for (row, start, *_), own in chunks
+            ]
+        )
+
     def call(
         self, function: Callable[[Tensor], Tensor], x: Tensor, width: int | None = None
     ) -> Tensor:
@@ -116,6 +172,8 @@ class ReferenceOps:
         window: int = 0,
         softcap: float = 0.0,
         group: int = 0,
+        sinks: Tensor | None = None,
+        stores: bool = True,
     ) -> Tensor:
         _, _, page_size, num_heads, head_size = cache.shape
         largest = torch.finfo(cache.dtype).max
@@ -125,14 +183,16 @@ class ReferenceOps:
             first += count
             first_seen = max(0, start + 1 - window) if window else 0
             positions, own = torch.arange(first_seen, start + count), slice(-count, None)
-            rotated = rotate(heads[:, :-num_heads], cos_sin[positions[own], None])
+            rotated = rotate(heads, cos_sin[positions[own], None])
             pages = torch.from_numpy(self._state.page_tables[group, row])[positions // page_size]
             slots = positions % page_size
-            new = torch.stack([rotated[:, -num_heads:], heads[:, -num_heads:]])
-            cache[:, pages[own], slots[own]] = new.clamp(-largest, largest).to(cache.dtype)
+            if stores:
+                new = torch.stack([rotated[:, -2 * num_heads : -num_heads], heads[:, -num_heads:]])
+                cache[:, pages[own], slots[own]] = new.clamp(-largest, largest).to(cache.dtype)
             keys, values = cache[:, pages, slots].float()
-            queries, offsets = rotated[:, :-num_heads], positions[own] - first_seen
-            outputs.append(attend(queries, keys, values, offsets, window, softcap))
+            queries = rotated[:, : -2 * num_heads] if stores else rotated
+            offsets = positions[own] - first_seen
+            outputs.append(attend(queries, keys, values, offsets, window, softcap, sinks))
         return torch.cat(outputs)
 
     def select_logit_rows(self, x: Tensor) -> Tensor:
@@ -171,14 +231,29 @@ def activate(x: Tensor, gated: bool = True, gelu: bool = False) -> Tensor:
     return (functional.gelu(gates, approximate="tanh") if gelu else functional.silu(gates)) * values
 
 
+def activate_expert(x: Tensor, shape: ExpertsShape) -> Tensor:
+    return activate_clamped(x, shape.clamp) if shape.clamp else activate(x, gelu=shape.gelu)
+
+
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int, softcap: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    window: int,
+    softcap: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """From [tokens, heads, size] each, to [queries, heads * size]."""
     grouped = queries.unflatten(1, (keys.shape[1], -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) / math.sqrt(keys.shape[2])
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-    weights = scores.where(is_seen(positions, len(keys), window), -math.inf).softmax(-1)
+    scores = scores.where(is_seen(positions, len(keys), window), -math.inf)
+    if sinks is not None:
+        scores = torch.cat(
+            [scores, sinks.view(*scores.shape[:2], 1, 1).expand_as(scores[..., :1])], -1
+        )
+    weights = scores.softmax(-1)[..., : len(keys)]
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
 
 

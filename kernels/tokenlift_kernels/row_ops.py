@@ -91,4 +91,17 @@ class ScaleByPosition(RowOp):
         yield cls(random(EXAMPLE_POSITIONS, 1), shape.num_heads * shape.head_size), shape.qkv_width
 
 
+@dataclass(frozen=True)
+class Scale(RowOp):
+    name = "scale"
+    factor: float
+
+    def reference(self, x: Tensor, positions: Tensor) -> None:
+        x.mul_(self.factor)
+
+    @classmethod
+    def examples(cls, shape: "Shape", random: Random) -> Iterator[tuple[Self, int]]:
+        yield cls(0.3), shape.hidden_size
+
+
 ROW_OPS = {op.name: op for op in RowOp.__subclasses__()}

@@ -18,16 +18,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tokenlift_kernels.cuda import fused, sampling
+from tokenlift_kernels.cuda import experts, fused, recurrent, sampling
 from tokenlift_kernels.cuda.attention import TritonAttention
 from tokenlift_kernels.cuda.matmul import TritonLinear
-from tokenlift_kernels.cuda.matrix import Matrix
+from tokenlift_kernels.cuda.matrix import Experts, Matrix, Stack
+from tokenlift_kernels.experts import Router
 from tokenlift_kernels.ops import Shape
+from tokenlift_kernels.recurrent import Recurrent, StateCache
 from tokenlift_kernels.row_ops import NormParts
+from tokenlift_kernels.shapes import Clamp, ExpertsShape, RecurrentShape, Routing
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 # Heads are padded to a power of two. A size below each of those has masks, and so its own code.
-HEAD_SIZES = [64, 96, 128, 192, 256]
+HEAD_SIZES = [64, 96, 128, 192, 256, 512]
 HIDDEN_SIZES = [576, 2048, 4096, 8192, 16384]
 VOCAB_SIZES = [128_256, 50_257]
 
@@ -54,6 +57,8 @@ def launch_everything(dtype, device):
         if dtype == torch.bfloat16 and size in (96, 128, 256):  # Phi, Mistral, Gemma
             attention.prepare(step)(heads[:, :32], cache, 512)
             attention.prepare(step)(heads[:, :32], cache, 512, 50.0 * (size == 256))
+        if dtype == torch.bfloat16 and size == 64:  # gpt-oss
+            attention.prepare(step)(heads[:, :32], cache, 128, 0.0, meta(32, dtype=floats))
         fused.norm_parts(NormParts(meta(40, size, dtype=floats), 1e-5), heads.flatten(1), None)
     for size in HIDDEN_SIZES:
         delta = meta(8, size, dtype=dtype)
@@ -77,6 +82,44 @@ def launch_everything(dtype, device):
             TritonLinear(device)(meta(rows, inputs, dtype=dtype), matrix)
     for size in VOCAB_SIZES:
         sampling.sample(words, meta(8, size, dtype=dtype), step, words)
+
+
+def launch_experts(dtype):
+    """Qwen3-Next's, gpt-oss's, and a GLM's with groups."""
+    for hidden, shape in [
+        (2048, ExpertsShape(Routing(512, 10), 512)),
+        (2880, ExpertsShape(Routing(32, 4), 2880, clamp=Clamp(7.0, 1.702), has_bias=True)),
+        (5120, ExpertsShape(Routing(160, 8, True, True, 8, 4), 1536, gelu=True)),
+    ][: 3 if dtype == torch.bfloat16 else 1]:
+        count = shape.routing.num_experts
+        router = Router(meta(count, hidden, dtype=torch.float32), *[meta(count).float()] * 3)
+        for is_int8 in (False, True):
+            up, down = (
+                Stack(
+                    meta(count, outputs, inputs, dtype=torch.int8 if is_int8 else dtype),
+                    meta(count, outputs, -(-inputs // 128)).float() if is_int8 else None,
+                    meta(count, outputs, dtype=dtype) if shape.has_bias else None,
+                )
+                for outputs, inputs in [(2 * shape.size, hidden), (hidden, shape.size)]
+            )
+            for x in (meta(rows, hidden, dtype=dtype) for rows in (8, 2048)):
+                experts.run_experts(experts.triton_matmul, x, x, Experts(shape, router, up, down))
+
+
+def launch_recurrent(dtype):
+    """Qwen3.5-27B's."""
+    shape = RecurrentShape(16, 48, 128, 128, 4)
+    layer = Recurrent(shape, *[meta(9, dtype=torch.float32)] * 4, 1e-6)
+    tables = {
+        "rows": meta(8),
+        "slots": meta(8),
+        "positions": meta(8),
+        "short_chunks": meta(8, 3),
+        "long_chunks": meta(8, 3),
+    }
+    step = SimpleNamespace(page_table=meta(8, 999, dtype=torch.int32), **tables)
+    cache = StateCache.zeros(shape, 9, 64, dtype, "meta")
+    recurrent.recurrent(meta(8, sum(shape.parts), dtype=dtype), layer, cache, step)
 
 
 def launch_xformers(device):
@@ -133,6 +176,8 @@ def main(architectures):
         device = SimpleNamespace(num_processors=132, generation=architecture // 10)
         for dtype in DTYPES:
             launch_everything(dtype, device)
+            launch_experts(dtype)
+            launch_recurrent(dtype)
         if importlib.util.find_spec("xformers"):
             launch_xformers(device)
 

@@ -12,6 +12,7 @@ from tests.cuda.stand_ins import without_a_gpu
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # the most for one block
 KERNELS = {"_attend", "_merge", "_sample", "_add_and_norm", "_activate", "_rotate_and_store"}
 KERNELS |= {"_norm_parts", "_multiply", "_sum_parts", "_widen", "score_blocks"}
+KERNELS |= {"_route", "_sort", "_combine", "_convolve", "_delta_rule", "_gated_norm"}
 if importlib.util.find_spec("xformers"):
     KERNELS |= {"_fwd_kernel_splitK", "_splitK_reduce"}
 

@@ -19,9 +19,28 @@ from tokenlift.engine.start import backend_for, start_engine
 from tokenlift.engine.worker import gpu
 from tokenlift.engine.worker.runner import Runner
 from tokenlift_kernels.cuda.backend import CudaBackend
+from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.reference import ReferenceBackend
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": 128}
+
+
+_PASSED = set()
+
+
+@pytest.fixture(autouse=True)
+def each_trial_once(monkeypatch):
+    """The slowest trials of the check at start-up are the same for most families."""
+    run = Trials.run
+
+    def run_if_new(trials, op, kernel):
+        shape = trials._shape._replace(experts=None, recurrent=None, mlp_size=0, row_ops=())
+        key = op, getattr(kernel, "__module__", ""), shape.vocab_size if op == "sample" else shape
+        if key not in _PASSED or not op.endswith(("sample", "attention")):
+            run(trials, op, kernel)
+            _PASSED.add(key)
+
+    monkeypatch.setattr(Trials, "run", run_if_new)
 
 
 def config_of(folder, family, num_shards=1, quantization="none", method="none", **engine):
@@ -50,18 +69,22 @@ def assert_matches(engine, folder):
     assert found == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("family", [*variants.NATIVE[1:], "mixtral", "vaultgemma"])
+@pytest.mark.parametrize("family", [*variants.NATIVE[1:], "phimoe", "vaultgemma"])
 def test_each_family_matches_past_its_window(tmp_path, monkeypatch, family):
     monkeypatch.setattr(gpu, "find_device", CountingDevice)
     assert_matches(start_engine(config_of(tmp_path, family, strict_kernels=True)), tmp_path)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "gemma2", "olmo3"])
+@pytest.mark.parametrize(
+    "family", ["gemma3_text", "gpt2", "gemma2", "olmo3", "gpt_oss", "qwen3_next", "gemma4"]
+)
 def test_the_torch_kernels_carry_each_feature_too(tmp_path, family):
     assert_matches(start_engine(config_of(tmp_path, family, gpu_kernels="torch")), tmp_path)
 
 
-@pytest.mark.parametrize(("family", "kernels"), [("gpt2", "triton"), ("qwen2", "torch")])
+@pytest.mark.parametrize(
+    ("family", "kernels"), [("gpt2", "triton"), ("qwen2", "torch"), ("qwen3_next", "torch")]
+)
 def test_int8_gives_what_the_reference_makes_of_the_same_rounded_weights(
     tmp_path, monkeypatch, family, kernels
 ):
@@ -124,3 +147,18 @@ def test_no_kernel_uses_a_page_that_has_left_the_window(tmp_path, monkeypatch, k
     expected = tiny.reference_logprobs(tmp_path, [*one.prompt, *result.tokens[:-1]])[-3:].max(-1)
     assert [x.chosen for x in result.logprobs] == pytest.approx(expected.values.tolist(), abs=1e-3)
     assert len(freed) == 2
+
+
+@without_a_gpu
+def test_a_hybrid_rolls_its_states_back_in_graphs_that_overlap(tmp_path, monkeypatch):
+    """Drafts are rejected on both sides of the end of a page."""
+    monkeypatch.setattr(gpu, "find_device", CountingDevice)
+    monkeypatch.setattr(Runner, "measure", lambda _: LARGE._replace(token=0.002))
+    monkeypatch.setattr(StepCost, "observe", lambda *_: None)
+    one = request(0, [20, 21] * 26, 24, temperature=1.0, logit_bias=FEW, num_logprobs=0)
+    engine = start_engine(config_of(tmp_path, "qwen3_5", method="ngram", strict_kernels=True))
+    (result,) = generate(engine, [one])
+    logprobs = tiny.reference_logprobs(tmp_path, [*one.prompt, *result.tokens[:-1]])[-24:]
+    expected = logprobs[range(24), result.tokens].tolist()
+    assert [x.chosen for x in result.logprobs] == pytest.approx(expected, abs=1e-3)
+    assert result.num_rejected > 5

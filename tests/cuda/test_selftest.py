@@ -12,7 +12,7 @@ from tests.cuda.stand_ins import CountingDevice, without_a_gpu
 from tests.gpu_or_interpreter import ON_A_GPU
 from tests.servers import ROOT
 from tokenlift.cli.main import main
-from tokenlift.engine.kv_cache.manager import Group
+from tokenlift.engine.kv_cache.groups import Group
 from tokenlift.engine.speculation.speculator import Speculator
 from tokenlift.engine.worker import gpu
 from tokenlift.engine.worker.runner import LaunchedStep
@@ -48,21 +48,25 @@ def test_it_runs_from_a_bare_checkout(tmp_path):
         (1, True),
         (3, True),
     ]
+    checked = {(row["op"], row["source"]) for row in sections["other_ops"]["rows"]}
+    assert checked > {(op, "triton") for op in ("experts", "recurrent", "decode_attention")}
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """With the torch kernels, which the interpreter doesn't slow. Returns the code and sections."""
     monkeypatch.setattr(gpu, "find_device", CountingDevice)
-    monkeypatch.setattr("tokenlift.cli.selftest.attention_choices", lambda *_: [])
+    for section in ("attention_choices", "other_ops"):
+        monkeypatch.setattr(f"tokenlift.cli.selftest.{section}", lambda *_: [])
     file = tmp_path / "report.json"
-    words = ["selftest", "tiny", "--kernels", "torch", "--report", str(file)]
-    return lambda *more: (main([*words, *more]), sections_of(file))
+    words = ["selftest", "--kernels", "torch", "--report", str(file)]
+    return lambda *more, shape="tiny": (main([*words, shape, *more]), sections_of(file))
 
 
 @pytest.mark.parametrize("flags", [[], ["--dtype", "bfloat16"], ["--quantization", "int8"]])
-def test_rounding_alone_raises_no_alarm(run, flags):
-    code, sections = run(*flags)
+@pytest.mark.parametrize("shape", ["tiny", "tiny-hybrid"])
+def test_rounding_alone_raises_no_alarm(run, flags, shape):
+    code, sections = run(*flags, shape=shape)
     assert (code, sections["parity"]["status"]) == (0, "passed")
 
 

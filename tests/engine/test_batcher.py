@@ -1,18 +1,20 @@
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.generate import random_tokens, request
-from tests.rig import COST, LARGE, SMALL, STOP, Rig, expected_output
-from tokenlift.engine.cost import StepCost
+from tests.rig import COST, LARGE, SMALL, STATES, STOP, Rig, expected_output
+from tokenlift.engine.cost import StepCost, Terms
+from tokenlift.models.spec import WeightReads
 
 DRAFTS = {"cost": LARGE, "lookup": True, "draft_cost": SMALL}
 
 
-@settings(max_examples=2000)
+@settings(max_examples=2500)
 @given(
     seed=st.integers(0, 2**32),
     rows=st.integers(1, 6),
@@ -24,7 +26,10 @@ DRAFTS = {"cost": LARGE, "lookup": True, "draft_cost": SMALL}
     num_priorities=st.sampled_from([1, 3]),
     policy=st.sampled_from([{}, {}, {"is_static": True}, {"follows_slo": True}]),
     drafts=st.sampled_from([{}, {}, DRAFTS, {**DRAFTS, "abandon_rate": 0.3}]),
-    windows=st.sampled_from([(0,), (0,), (0, 1), (0, 6), (0, 16, 3), (5,), (17, 4)]),
+    has_recurrent_draft=st.booleans(),
+    windows=st.sampled_from(
+        [(0,), (0,), (0, 1), (0, 6), (0, 16, 3), (5,), (17, 4), *[(0, STATES)] * 3]
+    ),
 )
 def test_every_request_ends_with_the_right_tokens_and_no_page_leaks(
     seed,
@@ -37,6 +42,7 @@ def test_every_request_ends_with_the_right_tokens_and_no_page_leaks(
     num_priorities,
     policy,
     drafts,
+    has_recurrent_draft,
     windows,
 ):
     dice = random.Random(seed)
@@ -54,6 +60,7 @@ def test_every_request_ends_with_the_right_tokens_and_no_page_leaks(
     longest = max(len(one.prompt) + one.sampling.max_tokens for one in requests)
     num_pages = -(-longest // page_size) + spare_pages
     sizes = rows, num_pages, page_size, rows + spare_tokens
+    drafts = {**drafts, "has_recurrent_draft": has_recurrent_draft}
     rig = Rig(*sizes, cache, depth, windows=windows, **policy, **drafts)
 
     cancelled = set()
@@ -185,6 +192,17 @@ def test_the_cost_model_learns_a_machine_that_it_misjudged():
             errors.append(abs(rig.cost.step_s(batch) / truth.step_s(batch) - 1))
             rig.cost.observe(batch, truth.step_s(batch))
     assert errors[0] > 0.4 and max(errors[-50:]) < 0.1
+
+
+def test_prefill_fills_its_step_though_its_tokens_bring_in_more_experts():
+    cost = StepCost(COST, WeightReads(idle_bytes=7.0, idle_share=0.9))
+    decode = SimpleNamespace(start=0, count=1, num_logits=1)
+    for limit_s in (0.03, 0.06, 0.3):
+        count = int(cost.spare_s([decode], limit_s) / COST.token)
+        within, beyond = (
+            cost.work_s(Terms(1, 1 + added, 1, 1, 0.5)) for added in (count, count + 1)
+        )
+        assert within <= limit_s < beyond
 
 
 def test_one_stalled_step_barely_moves_the_cost_model():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.generate import random_tokens, request
 from tests.rig import LARGE, SMALL, Rig, expected_output
 from tokenlift.engine.speculation.ngram import NgramDrafter, SuffixAutomaton
+from tokenlift.models.spec import WeightReads
 
 WITH_A_MODEL = {"cost": LARGE, "lookup": True, "draft_cost": SMALL}
 
@@ -240,3 +241,13 @@ def test_the_draft_model_reads_a_shared_prefix_once():
         assert rig.results[one.id].tokens == expected_output(one)
         assert rig.results[one.id].num_accepted > 30
     assert rig.num_draft_reads < 2 * 320 + 3 * 100
+
+
+def test_fewer_drafts_are_verified_where_each_reads_more_experts():
+    def num_verified(reads):
+        rig = Rig(cost=LARGE._replace(token=0.002), draft_cost=SMALL, hit_rate=0.6, reads=reads)
+        rig.add(request(0, [1, 2, 3], 300))
+        rig.finish()
+        return rig.results["0"].num_accepted + rig.results["0"].num_rejected
+
+    assert num_verified(WeightReads(idle_bytes=12.0, idle_share=0.94)) < num_verified(None) / 4

@@ -1,5 +1,7 @@
 """One model over several processes."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -12,7 +14,8 @@ from tests.models.test_parity import errors
 from tokenlift.config.machine import Machine
 from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
-from tokenlift.models.layer_loader import LayerLoader
+from tokenlift.models.layers.layer import Layer
+from tokenlift.models.layers.loader import Loader
 from tokenlift_kernels.reference import ReferenceBackend
 
 EIGHT_HEADS = {"hidden_size": 128, "num_attention_heads": 8}
@@ -71,5 +74,8 @@ def test_a_shard_reads_only_its_share_of_a_layer(tmp_path):
             sizes.append((part := tensors.read(*args)).numel() * (part.ndim == 2))
             return part
 
-    LayerLoader(config.model, Counting(), ReferenceBackend(), 16, rank=1, num_shards=2).layer(0)
-    assert sum(sizes) == config.model.num_layer_weights / len(config.model.layers) / 2
+    loader = Loader(
+        config.model, Counting(), ReferenceBackend(), 16, SimpleNamespace(rank=1, count=2)
+    )
+    Layer(config.model.layers[0], 0, loader.for_layer(0))
+    assert sum(sizes) == config.model.num_layer_products / len(config.model.layers) / 2

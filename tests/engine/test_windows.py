@@ -7,7 +7,7 @@ import pytest
 from tests.engine.test_speculation import steady_costs  # noqa: F401
 from tests.generate import collect, generate, random_tokens, request
 from tests.models import variants
-from tokenlift.engine.kv_cache.manager import Group
+from tokenlift.engine.kv_cache.groups import Group
 from tokenlift.protocol.request import Search
 
 WINDOW = 128

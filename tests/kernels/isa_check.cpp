@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <numeric>
 #include <random>
 #include <string>
 
@@ -50,7 +51,7 @@ struct Weights {
 };
 
 Result run(const Kernels& kernels, Format format, Format stored, int chunk_size, int num_threads,
-           AttentionLimits limits) {
+           AttentionOptions options) {
   ThreadPool pool(num_threads);
   const Weights table(kernels, pool, format, kVocab, false);
   const Weights to_qkv(kernels, pool, format, kHidden + 2 * kHeadSize, false);
@@ -88,8 +89,8 @@ Result run(const Kernels& kernels, Format format, Format stored, int chunk_size,
       kernels.rms_norm(team, count, b, a, ones.data(), 1e-5f);
       kernels.linear(team, count, qkv, b, {}, to_qkv.matrix, false);
       kernels.apply(team, step, count, qkv, kernels.row_ops[0], head_norms);
-      kernels.rope_and_store(team, step, qkv, {cos_sin.data(), kHeadSize, kHeadSize}, cache);
-      kernels.attend(team, step, a, qkv, cache, limits);
+      kernels.rope_and_store(team, step, qkv, {cos_sin.data(), kHeadSize, kHeadSize}, cache, true);
+      kernels.attend(team, step, a, qkv, cache, options);
       kernels.linear(team, count, b, a, {}, mlp.matrix, false);
       kernels.linear(team, count, logits, b, {}, table.matrix, false);
       kernels.sample(team, step, samples.data(), logits);
@@ -119,6 +120,51 @@ std::vector<float> run_int8(const Kernels& kernels, int chunk_size) {
   return out;
 }
 
+// A recurrent layer and then three experts, two of them for each token.
+std::vector<float> run_hybrid(const Kernels& kernels, int chunk_size) {
+  ThreadPool pool(2);
+  constexpr RecurrentShape kShape{1, 2, 32, 48, 4};
+  constexpr int kWide = 320;  // a stride that holds the layer's input
+  std::vector<float> x(kLength * kWide), out(x.size()), numbers(4 * kShape.num_channels());
+  for (size_t i = 0; i < x.size(); ++i) x[i] = std::sin(static_cast<float>(i * i % 1013));
+  for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = 0.1f + 0.1f * static_cast<float>(i % 7);
+  const float* some = numbers.data();
+
+  std::vector<int32_t> pages(ceil_div(kLength, kStatePageSize));
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  StateCache cache{{}, Format::kFloat32, kShape, {pages.data(), 0, 0}};
+  std::vector<float> memory(pages.size() * cache.page_bytes() / 4);
+  cache.pages = {reinterpret_cast<uint8_t*>(memory.data()), 0, cache.page_bytes()};
+
+  const Weights up(kernels, pool, Format::kBFloat16, kHidden, true);
+  const Weights down(kernels, pool, Format::kBFloat16, kHidden, false);
+  Experts experts{{2, true, true, 1, 1, some, some}, {3, up.matrix}, {3, down.matrix}};
+  experts.up[1].gelu = true;
+  experts.up[2].bias = some;
+  experts.up[2].clamp = {0.5f, 1.702f};
+  Assignment assignment(2 * kLength);
+
+  std::vector<float> buffers(7 * 2 * kLength * kWide);
+  const auto rows = [&](int index, int width) {
+    return Rows{&buffers[index * 2 * kLength * kWide], width, kWide};
+  };
+  const ExpertRows room{rows(0, kHidden), rows(1, kHidden), rows(2, kHidden), rows(3, kHidden)};
+  Step step{{}, nullptr};
+  for (int start = 0; start < kLength; start += chunk_size) {
+    const Chunk chunk{0, start, std::min(chunk_size, kLength - start), 0};
+    step.assign(&chunk, &chunk + 1);
+    const Rows own{&x[start * kWide], kShape.input_width(), kWide}, heads = rows(4, kHidden);
+    for (int i = 0; i < chunk.count; ++i) std::copy_n(own[i], 3, rows(6, 3)[i]);
+    pool.run([&](Member& team) {
+      kernels.recurrent(team, step, heads, own, rows(5, kShape.num_channels()),
+                        {some, some, some, some, 1e-3f}, cache);
+      kernels.experts(team, chunk.count, {&out[start * kWide], kHidden, kWide}, heads, rows(6, 3),
+                      experts, room, assignment);
+    });
+  }
+  return out;
+}
+
 }  // namespace
 
 // The one argument names the instruction set that must be chosen.
@@ -132,11 +178,11 @@ int main(int argc, char** argv) {
                              {Format::kBFloat16, Format::kFloat32},
                              {Format::kBFloat16, Format::kFloat16}};
   for (const auto& [format, stored] : cases) {
-    const AttentionLimits limits =
-        format == Format::kFloat16 ? AttentionLimits{40, 3.f} : AttentionLimits{};
-    const Result expected = run(*all.back(), format, stored, kLength, 1, limits);
-    const Result whole = run(chosen, format, stored, kLength, 3, limits),
-                 parts = run(chosen, format, stored, 7, 1, limits);
+    const AttentionOptions options =
+        format == Format::kFloat16 ? AttentionOptions{40, 3.f} : AttentionOptions{};
+    const Result expected = run(*all.back(), format, stored, kLength, 1, options);
+    const Result whole = run(chosen, format, stored, kLength, 3, options),
+                 parts = run(chosen, format, stored, 7, 1, options);
     int num_far = 0, num_other_tokens = 0;
     for (size_t i = 0; i < whole.logits.size(); ++i) {
       const float error = std::fabs(whole.logits[i] - expected.logits[i]);
@@ -159,5 +205,10 @@ int main(int argc, char** argv) {
     std::printf("%s, int8: %s\n", kernels->name, is_right ? "as portable" : "DIFFERS");
     passed = passed && is_right;
   }
-  return passed ? 0 : 1;
+  const std::vector<float> hybrid = run_hybrid(chosen, kLength);
+  const auto is_close = [](float a, float b) { return std::fabs(a - b) < 1e-4f; };
+  const bool is_right = std::ranges::equal(hybrid, run_hybrid(*all.back(), kLength), is_close) &&
+                        hybrid[0] != 0 && hybrid == run_hybrid(chosen, 7);
+  std::printf("%s, delta rule and experts: %s\n", chosen.name, is_right ? "as portable" : "DIFFER");
+  return passed && is_right ? 0 : 1;
 }

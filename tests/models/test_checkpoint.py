@@ -73,7 +73,7 @@ def test_tensors_that_play_no_part_are_no_obstacle(tmp_path):
 )
 def test_the_fallbacks_tensors_are_checked_too(tmp_path, config, complaint):
     with pytest.raises(SetupError, match=complaint):
-        config_of(change_config(variants.save(tmp_path, "mixtral"), **config))
+        config_of(change_config(variants.save(tmp_path, "phimoe"), **config))
 
 
 def test_the_fallback_takes_no_integer_weights(tmp_path):

@@ -111,8 +111,6 @@ def test_check_gives_the_reason(tmp_path, capsys):
 
 
 def test_pickled_weights_are_not_loaded(tmp_path):
-    (variants.save(tmp_path, "mixtral") / "model.safetensors").rename(
-        tmp_path / "pytorch_model.bin"
-    )
+    (variants.save(tmp_path, "phimoe") / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(SetupError, match="convert pickled"):
         config_of(tmp_path)

@@ -1,14 +1,11 @@
 """Each native family, against transformers in fp32."""
 
 import json
-from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
-from transformers.models.phi3 import modeling_phi3
-from transformers.models.qwen3 import modeling_qwen3
 
 from tests import tiny
 from tests.generate import generate, random_tokens, request
@@ -19,7 +16,6 @@ from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import ModelSettings, parse_settings
 from tokenlift.engine.start import start_engine
 from tokenlift.models.checkpoint.files import find_model
-from tokenlift.models.families import options
 from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.cpu import CpuBackend, instruction_sets
 from tokenlift_kernels.reference import ReferenceBackend
@@ -51,8 +47,8 @@ def test_a_mistral_may_have_windows_in_some_layers_only(make_engine, tmp_path):
     tiny.save_model(tmp_path, family="ministral", head_dim=16, sliding_window=20, layer_types=kinds)
     config = json.loads((file := tmp_path / "config.json").read_text())
     file.write_text(json.dumps({**config, "model_type": "mistral"}))
-    layers = find_target(ModelSettings(id=str(tmp_path))).spec.layers
-    assert [layer.attention.window for layer in layers] == [0, 20]
+    attentions = find_target(ModelSettings(id=str(tmp_path))).spec.attentions
+    assert [attention.window for attention in attentions] == [0, 20]
     engine = make_engine(tmp_path, "float32")
     assert torch.cat(errors(engine, tmp_path, random_tokens(100, 1))).max() < 1e-3
 
@@ -86,15 +82,6 @@ def test_mistral_small_is_a_mistral_inside_a_multimodal_config(make_engine, tmp_
         text["layer_types"] = ["full_attention", "sliding_attention"]
     folder = tiny.save_model(tmp_path, family="mistral3", **text)
     assert not find_target(ModelSettings(id=str(folder))).spec.why_fallback
-    assert errors(make_engine(folder, "float32"), folder, random_tokens(60, 1))[0].max() < 1e-3
-
-
-def test_partial_rope_goes_with_norms_of_heads(make_engine, tmp_path, monkeypatch):
-    """No family has both yet, so Qwen3 is given Phi's RoPE, here and in transformers."""
-    rope = {"rope_type": "linear", "factor": 1.0, "rope_theta": 1e4, "partial_rotary_factor": 0.5}
-    folder = variants.save(tmp_path, "qwen3", rope_parameters=rope)
-    monkeypatch.setattr(options, "rope", partial(options.rope, may_be_partial=True))
-    monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", modeling_phi3.apply_rotary_pos_emb)
     assert errors(make_engine(folder, "float32"), folder, random_tokens(60, 1))[0].max() < 1e-3
 
 

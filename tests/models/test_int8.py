@@ -93,10 +93,10 @@ def test_a_cpu_drafts_in_int8_for_any_target_and_a_gpu_only_for_one_in_int8(tiny
 
 
 def test_a_draft_model_on_the_fallback_keeps_its_weights(tiny_model, tmp_path):
-    drafts = {"method": "draft", "draft_model": str(variants.save(tmp_path, "mixtral"))}
+    drafts = {"method": "draft", "draft_model": str(variants.save(tmp_path, "phimoe"))}
     assert not config_of(tiny_model, None, drafts, quantization="none").draft_model.is_int8
 
 
 def test_the_fallback_refuses_it_with_the_reason(tmp_path):
-    with pytest.raises(SetupError, match=r"model\.quantization is for the native.*mixtral"):
-        config_of(variants.save(tmp_path, "mixtral"))
+    with pytest.raises(SetupError, match=r"model\.quantization is for the native.*phimoe"):
+        config_of(variants.save(tmp_path, "phimoe"))

@@ -52,6 +52,24 @@ def test_the_roofline_gives_the_figures_worked_out_by_hand(
     assert row["tokens_per_s"] == pytest.approx(tokens_per_s, abs=1)
 
 
+@pytest.mark.parametrize("batch", [1, 8, 64])
+def test_a_step_reads_only_the_experts_that_its_batch_touches(plan, batch):
+    """Qwen3-30B-A3B has 30.5 billion weights. Of those, 29.0 are in 128 experts a layer."""
+    (row,) = plan(f"--model qwen3-30b-a3b --device h100 --context 1 --batch {batch} --json")
+    num_read = 1.54e9 + 28.99e9 * (1 - (1 - 8 / 128) ** batch)
+    assert row["tpot_ms"] == pytest.approx(2 * num_read / (0.8 * 3.35e12) * 1000 + 0.2, rel=0.005)
+    assert row["memory_gb"] == pytest.approx(61.1, abs=0.1)
+
+
+def test_each_request_of_a_hybrid_reads_and_holds_its_states(plan):
+    """Qwen3.5-9B has 24 recurrent layers, each with 32 states of 128 by 128 floats."""
+    one, many = plan("--model qwen3.5-9b --device h100 --context 1 --batch 1,101 --json")
+    state_bytes = 24 * 32 * 128 * 128 * 4
+    added_ms = 100 * state_bytes / (0.8 * 3.35e12) * 1000
+    assert many["tpot_ms"] - one["tpot_ms"] == pytest.approx(added_ms, rel=0.03)
+    assert many["memory_gb"] - one["memory_gb"] > 100 * state_bytes / 1e9
+
+
 def test_a_large_batch_of_short_contexts_is_bound_by_compute(plan):
     (row,) = plan(f"{H100} --context 1 --batch 1000 --price 3.6 --json")
     step_ms = 2 * 7.505e9 * 1000 / (0.6 * 989e12) * 1000 + 0.2  # all but the embeddings
@@ -159,7 +177,7 @@ def record_of(replica, users, length):
 
 def test_a_machine_that_drifts_between_records_does_not_make_keys_free():
     usual, quick = (
-        replace(ON_H100, fit=Fit(*(factor * s for s in ON_H100.roofline), 0.02))
+        replace(ON_H100, fit=Fit(*(factor * s for s in ON_H100.roofline[:5]), 0.02))
         for factor in (1, 0.85)
     )
     records = [record_of(usual, 1, 50), record_of(usual, 32, 50), record_of(quick, 2, 3000)]
@@ -169,7 +187,7 @@ def test_a_machine_that_drifts_between_records_does_not_make_keys_free():
 
 def test_calibration_predicts_a_workload_that_it_has_not_seen():
     args = settings_of(RECORDED).model_dump()
-    slower = [factor * s for factor, s in zip([1.5, 3, 9, 2, 2], ON_H100.roofline, strict=True)]
+    slower = [factor * s for factor, s in zip([1.5, 3, 9, 2, 2], ON_H100.roofline[:5], strict=True)]
     true = replace(ON_H100, fit=Fit(*slower, 0.02))
     records = [record_of(true, *shape) for shape in [(1, 50), (32, 50), (2, 3000)]]
     fitted, _ = calibrate(ON_H100, records)
@@ -180,7 +198,7 @@ def test_calibration_predicts_a_workload_that_it_has_not_seen():
 
 
 def test_a_simulated_prefill_leaves_out_the_way_to_the_engine():
-    replica = replace(ON_H100, fit=Fit(*ON_H100.roofline, 0.02))
+    replica = replace(ON_H100, fit=Fit(*ON_H100.roofline[:5], 0.02))
     latency_ms = simulate(replica, {}, prompt_tokens=3000, output_tokens=2).latency_ms
     assert latency_ms["ttft"].mean - latency_ms["prefill"].mean == pytest.approx(20, abs=0.01)
 
@@ -206,7 +224,7 @@ def test_embeddings_are_tied_if_the_family_ties_them_by_default(tmp_path, model_
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [
-        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
+        ({"model_type": "phimoe", "num_local_experts": 8}, "mixture of experts"),
         ({"hidden_size": None}, "not built like Llama: its config has no 'hidden_size'"),
         ({"model_type": "llama", "hidden_size": "wide"}, "config.json is not valid"),
     ],

@@ -104,7 +104,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
 
 def add_plan(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
-    flag("--model", required=True, help="a hub id, a folder, llama-3-1b, llama-3-8b or llama-3-70b")
+    flag("--model", required=True, help="a hub id, a folder, or a shape such as llama-3-8b")
     devices = ["a100", "h100", "h200", "l4", "this"]
     flag("--device", type=str.lower, choices=devices, default="this", help="(this machine)")
     flag("--context", type=_many(_count), help="tokens that each request holds (2000)")

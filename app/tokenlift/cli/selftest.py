@@ -16,9 +16,10 @@ from tokenlift.engine.roofline import Roofline
 from tokenlift.engine.worker.gpu import open_device, open_gpu
 from tokenlift.models.checkpoint.random_weights import RandomCheckpoint
 from tokenlift.models.model import shape_of
-from tokenlift.models.shapes import SHAPES
+from tokenlift.models.shapes import CONFIGS, SHAPES
 from tokenlift.protocol.errors import SetupError
 from tokenlift.selftest.kernels import attention_choices
+from tokenlift.selftest.other_ops import other_ops
 from tokenlift.selftest.parity import parity
 from tokenlift.selftest.report import Report, Row
 from tokenlift.selftest.speed import Sizes, Speed
@@ -41,7 +42,7 @@ def selftest(
     file = report or Path(time.strftime("selftest-%Y%m%d-%H%M%S.json"))
     results = Report(file, {"model": model, "kernels": kernels, **_environment(device)})
     print(f"{model} on {device.name}, torch {torch.__version__}", flush=True)
-    is_tiny = shape == "tiny"
+    is_tiny = shape.startswith("tiny")
     sizes = _TINY_SIZES if is_tiny else _SIZES
     config = EngineConfig(
         checkpoint=RandomCheckpoint(spec),
@@ -55,12 +56,15 @@ def selftest(
     results.run("kernels", "The check at start-up", _check(config, kernels, device, backends))
     for backend in backends:  # none, if no kernel can replace a failed one
         title = "Logprobs, against transformers in fp32"
-        results.run("parity", title, parity(config, backend, num_output=3 if is_tiny else 48))
+        num_output = 3 if is_tiny else 48
+        results.run("parity", title, parity(config, CONFIGS[shape], backend, num_output))
         _time(results, config, backend, device, sizes)
         # After the timings: a kernel that a server would never load may leave CUDA unusable.
         batch, widths = sizes.batches[len(sizes.batches) // 2], shape_of(spec, spec.vocab_size)
         choices = attention_choices(device, backend.dtype, widths, batch, sizes.prompts[0])
         results.run("attention", "Each choice of attention, in one layer", choices)
+        others = other_ops(device, backend.dtype, kernels, spec.is_int8, is_tiny)
+        results.run("other_ops", "The ops of other families, in one layer", others)
         # Last, because the profiler's hooks stay, and slow every later launch.
         results.run(
             "profile", "The GPU's time, by kernel", Speed(config, backend, sizes).profiles()

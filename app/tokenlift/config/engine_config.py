@@ -6,7 +6,7 @@ It is a plain dataclass, so that the selftest runs where only torch and Triton a
 import math
 from dataclasses import dataclass
 
-from tokenlift.config.cache_layout import CacheLayout, cache_groups
+from tokenlift.config.cache_layout import CacheLayout, cache_groups, pages_per_state
 from tokenlift.models.checkpoint.base import Checkpoint
 from tokenlift.models.spec import ModelSpec
 
@@ -47,4 +47,5 @@ class EngineConfig:
     def cache_layout(self) -> CacheLayout:
         groups = cache_groups(self.model, self.draft_model)
         sizes = self.page_size, self.num_rows, self.max_step_tokens
-        return CacheLayout(groups, *sizes, self.model.max_positions, self.has_equal_pools)
+        ratio = pages_per_state(self.model, self.draft_model, self.page_size)
+        return CacheLayout(groups, *sizes, self.model.max_positions, self.has_equal_pools, ratio)

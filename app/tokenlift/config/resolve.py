@@ -44,20 +44,35 @@ class ServerConfig(EngineConfig):
         cache, device = "its free memory", self.settings.engine.device
         if self.num_pages:
             num_bytes = size.cache.num_bytes(self.num_pages)
-            cache = f"{self.num_pages * self.page_size:,} tokens (up to {gib(num_bytes)})"
+            cache = f"{self.num_pages * self.page_size:,} tokens"
+            if self.model.recurrents:
+                cache += f" and {size.cache.num_states(self.num_pages):,} recurrent states"
+            cache += f" (up to {gib(num_bytes)})"
         each = "a GPU" if device == "cuda" else f"{self.threads} thread(s)"
         each = f"{self.num_shards} shards, each with {each}," if self.num_shards > 1 else each
         where = " on a GPU at most" if device == "cuda" and self.num_shards > 1 else ""
-        why, kind = self.model.why_fallback, "int8 " * self.model.is_int8 + "weights"
+        kind = "int8 " * self.model.is_int8 + "weights"
         ignored = ", ".join(self.checkpoint.generation.ignored_keys)
         return (
             f"{self.settings.model.id}: {gib(size.weight_bytes)} of {kind}{where}, a context of "
             f"{self.max_context:,} tokens; {' to '.join(map(str, counts))} Decoder(s) "
             f"with {each} and a cache of {cache}"
             + (f"; {len(self.ban.phrases):,} banned phrase(s)" if self.ban else "")
-            + (f". It runs on transformers' own modules, the slower path: {why}" if why else "")
+            + f". {_path_of(self.model)}"
             + (f". Its generation config sets {ignored}, which won't apply" if ignored else "")
         )
+
+
+def _path_of(model: ModelSpec) -> str:
+    if model.why_fallback:
+        return f"It runs on transformers' own modules, the slower path: {model.why_fallback}"
+    path = "It runs on Tokenlift's own kernels, the fast path"
+    if model.mixtures:
+        count, num_chosen, *_ = model.mixtures[0].routing
+        path += f"; each token uses {num_chosen} of {count} experts"
+    if model.recurrents:
+        path += f"; {len(model.recurrents)} of its {len(model.layers)} layers are recurrent"
+    return path
 
 
 def wants_gpus(settings: Settings, are_there_any: bool) -> bool:
@@ -136,7 +151,7 @@ def _check_shards(model: ModelSpec, count: int) -> None:
             f"model.tensor_parallel is for the native families, and {model.why_fallback}: "
             "set it to 1."
         )
-    attention, feed_forward = model.layers[0]
+    attention, feed_forward = model.attentions[0], model.layers[-1].feed_forward
     if count > 1 and attention.has_norms_across_heads:
         raise SetupError(
             "model.tensor_parallel splits a model by its heads, and this one normalizes all of "
@@ -144,8 +159,10 @@ def _check_shards(model: ModelSpec, count: int) -> None:
         )
     if not model.splits_into(count):
         counts = (str(one) for one in range(1, attention.num_heads + 1) if model.splits_into(one))
+        recurrent = [f"{one.shape.num_key_heads} recurrent heads, " for one in model.recurrents[:1]]
         raise SetupError(
             f"model.tensor_parallel ({count}) doesn't divide the model's {attention.num_heads} "
-            f"heads, {attention.num_kv_heads} heads of keys and MLP of {feed_forward.size}. "
+            f"heads, {''.join(recurrent)}{attention.num_kv_heads} heads of keys and MLP of "
+            f"{feed_forward.size}. "
             f"Choose one of {', '.join(counts)}."
         )

@@ -241,12 +241,12 @@ class Batcher:
 
         One loop does both, so that all get their pages in order of priority.
         """
-        batch = []
+        batch: Batch = []
         # Preemption shortens the list from its end, and so spares those already planned.
         for sequence in self._running:
             if (num_unscheduled := sequence.num_unscheduled) > 1:
                 self._prepare_prefill(sequence)
-            elif num_unscheduled and sequence.is_ready and self._reserve_next_slot(sequence):
+            elif num_unscheduled and sequence.is_ready and self._reserve_next_slot(sequence, batch):
                 batch.append(sequence.launch(1))
         return batch
 
@@ -255,16 +255,16 @@ class Batcher:
         self._cache.reuse_prefix(sequence)
         if sequence.num_slots < len(sequence.tokens):
             self._cache.grow(sequence, len(sequence.tokens), len(self._running) - 1)
-            self._reserve_next_slot(sequence)
+            self._reserve_next_slot(sequence, [])
 
-    def _reserve_next_slot(self, sequence: Sequence) -> bool:
+    def _reserve_next_slot(self, sequence: Sequence, planned: Batch) -> bool:
         """Gets a slot for its next token. That may preempt the last running ones, or itself."""
         while sequence.num_launched >= sequence.num_slots:
             self._cache.grow(sequence, sequence.num_launched + 1)
             if sequence.num_launched < sequence.num_slots:
                 break
             # A step in flight may write to the victim's pages, or free some: let it land.
-            if self._in_flight:
+            if self._in_flight or self._cache.is_state_coming(sequence, planned):
                 return False
             self._preempt(victim := self._running[-1])
             if victim is sequence:
@@ -292,7 +292,7 @@ class Batcher:
             return False
         sequence = self._waiting[0]
         # Each running request needs a spare page, or the newcomer would be preempted at once.
-        if not self._cache.admit(sequence, num_spare=len(self._running)):
+        if not self._cache.admit(sequence, num_others=len(self._running)):
             if not sequence.was_preempted:
                 sequence.num_cached = 0
             return False
@@ -337,9 +337,13 @@ class Batcher:
             if count := budget.affordable(sequence):
                 budget.spend(sequence, count)
                 self._claim(claims, sequence, sequence.num_launched, count)
-                batch.append(sequence.launch(count))
+                batch.append(self._launch_prefill(sequence, count))
         budget.refund(oldest, reserved)  # so that its chunk is sized as one piece
-        return [oldest.launch(max(reserved, budget.affordable(oldest))), *batch]
+        return [self._launch_prefill(oldest, max(reserved, budget.affordable(oldest))), *batch]
+
+    def _launch_prefill(self, sequence: Sequence, count: int) -> Chunk:
+        self._cache.place_states(sequence, count, len(self._running) - 1)
+        return sequence.launch(count)
 
     def _claim(
         self, claims: dict[bytes, Sequence], sequence: Sequence, start: int, count: int

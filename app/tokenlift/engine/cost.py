@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from tokenlift.config.engine_config import EngineConfig
 from tokenlift.engine.sequence import Batch, Sequence
+from tokenlift.models.spec import WeightReads
 
 _LEARNING_RATE = 0.3
 _MAX_ERROR_RATIO = 2.0  # one stalled step says little about the next
@@ -29,40 +30,48 @@ class Span(Protocol):
 class Terms(NamedTuple):
     """What a step's time is made of: as amounts of work, or as seconds for one of each."""
 
-    step: float  # reading the weights
+    step: float  # reading the weights that one token needs
     token: float  # the layers' arithmetic
     logit_row: float  # the output layer and the sampler
     key: float  # reading one cached position
     pair: float  # one token attending to one position
+    state: float = 0.0  # reading one request's recurrent states
 
     def with_rows(self, count: int, length: float) -> "Terms":
         """This work with `count` more tokens, such as drafts, at the ends of its requests."""
-        step, tokens, logit_rows, keys, pairs = self
-        return Terms(step, tokens + count, logit_rows + count, keys, pairs + count * length)
+        step, tokens, logit_rows, keys, pairs, states = self
+        return Terms(step, tokens + count, logit_rows + count, keys, pairs + count * length, states)
 
 
 def work_of(batch: Iterable[Span]) -> Terms:
-    tokens = logit_rows = keys = 0
+    tokens = logit_rows = keys = states = 0
     pairs = 0.0
     for chunk in batch:
         tokens += chunk.count
         logit_rows += chunk.num_logits
         keys += chunk.start + chunk.count
         pairs += chunk.count * (chunk.start + chunk.count / 2)
-    return Terms(1, tokens, logit_rows, keys, pairs)
+        states += 1
+    return Terms(1, tokens, logit_rows, keys, pairs, states)
 
 
 class StepCost:
-    def __init__(self, seconds: Terms) -> None:
+    def __init__(self, seconds: Terms, reads: WeightReads | None = None) -> None:
+        """`reads` is for a model with experts, whose larger steps read more of its weights."""
         self.seconds = seconds
+        self._reads = reads or WeightReads()
         self._corrections = dict.fromkeys(map(float, range(2, _MAX_CORRECTED_ROWS + 1)), 1.0)
 
     @property
     def one_row_s(self) -> float:
         return self.decode_s(1, 0)
 
+    def weights_s(self, num_tokens: float) -> float:
+        """Reading the weights that a step of that many tokens needs."""
+        return self.seconds.step * self._reads.factor(num_tokens)
+
     def decode_s(self, num_requests: int, num_keys: int) -> float:
-        return self.work_s(Terms(1, num_requests, num_requests, num_keys, num_keys))
+        return self.work_s(Terms(1, num_requests, num_requests, num_keys, num_keys, num_requests))
 
     def row_s(self, length: int) -> float:
         """What a request of that length adds to a full step as it decodes."""
@@ -70,8 +79,8 @@ class StepCost:
 
     def chunk_s(self, start: int, count: int, num_logits: int) -> float:
         """What a chunk adds to a step that is full enough to hide the reading of the weights."""
-        _, token, logit_row, key, pair = self.seconds
-        attention = (start + count) * key + count * (start + count / 2) * pair
+        _, token, logit_row, key, pair, state = self.seconds
+        attention = (start + count) * key + count * (start + count / 2) * pair + state
         return count * token + num_logits * logit_row + attention
 
     def step_s(self, batch: Iterable[Span]) -> float:
@@ -83,11 +92,21 @@ class StepCost:
     def spare_s(self, batch: Iterable[Span], limit_s: float) -> float:
         """How much work, in `chunk_s` seconds, can be added before the step takes `limit_s`."""
         work = work_of(batch)
-        layers_s = max(limit_s - self._attention_s(work), self.seconds.step)
-        arithmetic_s: float = (
-            layers_s**_SMOOTH_MAX_POWER - self.seconds.step**_SMOOTH_MAX_POWER
-        ) ** (1 / _SMOOTH_MAX_POWER)
-        return arithmetic_s - self._arithmetic_s(work)
+        layers_s, taken_s = limit_s - self._attention_s(work), self._arithmetic_s(work)
+
+        def spare_beside(num_added: float) -> float:
+            """While the step reads the weights for that many more tokens."""
+            weights_s = self.weights_s(work.token + num_added)
+            powers = max(layers_s, weights_s) ** _SMOOTH_MAX_POWER - weights_s**_SMOOTH_MAX_POWER
+            return float(powers ** (1 / _SMOOTH_MAX_POWER)) - taken_s
+
+        most_s, token_s = spare_beside(0), self.seconds.token
+        if not self._reads.idle_bytes or most_s <= 0:
+            return most_s
+        # The tokens that are added bring in more experts, which leaves time for fewer of them.
+        counts = range(1, int(most_s / token_s) + 1)
+        count = bisect.bisect(counts, False, key=lambda n: spare_beside(n) < n * token_s)
+        return max(count * token_s, spare_beside(count + 1))
 
     def observe(self, batch: Iterable[Span], elapsed_s: float) -> None:
         """Scale each term toward the measured time, as far as it decided the prediction.
@@ -115,26 +134,31 @@ class StepCost:
         return work.token * self.seconds.token + work.logit_row * self.seconds.logit_row
 
     def _attention_s(self, work: Terms) -> float:
-        return work.key * self.seconds.key + work.pair * self.seconds.pair
+        return (
+            work.key * self.seconds.key
+            + work.pair * self.seconds.pair
+            + work.state * self.seconds.state
+        )
 
     def _layers_s(self, work: Terms) -> float:
         correction = self._corrections.get(work.token, 1.0) if work.token == work.logit_row else 1.0
         powers = (
-            self.seconds.step**_SMOOTH_MAX_POWER + self._arithmetic_s(work) ** _SMOOTH_MAX_POWER
+            self.weights_s(work.token) ** _SMOOTH_MAX_POWER
+            + self._arithmetic_s(work) ** _SMOOTH_MAX_POWER
         )
         return float(correction * powers ** (1 / _SMOOTH_MAX_POWER))
 
     def _shares_s(self, work: Terms) -> list[float]:
-        step, token, logit_row, *attention = (
-            s * n for s, n in zip(self.seconds, work, strict=True)
-        )
+        _, token, logit_row, *attention = (s * n for s, n in zip(self.seconds, work, strict=True))
         layers_s, arithmetic_s = self._layers_s(work), token + logit_row
-        weights_s = layers_s / (1 + (arithmetic_s / step) ** _SMOOTH_MAX_POWER)
+        weights_s = layers_s / (
+            1 + (arithmetic_s / self.weights_s(work.token)) ** _SMOOTH_MAX_POWER
+        )
         scale = (layers_s - weights_s) / arithmetic_s
         return [weights_s, token * scale, logit_row * scale, *attention]
 
 
-# Steps shorter than this many one-row steps spend too much of their time reading weights.
+# A step should take this many times as long as reading all the weights, or that reading dominates.
 _EFFICIENT_STEP = 8
 
 
@@ -183,10 +207,12 @@ class StepPacer:
 
     def step_s(self, decodes: Batch) -> float:
         """The time to aim at, for a step that adds prompt tokens to these decoded ones."""
+        # With experts, even a few prompt tokens read nearly all the weights.
+        least_s = max(self.cost.one_row_s, self.cost.weights_s(self.config.max_step_tokens))
         if not decodes:
             # Nobody waits between tokens, but a new arrival waits for the step to end.
-            return max(self.config.ttft_s / 2, _EFFICIENT_STEP * self.cost.one_row_s)
-        target = self.config.tpot_s if self.is_tpot_in_reach else 2 * self.cost.one_row_s
+            return max(self.config.ttft_s / 2, _EFFICIENT_STEP * least_s)
+        target = self.config.tpot_s if least_s <= self.config.tpot_s else 2 * least_s
         # Prompts get at least half of the step, however many requests decode.
         return max(target, 2 * self.cost.step_s(decodes))
 

@@ -54,7 +54,7 @@ class Engine:
         loaded = load(config, backend, shards)
         loaded = lead(loaded, shards) if shards else loaded
         self._runner = Runner(config, loaded)
-        cost = cost or StepCost(self._runner.measure())
+        cost = cost or StepCost(self._runner.measure(), config.model.weight_reads)
         self._pacer = StepPacer(cost, config)
         self.cache = KVCache(config.cache_layout, loaded.num_pages, config.prefix_cache)
         self._batcher = Batcher(self._pacer, self.cache)
@@ -132,7 +132,8 @@ class Engine:
         ended_at = time.perf_counter()
         self._pacer.cost.observe(launched.batch, elapsed_s)
         if not any(chunk.drafts for chunk in launched.batch):  # those fill time that is spare
-            self.work_s += max(0.0, elapsed_s - self._pacer.cost.seconds.step)
+            num_tokens = sum(chunk.count for chunk in launched.batch)
+            self.work_s += max(0.0, elapsed_s - self._pacer.cost.weights_s(num_tokens))
         self._warn_if_slow()
         progress, now = self._batcher.commit(outcomes), time.monotonic()
         self.metrics.note(self.stats)
@@ -175,7 +176,7 @@ class Engine:
     def _model_drafter(self) -> ModelDrafter | None:
         if not self._config.draft_model:
             return None
-        cost = StepCost(self._runner.measure(of_draft=True))
+        cost = StepCost(self._runner.measure(of_draft=True), self._config.draft_model.weight_reads)
         log.info("The draft model takes %.0f ms a token", 1000 * cost.one_row_s)
         max_tokens, is_overlapped = self._config.max_step_tokens, self._depth > 1
         return ModelDrafter(self._runner.draft, cost, self.cache, max_tokens, is_overlapped)

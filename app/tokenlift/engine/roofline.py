@@ -30,11 +30,11 @@ class Roofline(NamedTuple):
 
     def step_s(self, spec: ModelSpec, num_requests: int, length: int) -> float:
         """The matmuls at the lower of their two limits, then the reading of the cache."""
-        num_weights = spec.num_layer_weights + spec.head.num_weights
-        read_s = replace(spec, tied_embeddings=True).weight_bytes / self.bytes_per_s
-        matmul_s = max(read_s, 2 * num_weights * num_requests / self.flops_per_s)
-        token_bytes = replace(spec, dtype=spec.weight_dtype).cache_bytes_per_token
-        cache_bytes = num_requests * length * token_bytes
+        spec = replace(spec, tied_embeddings=True, dtype=spec.weight_dtype)
+        num_products = spec.num_layer_products + spec.head.num_weights
+        read_s = spec.one_row_bytes * spec.weight_reads.factor(num_requests) / self.bytes_per_s
+        matmul_s = max(read_s, 2 * num_products * num_requests / self.flops_per_s)
+        cache_bytes = num_requests * (length * spec.cache_bytes_per_token + spec.state_bytes)
         return matmul_s + cache_bytes / self.bytes_per_s
 
 

@@ -64,8 +64,11 @@ class PageTable:
     """A sequence's pages in one group of the KV cache, in the order of their positions."""
 
     pages: list[int] = field(default_factory=list)
-    num_freed: int = 0  # leading pages that have left the window; their entries are -1
+    num_freed: int = 0  # leading pages that have left the window; their entries are NO_PAGE
     num_sent: int = 0  # leading pages that the worker's table is known to have
+    # These two are for recurrent layers, which keep only some of their pages in the cache.
+    num_common: int = 0  # leading pages that other requests have had too
+    latest_hash: bytes = b""  # of the last page that it has published, checkpoints aside
 
 
 class Sequence:

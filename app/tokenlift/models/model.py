@@ -1,14 +1,16 @@
 """What the engine needs of any model: its forward pass, its shape and its caches."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from tokenlift.models.spec import ModelSpec
-from tokenlift_kernels.ops import Backend, Cache, CacheShape, Rows, Shape
-from tokenlift_kernels.row_ops import NormParts, ScaleByPosition, Softcap
+from tokenlift.models.spec import ExpertsSpec, ModelSpec, RecurrentSpec
+from tokenlift_kernels.ops import Backend, Cache, CacheShape, Rows, Shape, StateCacheShape
+from tokenlift_kernels.row_ops import NormParts, Scale, ScaleByPosition, Softcap
 
 
 class LayerCache(NamedTuple):
@@ -17,20 +19,24 @@ class LayerCache(NamedTuple):
 
 
 def shape_of(spec: ModelSpec, vocab_size: int) -> Shape:
-    (attention, feed_forward), is_eager = spec.layers[0], bool(spec.why_fallback)
-    attentions = [layer.attention for layer in spec.layers]
+    attentions, is_eager = spec.attentions, bool(spec.why_fallback)
+    attention, feed_forward = attentions[0], spec.layers[0].feed_forward
+    if isinstance(feed_forward, ExpertsSpec) and feed_forward.shared:
+        feed_forward = feed_forward.shared
+    has_output_norm = any(block.output_norm for block in spec.layers[0].blocks)
     row_ops = {
-        NormParts.name: attention.query_norm or attention.output_norm or feed_forward.output_norm,
+        NormParts.name: attention.query_norm or has_output_norm,
         ScaleByPosition.name: attention.query_growth,
         Softcap.name: spec.logit_softcap,
+        Scale.name: spec.layers[0].scalar,
     }
+    heads = [(one.num_kv_heads, one.head_size) for one in attentions if one.kv_layer is None]
     return Shape(
         spec.hidden_size,
         spec.hidden_size if is_eager else feed_forward.size,
         vocab_size,
         attention.num_heads,
-        attention.num_kv_heads,
-        attention.head_size,
+        *heads[0],
         is_gated=feed_forward.is_gated,
         has_gelu=feed_forward.activation == "gelu",
         has_layer_norm=spec.final_norm.has_bias,
@@ -39,6 +45,11 @@ def shape_of(spec: ModelSpec, vocab_size: int) -> Shape:
         has_softcap=any(one.softcap for one in attentions),
         is_int8=spec.is_int8,
         is_eager=is_eager,
+        has_sinks=any(one.sinks for one in attentions),
+        has_shared_kv=len(heads) < len(attentions),
+        other_heads=tuple(dict.fromkeys(heads))[1:],
+        experts=spec.mixtures[0].shape if spec.mixtures else None,
+        recurrent=spec.recurrents[0].shape if spec.recurrents else None,
     )
 
 
@@ -55,11 +66,25 @@ class Model(ABC):
         self, group_of_layer: Sequence[int], pool_sizes: Sequence[int], page_size: int
     ) -> list[LayerCache]:
         """A cache for each layer, with as many pages as the pool of that layer's group."""
-        heads = self.shape.num_kv_heads, self.shape.head_size, getattr(torch, self.spec.cache_dtype)
-        by_group = {
-            group: self._backend.caches(
-                CacheShape(group_of_layer.count(group), pool_sizes[group], page_size, *heads)
-            )
-            for group in sorted(set(group_of_layer))
-        }
-        return [LayerCache(by_group[group].pop(0), group) for group in group_of_layer]
+        dtype, alike = getattr(torch, self.spec.cache_dtype), defaultdict(list)
+        for index, (layer, group) in enumerate(zip(self.spec.layers, group_of_layer, strict=True)):
+            mixer, pages = layer.mixer, (pool_sizes[group], page_size)
+            shape: CacheShape | StateCacheShape
+            if isinstance(mixer, RecurrentSpec):
+                shape = StateCacheShape(1, *pages, mixer.shape, dtype)
+            elif mixer.kv_layer is None:
+                shape = CacheShape(1, *pages, mixer.num_kv_heads, mixer.head_size, dtype)
+            else:
+                continue
+            alike[group, shape].append(index)
+
+        caches: dict[int, LayerCache] = {}
+        for (group, shape), indices in sorted(alike.items(), key=lambda item: item[0][0]):
+            made = self._allocate(replace(shape, num_layers=len(indices)))
+            caches |= {i: LayerCache(one, group) for i, one in zip(indices, made, strict=True)}
+        return [caches[self.spec.cache_owner(index)] for index in range(len(self.spec.layers))]
+
+    def _allocate(self, shape: CacheShape | StateCacheShape) -> list[Cache]:
+        if isinstance(shape, CacheShape):
+            return self._backend.caches(shape)
+        return self._backend.state_caches(shape)

@@ -38,6 +38,8 @@ def order_of_dimensions(rope: Rope, head_size: int) -> Tensor | None:
 
 
 def _num_rotated(rope: Rope, head_size: int) -> int:
+    if rope.get("rope_type") == "proportional":  # its still pairs are those with no frequency
+        return head_size
     return int(head_size * rope.get("partial_rotary_factor", 1))
 
 
@@ -51,6 +53,9 @@ def _frequencies(
     plain, gain = 1.0 / periods, 1.0
     if kind == "linear":
         return plain / factor, gain
+    if kind == "proportional":
+        plain[int(rope.get("partial_rotary_factor", 1) * size // 2) :] = 0
+        return plain / rope.get("factor", 1.0), gain
     if kind == "longrope":
         # A cached key can't be rotated again when its request grows, so max_context decides.
         stretch = torch.tensor(rope["long_factor" if num_positions > trained else "short_factor"])

@@ -6,17 +6,15 @@ import time
 import torch
 
 from tokenlift.models.checkpoint.base import Checkpoint
-from tokenlift.models.layer_loader import Block, Layer, LayerLoader, Norm
+from tokenlift.models.layers.layer import Layer
+from tokenlift.models.layers.layer_inputs import LayerEmbedding
+from tokenlift.models.layers.loader import FOLLOWER_VOCAB_SIZE, Loader
 from tokenlift.models.model import LayerCache, Model
 from tokenlift.models.shards import Shards
 from tokenlift_kernels.ops import Backend, Ops, Rows
 from tokenlift_kernels.row_ops import Softcap
 
 log = logging.getLogger(__name__)
-
-# A shard that doesn't lead never learns a token. It runs the same ops over a vocabulary of this
-# size, and its results are dropped.
-_FOLLOWER_VOCAB_SIZE = 16
 
 
 class Transformer(Model):
@@ -30,19 +28,20 @@ class Transformer(Model):
         vocab_size: int,
         shards: Shards | None = None,
     ) -> None:
-        spec, tensors = checkpoint.spec, checkpoint.open_tensors(backend.torch_device)
+        tensors = checkpoint.open_tensors(backend.torch_device)
+        spec = checkpoint.spec.as_stored(tensors.has)
         rank, count = (shards.rank, shards.count) if shards else (0, 1)
         super().__init__(spec.shard(count), backend, vocab_size)
-        loader = LayerLoader(spec, tensors, backend, max_context, rank, count)
+        loader = Loader(spec, tensors, backend, max_context, shards)
         self._shards, self._position_embedding = shards, None
-        self._num_logits = _FOLLOWER_VOCAB_SIZE if rank else vocab_size
+        self._num_logits = FOLLOWER_VOCAB_SIZE if rank else vocab_size
 
-        if rank:
-            self._embedding = backend.matrix(torch.zeros(_FOLLOWER_VOCAB_SIZE, spec.hidden_size))
-        else:
-            self._embedding = loader.table(spec.embedding, 0, vocab_size)
-            if spec.position_embedding:
-                self._position_embedding = loader.table(spec.position_embedding, 0, max_context)
+        self._embedding = loader.embedding(spec.embedding, vocab_size)
+        if spec.position_embedding and not rank:
+            self._position_embedding = loader.table(spec.position_embedding, 0, max_context)
+        self._layer_embedding = None
+        if spec.layer_embedding:  # the largest matrix, so it is loaded while there is room
+            self._layer_embedding = LayerEmbedding(spec.layer_embedding, loader, vocab_size)
         self._head, share = self._embedding, -(-vocab_size // count)
         if shards or tensors.has_own_head():
             self._head = loader.table(spec.head, rank * share, share)
@@ -50,8 +49,8 @@ class Transformer(Model):
 
         self._layers: list[Layer] = []
         logged_at, num_layers = time.monotonic(), len(spec.layers)
-        for index in range(num_layers):
-            self._layers.append(loader.layer(index))
+        for index, layer in enumerate(spec.layers):
+            self._layers.append(Layer(layer, index, loader.for_layer(index)))
             if index + 1 == num_layers or time.monotonic() - logged_at > 2:
                 logged_at = time.monotonic()
                 log.info("Loaded %d of %d layers", index + 1, num_layers)
@@ -60,44 +59,21 @@ class Transformer(Model):
         hidden = ops.embed(self._embedding, self.spec.embedding_scale, self._position_embedding)
         if self._shards:
             hidden = ops.call(self._shards.broadcast, hidden)
-        for layer, (spec, _), (cache, group) in zip(
-            self._layers, self.spec.layers, caches, strict=True
-        ):
-            x = _project_up(ops, hidden, layer.attention)
-            for op in layer.qkv_ops:
-                x = ops.apply(op, x)
-            x = ops.attention(x, layer.rope_table, cache, spec.window, spec.softcap, group)
-            hidden = self._add_down(ops, hidden, x, layer.attention)
-            x = _project_up(ops, hidden, layer.feed_forward)
-            hidden = self._add_down(ops, hidden, x, layer.feed_forward)
-        logits = ops.linear(_norm(ops, ops.select_logit_rows(hidden), self._final_norm), self._head)
+        layer_inputs = self._layer_embedding(ops, hidden) if self._layer_embedding else None
+        # Past the last mixer only the rows with logits matter. A sum over shards and the layers'
+        # embeddings still need them all.
+        selects_early = not (self._shards or self._layer_embedding)
+        for layer, cache in zip(self._layers, caches, strict=True):
+            hidden = layer.mix(ops, hidden, cache)
+            if selects_early and layer is self._layers[-1]:
+                hidden = ops.select_logit_rows(hidden)
+            hidden = layer.finish(ops, hidden, layer_inputs)
+        hidden = hidden if selects_early else ops.select_logit_rows(hidden)
+        logits = ops.linear(self._final_norm(ops, hidden), self._head)
         if self.spec.logit_softcap:
             logits = ops.apply(Softcap(self.spec.logit_softcap), logits)
         return ops.call(self._whole_logits, logits, self._num_logits) if self._shards else logits
 
-    def _add_down(self, ops: Ops, hidden: Rows, x: Rows, block: Block) -> Rows:
-        """Projects `x` down, and adds it to the residual stream."""
-        if not self._shards and block.output_norm is None:
-            return ops.linear(x, block.down, add_to=hidden)
-        x = ops.linear(x, block.down)
-        if self._shards:
-            x = ops.call(self._shards.sum, x)
-        if block.output_norm is not None:
-            x = ops.apply(block.output_norm, x)
-        return ops.add(x, hidden)
-
     def _whole_logits(self, own: torch.Tensor) -> torch.Tensor:
         assert self._shards
         return self._shards.concatenate(own)[:, : self._num_logits].contiguous()
-
-
-def _project_up(ops: Ops, hidden: Rows, block: Block) -> Rows:
-    return ops.linear(
-        _norm(ops, hidden, block.input_norm) if block.input_norm else hidden, block.up
-    )
-
-
-def _norm(ops: Ops, hidden: Rows, norm: Norm) -> Rows:
-    if norm.bias is None:
-        return ops.rms_norm(hidden, norm.weight, norm.epsilon)
-    return ops.layer_norm(hidden, norm.weight, norm.bias, norm.epsilon)

@@ -45,7 +45,8 @@ def calibrate(
     """Also gives the largest error that is left on these records, as a share."""
     runs = [(_schedule(one), settings_of(one), max(1, one.server["replicas"])) for one in records]
     measured = np.concatenate([_signature(record) for record in records])
-    start = np.log([*replica.roofline, _FIRST_REQUEST_S])
+    step, token, logit_row, key, pair, _ = replica.roofline  # a state's cost follows a key's
+    start = np.log(Fit(step, token, logit_row, key, pair, _FIRST_REQUEST_S))
 
     def errors(logs: _Vector) -> _Vector:
         fitted, simulated = replace(replica, fit=Fit(*np.exp(logs).tolist())), []

@@ -38,8 +38,8 @@ class Estimate(NamedTuple):
 def estimate(replica: Replica, context: int, batch: int, question: Question) -> Estimate:
     cache_bytes = batch * replica.cache_bytes(context)
     num_keys = cache_bytes / replica.cache_bytes_per_token  # fewer, where layers have windows
-    step_s = replica.step_s(Terms(1, batch, batch, num_keys, num_keys))
-    prefill_s = replica.step_s(Terms(1, context, 1, context, context * context / 2))
+    step_s = replica.step_s(Terms(1, batch, batch, num_keys, num_keys, batch))
+    prefill_s = replica.step_s(Terms(1, context, 1, context, context * context / 2, 1))
     ttft_s = prefill_s + (replica.fit.request if replica.fit else 0)
     num_bytes = replica.weight_bytes + replica.pool_bytes(batch, context)
     requests_per_s = 1 / (prefill_s + question.output_tokens * step_s / batch)

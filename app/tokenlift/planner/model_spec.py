@@ -27,12 +27,13 @@ def find_spec(name: str) -> ModelSpec:
         raise SetupError(f"{name} is no folder, no hub id, and none of {', '.join(SHAPES)}.")
     stored = read_json(folder / "config.json")
     text = stored | (stored.get("text_config") or {})
-    if any("expert" in key and value for key, value in text.items()):
-        raise SetupError(f"{name} is a mixture of experts, which the planner has no model of.")
     try:
-        return _read(folder)
+        spec = _read(folder)
+        if not spec.mixtures and any("expert" in key and value for key, value in text.items()):
+            raise Unservable("it is a mixture of experts of no native family")
     except Unservable as error:
         raise SetupError(f"The planner has no model of {name}: {error}.") from None
+    return spec
 
 
 def _read(folder: Path) -> ModelSpec:

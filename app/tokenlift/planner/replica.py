@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tokenlift.config.cache_layout import CacheGroup, CacheLayout, cache_groups
-from tokenlift.config.sizing.footprint import CPU_STEP_TOKENS
+from tokenlift.config.cache_layout import CacheGroup, CacheLayout, cache_groups, pages_per_state
+from tokenlift.config.sizing.footprint import CPU_PAGE_SIZE, CPU_STEP_TOKENS
 from tokenlift.engine.cost import Terms
 from tokenlift.models.spec import ModelSpec
 from tokenlift.planner.devices import Device
 from tokenlift.protocol.errors import SetupError
-from tokenlift_kernels.state import GPU_STEP_TOKENS
+from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS
 
 BYTES_PER_WEIGHT = {"none": None, "int8": 1.0, "int4": 0.5}
 _BANDWIDTH_SHARE, _COMPUTE_SHARE, _MEMORY_SHARE = 0.8, 0.6, 0.9
@@ -29,9 +29,8 @@ class Fit(NamedTuple):
     request: float  # outside the engine
 
     def step_s(self, work: Terms) -> float:
-        layers_s: float = (self.step**_OVERLAP + (work.token * self.token) ** _OVERLAP) ** (
-            1 / _OVERLAP
-        )
+        weights_s, arithmetic_s = work.step * self.step, work.token * self.token
+        layers_s: float = (weights_s**_OVERLAP + arithmetic_s**_OVERLAP) ** (1 / _OVERLAP)
         return (
             layers_s + work.logit_row * self.logit_row + work.key * self.key + work.pair * self.pair
         )
@@ -46,8 +45,8 @@ class Replica:
     fit: Fit | None = None  # in place of the roofline
 
     def __post_init__(self) -> None:
-        attention, count = self.model.layers[0].attention, self.num_shards
-        if not attention.splits_into(count):
+        attention, count = self.model.attentions[0], self.num_shards
+        if not all(layer.mixer.splits_into(count) for layer in self.model.layers):
             raise SetupError(
                 f"--tensor-parallel {count} doesn't divide the model's {attention.num_heads} "
                 f"heads, and its {attention.num_kv_heads} for keys and values."
@@ -64,20 +63,30 @@ class Replica:
         return cache_groups(self.model.shard(self.num_shards), num_copies=self.num_shards)
 
     @property
+    def page_size(self) -> int:
+        return GPU_PAGE_SIZE if self.device.is_gpu else CPU_PAGE_SIZE
+
+    @cached_property
     def cache_bytes_per_token(self) -> int:
-        return sum(group.bytes_per_token for group in self.cache_groups)
+        return self.cache_bytes(1)
 
     def cache_bytes(self, context: int) -> int:
-        """What a request of that length holds while it decodes, and reads in each step."""
-        return sum(min(context, window or context) * size for window, size in self.cache_groups)
+        """The keys and values that a request of that length holds, and reads in each step."""
+        groups = (group for group in self.cache_groups if not group.bytes_per_state)
+        return sum(min(context, one.window or context) * one.bytes_per_token for one in groups)
 
     def pool_bytes(self, batch: int, context: int) -> int:
         """The smallest cache in which a server, sized for that batch, would hold it."""
         step_tokens = GPU_STEP_TOKENS if self.device.is_gpu else CPU_STEP_TOKENS
-        groups, longest = self.cache_groups, self.model.max_positions
-        layout = CacheLayout(groups, 1, batch, step_tokens, longest, has_equal_pools=False)
+        # A recurrent layer's page has a fixed part, so its size matters. Otherwise it doesn't.
+        size = self.page_size if self.model.recurrents else 1
+        groups, ratio = self.cache_groups, pages_per_state(self.model, None, size)
+        layout = CacheLayout(
+            groups, size, batch, step_tokens, self.model.max_positions, False, ratio
+        )
         held = min(context, groups[0].window or context)
-        return layout.num_bytes(max(context, batch * held))
+        num_pages = layout.pages_for(max(context, batch * held))
+        return layout.num_bytes(max(num_pages, layout.pages_for_states(batch + 1)))
 
     @property
     def usable_bytes(self) -> float:
@@ -90,11 +99,12 @@ class Replica:
         byte_s = 1 / (_BANDWIDTH_SHARE * self.device.bytes_per_s * self.num_shards)
         product_s = 2 / (_COMPUTE_SHARE * self.device.flops_per_s * self.num_shards)
         return Terms(
-            step=self.weight_bytes * byte_s,
-            token=model.num_layer_weights * product_s,
+            step=self.weight_bytes * (model.one_row_bytes / model.weight_bytes) * byte_s,
+            token=model.num_layer_products * product_s,
             logit_row=model.head.num_weights * product_s,
             key=self.cache_bytes_per_token * byte_s,
             pair=model.num_attention_products * product_s,
+            state=model.state_bytes * byte_s,
         )
 
     @property
@@ -102,15 +112,24 @@ class Replica:
         """What its engine believes at first: it times a step and a token, and infers the rest."""
         if not self.fit:
             return self.roofline
-        step, token, logit_row, key, pair = self.roofline
+        step, token, logit_row, key, pair, state = self.roofline
         memory, compute = self.fit.step / step, self.fit.token / token
         return Terms(
-            self.fit.step, self.fit.token, compute * logit_row, memory * key, compute * pair
+            self.fit.step,
+            self.fit.token,
+            compute * logit_row,
+            memory * key,
+            compute * pair,
+            memory * state,
         )
 
     def step_s(self, work: Terms) -> float:
+        step, token, logit_row, key, pair, state = self.roofline
+        # More tokens read more experts. A state is read from the same memory as keys are.
+        work = work._replace(
+            step=self.model.weight_reads.factor(work.token), key=work.key + work.state * state / key
+        )
         if self.fit:
             return self.fit.step_s(work)
-        step, token, logit_row, key, pair = self.roofline
         compute_s = work.token * token + work.logit_row * logit_row + work.pair * pair
-        return max(step + work.key * key, compute_s) + _OVERHEAD_S
+        return max(work.step * step + work.key * key, compute_s) + _OVERHEAD_S

@@ -12,7 +12,6 @@ from tokenlift.bench.schedule import Call, Schedule
 from tokenlift.config.engine_config import EngineConfig
 from tokenlift.config.resolve import batching_fields
 from tokenlift.config.settings import Settings
-from tokenlift.config.sizing.footprint import CPU_PAGE_SIZE
 from tokenlift.engine.batcher import Batcher
 from tokenlift.engine.cost import StepCost, StepPacer, work_of
 from tokenlift.engine.kv_cache.manager import KVCache
@@ -24,7 +23,6 @@ from tokenlift.protocol.request import Progress, Request, Sampling, Tenant
 from tokenlift.protocol.scheduling import HEARTBEAT_S, Report, Ticket
 from tokenlift.scheduling.prefixes import prefix_hashes
 from tokenlift.scheduling.queue import Queue, Rejections
-from tokenlift_kernels.state import GPU_PAGE_SIZE
 
 _TICK_S = 0.25
 _REQUEST_S = 0.006  # in the Ingress and the Scheduler, where no record says otherwise
@@ -70,7 +68,7 @@ class Simulation:
         self._config = EngineConfig(
             checkpoint=RandomCheckpoint(replica.model),
             max_context=replica.model.max_positions,
-            page_size=GPU_PAGE_SIZE if replica.device.is_gpu else CPU_PAGE_SIZE,
+            page_size=replica.page_size,
             num_pages=None,
             **batching_fields(on_device),
         )
@@ -185,7 +183,8 @@ class Simulation:
         flight.then()
 
     def _decoder(self, name: str) -> _Decoder:
-        cost, layout = StepCost(self._replica.first_estimates), self._layout
+        layout, replica = self._layout, self._replica
+        cost = StepCost(replica.first_estimates, replica.model.weight_reads)
         cache = KVCache(layout, layout.pages_for(self._cache_tokens), self._config.prefix_cache)
         return _Decoder(name, Batcher(StepPacer(cost, self._config), cache), cost)
 

@@ -2,7 +2,7 @@
 
 import copy
 import importlib.util
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from tokenlift.config.engine_config import EngineConfig
 from tokenlift.engine.cost import Span, StepCost, Terms
 from tokenlift.engine.engine import Engine
 from tokenlift.models.checkpoint.base import Checkpoint, Tensors
-from tokenlift.models.spec import ModelSpec
+from tokenlift.models.spec import LayerSpec, ModelSpec
 from tokenlift.protocol.request import Progress, Request
 from tokenlift.selftest.driving import SAMPLED, Driver
 from tokenlift.selftest.report import Row, Skipped
@@ -23,7 +23,6 @@ from tokenlift_kernels.weights import quantize
 if TYPE_CHECKING:
     from tokenlift.selftest.grammar import Grammars
 
-_NUM_LAYERS = 2
 _PHRASE, _PHRASE_TOKENS = "([a-m]{1,6} and [n-z]{1,6}, then )", 24  # and the most that it takes
 _FEW_TOKENS = dict.fromkeys((4, 5), 100.0)  # a text of these repeats, and is often guessed
 # The truth is transformers in fp32. Our worst error may be this many times its own in our dtype.
@@ -31,25 +30,14 @@ _LENIENCE, _LEAST_TOLERANCE = 2.0, 1e-3
 
 
 class _Peer:
-    """A random Llama in transformers, which is also the source of the engine's weights."""
+    """A random model in transformers, which is also the source of the engine's weights."""
 
-    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+    def __init__(self, keys: Mapping[str, Any], spec: ModelSpec, device: torch.device) -> None:
         transformers: Any = importlib.import_module("transformers")
-
-        attention, feed_forward = spec.layers[0]
-        config = transformers.AutoConfig.for_model(
-            "llama",
-            vocab_size=spec.vocab_size,
-            hidden_size=spec.hidden_size,
-            intermediate_size=feed_forward.size,
-            num_hidden_layers=len(spec.layers),
-            num_attention_heads=attention.num_heads,
-            num_key_value_heads=attention.num_kv_heads,
-            head_dim=attention.head_size,
-            rms_norm_eps=spec.final_norm.epsilon,
-            rope_parameters=dict(attention.rope),
-            initializer_range=1.3 / spec.hidden_size**0.5,  # so that a few keys decide attention
-        )
+        if keys["model_type"] not in transformers.CONFIG_MAPPING:
+            raise Skipped(f"this version of transformers doesn't know {keys['model_type']}")
+        std = 1.3 / spec.hidden_size**0.5  # so that a few keys decide attention
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(keys), initializer_range=std)
         torch.manual_seed(0)
         with device:
             self._rounded: Any = transformers.AutoModelForCausalLM.from_config(
@@ -60,15 +48,16 @@ class _Peer:
             for name, weight in self._rounded.state_dict().items()
         }
         self._exact = copy.deepcopy(self._rounded).float()
-        if spec.is_int8:
-            for weight in (*self._rounded.parameters(), *self._exact.parameters()):
-                if weight.dim() == 2:
-                    weight.copy_(quantize(weight).dequantize())
+        for model in (self._rounded, self._exact):
+            _round_to_int8(model, spec.as_stored(self.has))
         self._device = device
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
         part: Tensor = self._weights[name][index]
         return part.float() if len(shape) == 1 else part
+
+    def has(self, name: str) -> bool:
+        return name in self._weights
 
     def has_own_head(self) -> bool:
         return True
@@ -81,6 +70,23 @@ class _Peer:
             .gather(1, ids[0, -count:, None])[:, 0].cpu()
             for model in (self._exact, self._rounded)
         ]  # fmt: skip
+
+
+def _round_to_int8(model: torch.nn.Module, spec: ModelSpec) -> None:
+    """Rounds those of the model's matrices that the spec has in int8."""
+    weights = {name.removeprefix("model."): one for name, one in model.state_dict().items()}
+    owners: dict[str, ModelSpec | LayerSpec] = {"": spec}
+    owners |= {spec.layer_prefix.format(i): layer for i, layer in enumerate(spec.layers)}
+    is_transposed = {
+        prefix + piece.name + matrix.suffixes[0]: matrix.is_transposed
+        for prefix, owner in owners.items()
+        for matrix in owner.matrices()
+        for piece in matrix.pieces
+        if matrix.weight_type == "int8"
+    }
+    for name, flips in is_transposed.items():
+        rows = weights[name].mT if flips else weights[name]
+        rows.copy_(quantize(rows.flatten(0, -2)).dequantize().view(rows.shape))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,14 +107,21 @@ class _FreeDrafts(StepCost):
         pass
 
 
-def parity(config: EngineConfig, backend: Backend, num_output: int) -> Iterator[Row]:
-    """With the model's widths and two layers. The draft model is the first of the two."""
+def parity(
+    config: EngineConfig, keys: Mapping[str, Any], backend: Backend, num_output: int
+) -> Iterator[Row]:
+    """With the model's widths, and its first and last layer. `keys` are those of its config.
+
+    The draft model is the first of the two, or both where they are of different kinds.
+    """
     if not importlib.util.find_spec("transformers"):
         raise Skipped("transformers is not installed")
-    spec = replace(
-        config.model, layers=config.model.layers[:1] * _NUM_LAYERS, tied_embeddings=False
-    )
-    peer, grammars = _Peer(spec, backend.torch_device), _grammars(spec.vocab_size)
+    first, last = config.model.layers[0], config.model.layers[-1]
+    spec = replace(config.model, layers=(first, last), tied_embeddings=False)
+    keys = {**keys, "num_hidden_layers": 2, "tie_word_embeddings": False}
+    if kinds := keys.get("layer_types"):
+        keys["layer_types"] = [kinds[0], kinds[-1]]
+    peer, grammars = _Peer(keys, spec, backend.torch_device), _grammars(spec.vocab_size)
     length = max(config.max_step_tokens * 3 // 2, config.page_size + 1)
     num_rows, num_phrases = min(config.num_rows, 70), max(2, num_output // 8)
     config = replace(
@@ -116,6 +129,7 @@ def parity(config: EngineConfig, backend: Backend, num_output: int) -> Iterator[
         checkpoint=_PeerCheckpoint(spec, peer=peer),
         max_context=length + 4 * num_output,
         num_pages=(2 * length + 6 * num_rows * num_output) // config.page_size + num_rows,
+        has_equal_pools=True,
         max_drafts=8,
         tpot_s=1000.0,
     )
@@ -132,7 +146,9 @@ def parity(config: EngineConfig, backend: Backend, num_output: int) -> Iterator[
             progress = driver.finish(requests)
         except ArithmeticError as error:
             return {"case": case, "fault": f"a request failed: {error}"}
-        return {"case": case} | _compare(case, requests, progress, peer, grammars)
+        return {"case": case} | _compare(
+            case, requests, progress, peer, grammars, bool(spec.mixtures)
+        )
 
     driver = start(config)
     long, num_long = driver.prompt(length), num_phrases * _PHRASE_TOKENS
@@ -146,7 +162,9 @@ def parity(config: EngineConfig, backend: Backend, num_output: int) -> Iterator[
     else:
         yield {"case": "grammar", "skipped": "llguidance is not installed"}
     yield run("ngram drafts", ask([4, 5] * 4, num_long, logit_bias=_FEW_TOKENS))
-    draft = _PeerCheckpoint(replace(spec, layers=spec.layers[:1]), peer=peer)
+    draft = _PeerCheckpoint(
+        replace(spec, layers=(first,) if first == last else spec.layers), peer=peer
+    )
     driver = start(replace(config, draft_checkpoint=draft))
     yield run("model drafts", *(ask(driver.prompt(8), num_long) for _ in range(2)))
 
@@ -165,7 +183,9 @@ def _compare(
     progress: list[Progress],
     peer: _Peer,
     grammars: "Grammars | None",
+    has_experts: bool,
 ) -> Row:
+    """Rounding now and then changes a token's experts, so with those the mean error counts."""
     errors, peer_errors, fault = [], [], None
     for request in requests:
         own = [one for one in progress if one.request_id == request.id]
@@ -176,7 +196,8 @@ def _compare(
         peer_errors.append((rounded - exact).abs())
         if grammars and request.grammar and not grammars.is_followed(request, tokens):
             fault = "the reply breaks its grammar"
-    error, peer_error = float(torch.cat(errors).max()), float(torch.cat(peer_errors).max())
+    measure = torch.mean if has_experts else torch.max
+    error, peer_error = (float(measure(torch.cat(one))) for one in (errors, peer_errors))
     num_cached = max(one.num_cached_tokens for one in progress)
     num_accepted = sum(one.num_accepted for one in progress)
     num_rejected = sum(one.num_rejected for one in progress)
@@ -191,7 +212,7 @@ def _compare(
         "cached": num_cached,
         "accepted": num_accepted,
         "rejected": num_rejected,
-        "worst_error": error,
+        "mean_error" if has_experts else "worst_error": error,
         "transformers_error": peer_error,
         "fault": fault,
     }

@@ -133,7 +133,9 @@ class Speed:
         """The steps in which all decode. Their prompts are cached, so that they start together."""
         driver, num_steps = self._driver, self._sizes.num_steps
         num_tokens = size * (context + num_steps + self._config.page_size)
-        if num_tokens > driver.engine.load().num_cache_tokens:
+        pools = driver.engine.load().cache
+        num_state_tokens = 2 * size * self._config.page_size * bool(self._config.model.recurrents)
+        if num_tokens > pools[0].num_tokens or num_state_tokens > pools[-1].num_tokens:
             raise Skipped("its cache doesn't fit")
         num_settling = min(_SETTLING_STEPS, num_steps)
         length = context - num_settling - num_steps // 2

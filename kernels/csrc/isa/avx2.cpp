@@ -34,11 +34,15 @@ struct PlainDots {
     const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), with_signs);
     return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
   }
-  // In assembly, or GCC takes all of a tile's products first, and spills its sums.
-  static INLINE Vec shorts(Vec a, Vec b, Vec sums) {
-    Vec products;
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=x"(products) : "x"(a), "x"(b));
-    return sums;
+  // In assembly, or GCC takes all of a tile's products first, and spills its sums. Zen 3 runs this
+  // order 5% faster than each product with its sum.
+  static INLINE void row_of_shorts(Vec a, const Vec (&b)[2], Vec (&sums)[2]) {
+    Vec first = sums[0], second = sums[1], products;
+    asm("vpmaddwd %4, %2, %3\n\tvpmaddwd %5, %2, %2\n\tvpaddd %3, %0, %0\n\tvpaddd %2, %1, %1"
+        : "+x"(first), "+x"(second), "+&x"(a), "=&x"(products)
+        : "x"(b[0]), "x"(b[1]));
+    sums[0] = first;
+    sums[1] = second;
   }
 };
 

@@ -6,9 +6,11 @@
 #include "panels.h"
 #include "quantize.h"
 #include "matmul.h"
+#include "experts.h"
 #include "norm.h"
 #include "cache.h"
 #include "attention.h"
+#include "recurrent.h"
 #include "row_ops.h"
 #include "logits.h"
 #include "sampling.h"
@@ -19,11 +21,12 @@
 //   added, which goes into the products too if `kKeepsBias`.
 // - `pairs(a, b, sums)`, if it is there, adds two products of bf16 to each lane.
 // - `shorts(a, b, sums)`, if it is faster than floats, adds two products of int16 to each lane. Its
-//   vectors hold the bits of integers.
+//   vectors hold the bits of integers. `row_of_shorts(a, b, sums)` may take its place, for a tile's
+//   row.
 template <class Dots>
 constexpr Kernels kernels_with(const char* name) {
-  return {name,         kPanelWidth,    kHasPairs<Dots>, kHasShorts<Dots>,
-          kRowOps,      pack,           embed,           add_positions,
-          rms_norm,     layer_norm,     apply,           add,
-          linear<Dots>, rope_and_store, attend,          sample};
+  return {name,     kPanelWidth,   kHasPairs<Dots>,   kHasShorts<Dots>, kRowOps, pack,
+          embed,    add_positions, rms_norm,          layer_norm,       apply,   add,
+          multiply, linear<Dots>,  run_experts<Dots>, rope_and_store,   attend,  run_recurrent,
+          sample};
 }

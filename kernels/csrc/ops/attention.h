@@ -132,7 +132,7 @@ struct QuerySpan {
 
 template <class Stored>
 void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> cache,
-                 AttentionLimits limits, Commit& commit) {
+                 AttentionOptions options, Commit& commit) {
   const int size = cache.cache.head_size, heads = out.width / size / cache.cache.num_heads;
   const auto locate = [&](Rows rows, int query) {
     const int number = span.first + query;
@@ -146,6 +146,9 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
   const float scale = 1.f / std::sqrt(static_cast<float>(size));
   for (int query = 0; query < span.count; ++query) {
     num_visible[query] = span.chunk->start + (span.first + query) / heads + 1;
+    if (options.sinks) {
+      softmaxes[query] = {options.sinks[cache.head * heads + (span.first + query) % heads], 1};
+    }
     const float* from = locate(qkv, query);
     for (int i = 0; i < size; i += kLanes) {
       store(queries + query * size + i, load(from + i) * scale);
@@ -156,7 +159,7 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
   const int num_keys = num_visible[span.count - 1];
   int first_query = 0;  // earlier ones see nothing of this block
   const auto first_seen = [&](int query) {
-    return limits.window ? std::max(0, num_visible[query] - limits.window) : 0;
+    return options.window ? std::max(0, num_visible[query] - options.window) : 0;
   };
   for (int start = first_seen(0) / kBlockKeys * kBlockKeys; start < num_keys; start += kBlockKeys) {
     KeyBlock<Stored> block;
@@ -181,7 +184,7 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
         for (int r = 0; r < kRows; ++r) {
           float* own = scores + r * kBlockKeys;
           const int first = std::max(0, first_seen(query + r) - start), end = seen_by(query + r);
-          if (limits.softcap) cap_scores(own, end, limits.softcap);
+          if (options.softcap) cap_scores(own, end, options.softcap);
           softmaxes[query + r].merge(own, first, end, tile + r * size, size);
         }
         // Pages before the window may belong to another request by now, and hold NaN. Their scores
@@ -206,7 +209,7 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
 }
 
 void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cache,
-            AttentionLimits limits) {
+            AttentionOptions options) {
   const int heads = out.width / cache.head_size / cache.num_heads;
   std::vector<QuerySpan> spans;
   int first_token = 0;
@@ -223,9 +226,9 @@ void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cac
     const QuerySpan& span = spans[task % num_spans];
     const int32_t* pages = cache.page_table[span.chunk->row];
     if (cache.format == Format::kFloat32) {
-      attend_span<float>(span, out, qkv, {cache, pages, task / num_spans}, limits, commit);
+      attend_span<float>(span, out, qkv, {cache, pages, task / num_spans}, options, commit);
     } else {
-      attend_span<uint16_t>(span, out, qkv, {cache, pages, task / num_spans}, limits, commit);
+      attend_span<uint16_t>(span, out, qkv, {cache, pages, task / num_spans}, options, commit);
     }
   });
 }

@@ -30,27 +30,27 @@ INLINE void rotate(float* head, const float* cos_sin, int head_size) {
 
 template <class Stored>
 void store_position(HeadCache<Stored> to, int position, const float* key, const float* value) {
-  constexpr float kLargest = std::is_same_v<Stored, float> ? kInfinity : 65504.f;
+  constexpr float kLimit = std::is_same_v<Stored, float> ? kInfinity : kLargestHalf;
   const int size = to.cache.head_size, slot = position % kGroupSize;
   Stored* group = to.keys(position);
   Stored narrowed[kMaxHeadSize];
   for (int i = 0; i < size; i += kLanes) {
-    store(narrowed + i, clamp(load(key + i), -kLargest, kLargest));
-    store(group + to.values_offset() + slot * size + i,
-          clamp(load(value + i), -kLargest, kLargest));
+    store(narrowed + i, clamp(load(key + i), -kLimit, kLimit));
+    store(group + to.values_offset() + slot * size + i, clamp(load(value + i), -kLimit, kLimit));
   }
   for (int i = 0; i < size; ++i) group[i * kGroupSize + slot] = narrowed[i];
 }
 
 void rope_and_store(Member& team, const Step& step, Rows qkv, Table<const float> cos_sin,
-                    const Cache& cache) {
-  const int size = cache.head_size, kv_width = cache.num_heads * size;
+                    const Cache& cache, bool stores) {
+  const int size = cache.head_size, num_stored = stores ? cache.num_heads : 0;
+  const int kv_width = num_stored * size;
   for_each_row(team, step.num_tokens(), [&](int i) {
     const int position = step.batch[i].position;
     const int32_t* pages = cache.page_table[step.batch[i].row];
     float* values = qkv[i] + qkv.width - kv_width;
     for (float* head = qkv[i]; head < values; head += size) rotate(head, cos_sin[position], size);
-    for (int head = 0; head < cache.num_heads; ++head) {
+    for (int head = 0; head < num_stored; ++head) {
       const float *value = values + head * size, *key = value - kv_width;
       if (cache.format == Format::kFloat32) {
         store_position<float>({cache, pages, head}, position, key, value);

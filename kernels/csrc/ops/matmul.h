@@ -67,7 +67,17 @@ INLINE void multiply_shorts(float* out, Rows x, Panel<Format::kInt16> panel) {
   for (int start = 0; start < x.width; start += 1 + kLines, panel.skip(kLines)) {
     clear_tile(sums);
     const int depth = std::min(kLines, x.width - start - 1);
-    accumulate<Dots::shorts>(sums, x.data + start + 1, x.stride, depth, panel);
+    if constexpr (requires { &Dots::row_of_shorts; }) {
+      UNROLL_DEPTH
+      for (int k = 0; k < depth; ++k) {
+        Vec w[kMatmulVecs];
+        panel.get(k, w);
+        UNROLL
+        for (int r = 0; r < kRows; ++r) Dots::row_of_shorts(splat(x[r][start + 1 + k]), w, sums[r]);
+      }
+    } else {
+      accumulate<Dots::shorts>(sums, x.data + start + 1, x.stride, depth, panel);
+    }
     UNROLL
     for (int r = 0; r < kRows; ++r) {
       UNROLL
@@ -91,15 +101,18 @@ INLINE void multiply_shorts(float* out, Rows x, Panel<Format::kInt16> panel) {
 template <class Dots>
 constexpr bool kHasPairs = requires { &Dots::pairs; };
 template <class Dots>
-constexpr bool kHasShorts = requires { &Dots::shorts; };
+constexpr bool kHasShorts = requires { &Dots::shorts; } || requires { &Dots::row_of_shorts; };
 template <class Dots, Format kFormat>
 constexpr bool kMultiplies = (kFormat != Format::kBFloat16Pairs || kHasPairs<Dots>) &&
                              (kFormat != Format::kInt16 || kHasShorts<Dots>);
+
+constexpr int kMaxStreamedRows = 4;
 
 struct Floats {};  // in place of the dot products, for the formats that need none
 
 template <class Dots, int kRows, Format kFormat>
 __attribute__((noinline)) void multiply_tile(float* out, Rows x, Panel<kFormat> panel) {
+  if constexpr (kRows > kMaxStreamedRows) panel.is_streamed = false;  // so its loop has no branch
   if constexpr (kFormat == Format::kInt8) {
     multiply_bytes<Dots, kRows>(out, x, panel);
   } else if constexpr (kFormat == Format::kInt16) {
@@ -131,8 +144,8 @@ void multiply_panel(float* out, Rows x, int num_rows, const Matrix& matrix, int 
   panel.upcoming_stride = ceil_div(panel.kBytesPerLine, num_tiles);
 #if defined(__x86_64__)
   // That makes a step of one row a tenth faster on Zen 5, and as much slower on Zen 4.
-  panel.is_streamed = num_rows <= 4 && __builtin_cpu_is("amd") && !__builtin_cpu_is("amdfam17h") &&
-                      !__builtin_cpu_is("amdfam19h");
+  panel.is_streamed = num_rows <= kMaxStreamedRows && __builtin_cpu_is("amd") &&
+                      !__builtin_cpu_is("amdfam17h") && !__builtin_cpu_is("amdfam19h");
 #endif
   for (int tile = 0; tile < num_tiles; ++tile) {
     const int first = num_rows * tile / num_tiles, end = num_rows * (tile + 1) / num_tiles;
@@ -149,52 +162,83 @@ INLINE Vec silu(Vec x) { return times_logistic(x, x); }
 // Its form with tanh, which is 2 logistic(2 x) - 1.
 INLINE Vec gelu(Vec x) { return times_logistic(x, x * (1.59576912f + 0.0713548163f * x * x)); }
 
-INLINE void gate(float* out, const float* sums, bool is_gelu) {
-  for (int i = 0; i < kPanelWidth; i += 2 * kLanes) {
-    const Vec gates = load(sums + i);
-    store(out + i / 2, (is_gelu ? gelu(gates) : silu(gates)) * load(sums + i + kLanes));
+// `first` is the index of the panel's first output.
+INLINE void gate(float* out, const float* sums, const Matrix& matrix, int first) {
+  const auto [limit, slope] = matrix.clamp;
+  for (int i = 0; i < kPanelWidth / 2; i += kLanes) {
+    Vec gates = load(sums + 2 * i), values = load(sums + 2 * i + kLanes);
+    if (matrix.bias) {
+      gates += load(matrix.bias + first + i);
+      values += load(matrix.bias + matrix.num_outputs + first + i);
+    }
+    if (limit) {
+      gates = clamp(gates, -kInfinity, limit);
+      gates = times_logistic(gates, slope * gates);
+      values = clamp(values, -limit, limit) + 1.f;
+    } else {
+      gates = matrix.gelu ? gelu(gates) : silu(gates);
+    }
+    store(out + first + i, gates * values);
   }
 }
 
-// A block of rows stays in the second-level cache while the panels pass by.
-constexpr int kBlockBytes = 400 << 10, kMinTiles = 4, kMaxTiles = 16;
+// Cuts rows into blocks of whole tiles. A block stays in the second-level cache while the panels
+// pass by.
+struct Blocking {
+  static constexpr int kBytes = 400 << 10, kMinTiles = 4, kMaxTiles = 16;
+
+  int num_rows, num_tiles, num_blocks;
+
+  Blocking(int count, int width) : num_rows(count), num_tiles(ceil_div(count, kMatmulRows)) {
+    const int most_tiles = std::clamp(kBytes / (4 * width * kMatmulRows), kMinTiles, kMaxTiles);
+    num_blocks = ceil_div(num_tiles, most_tiles);
+  }
+  int first_row(int block) const {
+    return std::min(num_rows, num_tiles * block / num_blocks * kMatmulRows);
+  }
+};
+
+// One task of a linear layer: the rows from `first` to `end`, by one panel.
+template <class Dots>
+void multiply_block(Rows out, Rows x, int first, int end, const Matrix& matrix, int panel,
+                    bool add_to_out, Commit& commit) {
+  alignas(64) float block_sums[Blocking::kMaxTiles * kMatmulRows * kPanelWidth];
+  const int column = panel * (matrix.gated ? kPanelWidth / 2 : kPanelWidth);
+  for (int row = first; row < end; ++row) __builtin_prefetch(out[row] + column, 0, 2);
+  with_format(matrix.format, [&](auto format) {
+    if constexpr (kMultiplies<Dots, format.value>) {
+      using Used = std::conditional_t<has_quantized_inputs(format.value), Dots, Floats>;
+      const Rows own{x[first], x.width, x.stride};
+      multiply_panel<Used, format.value>(block_sums, own, end - first, matrix, panel);
+    }
+  });
+  if (!commit()) return;
+  for (int row = first; row < end; ++row) {
+    const float* sums = block_sums + (row - first) * kPanelWidth;
+    if (matrix.gated) {
+      gate(out[row], sums, matrix, column);
+      continue;
+    }
+    float* to = out[row] + column;
+    for (int i = 0; i < kPanelWidth; i += kLanes) {
+      Vec values = load(sums + i);
+      if (matrix.bias) values += load(matrix.bias + column + i);
+      if (matrix.gelu) values = gelu(values);
+      store(to + i, add_to_out ? load(to + i) + values : values);
+    }
+  }
+}
 
 template <class Dots>
 void linear(Member& team, int num_rows, Rows out, Rows x, Rows scratch, const Matrix& matrix,
             bool add_to_out) {
   if (has_quantized_inputs(matrix.format))
     x = quantize_rows(team, num_rows, scratch, x, matrix.format);
-  const int tiles_per_block =
-      std::clamp(kBlockBytes / (4 * x.width * kMatmulRows), kMinTiles, kMaxTiles);
-  const int num_tiles = ceil_div(num_rows, kMatmulRows);
-  const int num_blocks = ceil_div(num_tiles, tiles_per_block);
+  const Blocking blocking(num_rows, x.width);
   const int num_panels = ceil_div(matrix.num_columns(), kPanelWidth);
-  team.for_each_repeatable(num_blocks * num_panels, [&](int task, Commit& commit) {
-    const int block = task / num_panels, panel = task % num_panels;
-    const int first = num_tiles * block / num_blocks * kMatmulRows;
-    const int end = std::min(num_rows, num_tiles * (block + 1) / num_blocks * kMatmulRows);
-    alignas(64) float block_sums[kMaxTiles * kMatmulRows * kPanelWidth];
-    with_format(matrix.format, [&](auto format) {
-      if constexpr (kMultiplies<Dots, format.value>) {
-        using Used = std::conditional_t<has_quantized_inputs(format.value), Dots, Floats>;
-        const Rows own{x[first], x.width, x.stride};
-        multiply_panel<Used, format.value>(block_sums, own, end - first, matrix, panel);
-      }
-    });
-    if (!commit()) return;
-    for (int row = first; row < end; ++row) {
-      const float* sums = block_sums + (row - first) * kPanelWidth;
-      if (matrix.gated) {
-        gate(out[row] + panel * kPanelWidth / 2, sums, matrix.gelu);
-        continue;
-      }
-      float* to = out[row] + panel * kPanelWidth;
-      for (int i = 0; i < kPanelWidth; i += kLanes) {
-        Vec values = load(sums + i);
-        if (matrix.bias) values += load(matrix.bias + panel * kPanelWidth + i);
-        if (matrix.gelu) values = gelu(values);
-        store(to + i, add_to_out ? load(to + i) + values : values);
-      }
-    }
+  team.for_each_repeatable(blocking.num_blocks * num_panels, [&](int task, Commit& commit) {
+    const int block = task / num_panels;
+    multiply_block<Dots>(out, x, blocking.first_row(block), blocking.first_row(block + 1), matrix,
+                         task % num_panels, add_to_out, commit);
   });
 }

@@ -32,3 +32,13 @@ void add(Member& team, int num_rows, Rows out, Rows x) {
     }
   });
 }
+
+void multiply(Member& team, int num_rows, Rows out, Rows factors, bool is_logistic) {
+  for_each_row(team, num_rows, [&](int row) {
+    for (int i = 0; i < out.width; i += kLanes) {
+      const Vec own = load(out[row] + i);
+      const Vec by = factors.width == 1 ? splat(*factors[row]) : load(factors[row] + i);
+      store(out[row] + i, is_logistic ? times_logistic(own, by) : own * by);
+    }
+  });
+}

@@ -31,10 +31,17 @@ bool scale_by_position_fits(int width, int num_positions, const RowArguments& gi
          given.table_height >= num_positions;
 }
 
+void scale(float* row, int width, int, const RowArguments& given) {
+  for (int i = 0; i < width; i += kLanes) store(row + i, load(row + i) * given.numbers[0]);
+}
+
+bool scale_fits(int, int, const RowArguments&) { return true; }
+
 constexpr RowOp kRowOps[] = {
     {"norm_parts", 2, norm_parts, norm_parts_fits},
     {"softcap", 1, softcap, softcap_fits},
     {"scale_by_position", 1, scale_by_position, scale_by_position_fits},
+    {"scale", 1, scale, scale_fits},
 };
 
 void apply(Member& team, const Step& step, int num_rows, Rows x, const RowOp& op,

@@ -141,7 +141,7 @@ void sample(Member& team, const Step& step, Sample* out, Rows rows) {
   });
   team.for_each(1, [&](int) {
     for (int i = 0; i < step.num_logits(); ++i) {
-      const auto [row, position] = step.batch[step.logit_rows[i]];
+      const auto [row, position, chunk] = step.batch[step.logit_rows[i]];
       if (position + 1 >= step.sampling[row].prompt_length)
         step.tokens[row][position + 1] = std::max(out[i].token, 0);
     }

@@ -3,6 +3,7 @@
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLargest = std::numeric_limits<float>::max(), kLargestHalf = 65504.f;
 
 template <class V = Vec>
 INLINE V load_bytes(const void* from) {

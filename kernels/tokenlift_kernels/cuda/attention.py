@@ -19,6 +19,7 @@ from tokenlift_kernels.state import ForwardBatch
 _PAGE_SIZE = tl.constexpr(steps.PAGE_SIZE)
 _MERGED_AT_ONCE = tl.constexpr(16)
 _MERGING_PROGRAMS = 32  # for each head: a graph's merges are mostly padding
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that sees no key of a part gives no NaN
 
 
@@ -38,12 +39,27 @@ def tile_for(head_size: int, dtype: torch.dtype, generation: int, is_wide: bool)
     """
     if dtype == torch.float32:  # no tensor cores
         return Tile(32 if is_wide and head_size <= 128 else 16, 16, 8, 1)
+    if head_size > 256:
+        return Tile(32 if is_wide else 16, 16, 8, 3)
     if is_wide:
         is_roomy = head_size <= (128 if generation == 9 else 64)
         return Tile(
             64, 64 if is_roomy else 32, 4 if head_size <= 128 else 8, 3 if generation == 9 else 5
         )
     return Tile(16, 64 if head_size <= 128 else 32, 4, 5)
+
+
+def _cut(
+    shape: Shape, dtype: torch.dtype, device: Device, is_long: bool, least: int, most: float
+) -> tuple[Tile, Tiling]:
+    """For the chunks with `least` to `most` tokens."""
+    group = shape.num_heads // shape.num_kv_heads
+    tile = tile_for(shape.head_size, dtype, device.generation, is_long or group > 16)
+    if group > tile.num_rows:
+        raise ValueError(f"a group of {group} query heads doesn't fit a tile")
+    num_waves = 2 if is_long else 8
+    num_shares = -(-num_waves * device.num_processors // shape.num_kv_heads)
+    return tile, Tiling(tile.num_rows // group, num_shares, least, most)
 
 
 class TritonAttention:
@@ -60,36 +76,42 @@ class TritonAttention:
         """Short chunks wait for memory, and get narrow tiles. With `is_wide`, longer ones get wide
         tiles, and those of more than `most_tokens` are left to the caller.
         """
-        self._group = group = shape.num_heads // shape.num_kv_heads
 
-        def cut(is_long: bool, num_waves: int, least: int, most: float) -> tuple[Tile, Tiling]:
-            tile = tile_for(shape.head_size, dtype, device.generation, is_long or group > 16)
-            if group > tile.num_rows:
-                raise ValueError(f"a group of {group} query heads doesn't fit a tile")
-            num_shares = -(-num_waves * device.num_processors // shape.num_kv_heads)
-            return tile, Tiling(tile.num_rows // group, num_shares, least, most)
-
-        if is_wide:
-            self._cuts = [
-                cut(False, 8, 1, MAX_SHORT_TOKENS),
-                cut(True, 2, MAX_SHORT_TOKENS + 1, most_tokens),
+        def cuts(own: Shape) -> list[tuple[Tile, Tiling]]:
+            if not is_wide:
+                return [_cut(own, dtype, device, False, 1, math.inf)]
+            return [
+                _cut(own, dtype, device, False, 1, MAX_SHORT_TOKENS),
+                _cut(own, dtype, device, True, MAX_SHORT_TOKENS + 1, most_tokens),
             ]
-        else:
-            self._cuts = [cut(False, 8, 1, math.inf)]
+
+        # Each kind of head that the model has gets its own, by num_kv_heads and head_size.
+        self._cuts = [
+            ((own.num_kv_heads, own.head_size), *cut) for own in shape.by_heads for cut in cuts(own)
+        ]
 
     def tables(self, batch: ForwardBatch, graph_tokens: int | None) -> list[Table]:
-        return [one for _, tiling in self._cuts for one in tiling.tables(batch, graph_tokens)]
+        return [one for *_, tiling in self._cuts for one in tiling.tables(batch, graph_tokens)]
 
     def prepare(self, step: Step) -> Attend:
         return partial(self._attend, step)
 
     def _attend(
-        self, step: Step, queries: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0
+        self,
+        step: Step,
+        queries: Tensor,
+        cache: Tensor,
+        window: int = 0,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out, tables = queries.new_empty(queries.shape).flatten(1), step.attention_tables
-        for cut, items, merges in zip(self._cuts, tables[::2], tables[1::2], strict=True):
-            if len(items):
-                self._launch(out, *cut, items, merges, step, queries, cache, window, softcap)
+        given = step, queries, cache, window, softcap, sinks
+        for (heads, tile, tiling), items, merges in zip(
+            self._cuts, tables[::2], tables[1::2], strict=True
+        ):
+            if len(items) and heads == cache.shape[3:]:
+                self._launch(out, tile, tiling, items, merges, *given)
         return out
 
     def _launch(
@@ -104,23 +126,25 @@ class TritonAttention:
         cache: Tensor,
         window: int,
         softcap: float,
+        sinks: Tensor | None,
     ) -> None:
         _, num_heads, head_size = queries.shape
         num_kv_heads, width = cache.shape[3], triton.next_power_of_2(head_size)
+        group = num_heads // num_kv_heads
         size = tiling.max_parts, num_kv_heads, tile.num_rows
         parts = queries.new_empty(*size, head_size, dtype=torch.float32)
         log_sums = queries.new_empty(size, dtype=torch.float32)
         # The heads of an item run side by side, because they read the same lines of memory.
         _attend[(len(items) * num_kv_heads,)](
             out, parts, log_sums, queries, cache[0], cache[1], step.page_table, step.positions,
-            items, math.log2(math.e) / math.sqrt(head_size), math.log2(math.e) * softcap, window,
-            queries.stride(0), step.page_table.stride(0), num_kv_heads, self._group,
+            items, sinks, _LOG2_E.value / math.sqrt(head_size), _LOG2_E.value * softcap, window,
+            queries.stride(0), step.page_table.stride(0), num_kv_heads, group,
             bool(window), bool(softcap), head_size, width, tile.num_rows, tile.num_keys,
             num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=255,
         )  # fmt: skip
         if len(merges):
             _merge[min(len(merges), _MERGING_PROGRAMS), num_heads](
-                out, parts, log_sums, merges, len(merges), num_kv_heads, self._group,
+                out, parts, log_sums, merges, len(merges), num_kv_heads, group,
                 tile.num_rows, head_size, width,
             )  # fmt: skip
 
@@ -139,6 +163,7 @@ def _attend(
     page_table: tl.tensor,
     positions: tl.tensor,
     items: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
     window: tl.tensor,
@@ -174,6 +199,10 @@ def _attend(
     middle = tl.maximum(begin, tl.minimum(end, position + 1) // KEYS * KEYS)
     sums = tl.zeros([ROWS, WIDTH], tl.float32)
     peaks, masses = tl.full([ROWS], _NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # a sink is one more key, in the first part
+        is_first = tl.load(item + 3) == 0
+        peaks = tl.where(is_first, tl.load(sinks + heads) * _LOG2_E, peaks)
+        masses = tl.where(is_first, 1.0, masses)
     keys, values = all_keys + kv_head * HEAD_SIZE, all_values + kv_head * HEAD_SIZE
     for IS_MASKED in tl.static_range(2):
         sums, peaks, masses = _accumulate(

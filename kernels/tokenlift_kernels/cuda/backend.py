@@ -1,6 +1,6 @@
 """The CUDA back end: memory for weights and cache, and a pass for each model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -8,11 +8,14 @@ from torch import Tensor
 
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.kernels import Kernels
-from tokenlift_kernels.cuda.matrix import Matrix
+from tokenlift_kernels.cuda.matrix import Experts, Matrix, stack_experts
 from tokenlift_kernels.cuda.passes import GRAPH_SIZES, DevicePass
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE
-from tokenlift_kernels.ops import CacheShape, Forward, Pass, Shape
+from tokenlift_kernels.experts import Expert, Router
+from tokenlift_kernels.ops import CacheShape, Forward, Pass, Shape, StateCacheShape
+from tokenlift_kernels.recurrent import StateCache
+from tokenlift_kernels.shapes import ExpertsShape
 from tokenlift_kernels.state import ForwardBatch, State
 from tokenlift_kernels.weights import Int8Weights, Weights
 
@@ -76,6 +79,9 @@ class CudaBackend:
         values, scales = (one.to(self.torch_device) for one in weights)
         return Matrix(values, gated, gelu, bias, self.dtype, scales)
 
+    def experts(self, shape: ExpertsShape, router: Router, each: Iterable[Expert]) -> Experts:
+        return stack_experts(shape, router, each, self.torch_device, self.dtype)
+
     def caches(self, shape: CacheShape) -> list[Tensor]:
         """Keys, then values, of [pages, slots, heads, size]. Page 0 takes what padding writes."""
         size = (2, 1 + shape.num_pages, shape.page_size, shape.num_heads, shape.head_size)
@@ -84,8 +90,15 @@ class CudaBackend:
             for _ in range(shape.num_layers)
         ]
 
-    def copy_page(self, cache: Tensor, source: int, target: int) -> None:
-        cache[:, 1 + target].copy_(cache[:, 1 + source])
+    def state_caches(self, shape: StateCacheShape) -> list[StateCache]:
+        sizes = shape.layer, 1 + shape.num_pages, shape.page_size, self.dtype, self.torch_device
+        return [StateCache.zeros(*sizes) for _ in range(shape.num_layers)]
+
+    def copy_page(self, cache: Tensor | StateCache, source: int, target: int) -> None:
+        if isinstance(cache, StateCache):
+            cache.copy_page(1 + source, 1 + target)
+        else:
+            cache[:, 1 + target].copy_(cache[:, 1 + source])
 
     def record(self, forward: Forward, state: State, max_tokens: int, shape: Shape) -> Pass:
         run = self._eager(forward, state, max_tokens, shape)

@@ -1,11 +1,18 @@
 """What the trials of the start-up check share: random inputs, and the measure of agreement."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from tokenlift_kernels.cuda.device import Device
-from tokenlift_kernels.cuda.step import PAGE_SIZE
+from tokenlift_kernels.cuda.matrix import Matrix
+from tokenlift_kernels.cuda.state import DeviceState
+from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, Size, Step, new_step
 from tokenlift_kernels.ops import Shape
+from tokenlift_kernels.recurrent import Recurrent
+from tokenlift_kernels.reference import activate
+from tokenlift_kernels.state import ForwardBatch
 
 # Of a row's distance from the reference's, over that one's length: a few roundings.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
@@ -21,8 +28,24 @@ class Bench:
         self._device, self._dtype, self._shape = device, dtype, shape
         self._dice = torch.Generator().manual_seed(0)
 
-    def _rotations(self) -> Tensor:
-        angles = self._random(LENGTH, self._shape.head_size // 2, scale=3)
+    def _step(self, state: DeviceState, batch: ForwardBatch, attention: Attention) -> Step:
+        state.send_changes()
+        size = Size(batch.num_tokens, batch.num_logits)
+        return new_step(self._device, state, batch, size, attention)
+
+    def _recurrent_weights(self, constant: Callable[[Tensor], Tensor]) -> Recurrent:
+        """Some heads forget within a few tokens, and some remember hundreds."""
+        shape = self._shape.recurrent
+        assert shape
+        taps = self._random(shape.conv_width, shape.num_channels, scale=0.5)
+        rates = torch.logspace(-2.5, 0, shape.num_value_heads)
+        biases, norm = self._random(shape.num_value_heads), self._random(shape.value_size)
+        return Recurrent(
+            shape, constant(taps), constant(rates), constant(biases), constant(norm), 1e-4
+        )
+
+    def _rotations(self, head_size: int) -> Tensor:
+        angles = self._random(LENGTH, head_size // 2, scale=3)
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
     def _random(self, *size: int, scale: float = 1.0) -> Tensor:
@@ -32,9 +55,20 @@ class Bench:
     def _there(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return values.to(self._device.torch_device, dtype or self._dtype, copy=True)
 
-    def _compare(self, what: str, found: Tensor, expected: Tensor) -> None:
+    def _compare(
+        self, what: str, found: Tensor, expected: Tensor, *, least_length: float = 1e-6
+    ) -> None:
         found, tolerance = found.cpu().float(), _TOLERANCE[self._dtype] * found.is_floating_point()
-        lengths = expected.float().norm(dim=-1).clamp(min=1e-6)
+        lengths = expected.float().norm(dim=-1).clamp(min=least_length)
         error = float(((found - expected).norm(dim=-1) / lengths).max())
         if not error <= tolerance:
             raise Mismatch(f"{what} is off by {error:.2g} of the reference, past {tolerance:g}")
+
+
+def in_fp32(x: Tensor, matrix: Matrix) -> Tensor:
+    """A linear layer on the device, with no rounding."""
+    indices = torch.arange(len(matrix.weights), device=x.device)
+    exact = matrix._replace(dtype=torch.float32)
+    out = torch.cat([x.float() @ exact.rows(own).float().T for own in indices.split(4096)], dim=1)
+    out = out if matrix.bias is None else out + matrix.bias
+    return activate(out, matrix.gated, matrix.gelu) if matrix.gated or matrix.gelu else out

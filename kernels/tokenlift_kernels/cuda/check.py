@@ -56,7 +56,7 @@ def check(
             trials.run(op, kernel := make(device))
             return kernel
 
-        makers = candidates(op, preference, shape, dtype)
+        makers = candidates(op, preference, shape, dtype, device.generation)
         attempts = {source: partial(try_out, make) for source, make in makers.items()}
         kernels = kernels.with_kernel(op, _first_to_pass(device, op, attempts, on_verdict))
 
@@ -65,8 +65,7 @@ def check(
         return choice
 
     ways = {"graphs": partial(try_pass, True), "eager": partial(try_pass, False)}
-    is_capturable = kernels.decode_attention.is_capturable or kernels.prompt_attention.is_capturable
-    if shape.is_eager or not is_capturable:
+    if not kernels.fit_in_graphs(shape):
         del ways["graphs"]
     return _first_to_pass(device, "whole_pass", ways, on_verdict)
 

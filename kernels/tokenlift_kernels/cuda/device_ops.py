@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from tokenlift_kernels.cuda.kernels import Kernels
-from tokenlift_kernels.cuda.matrix import Matrix
-from tokenlift_kernels.cuda.step import Attention, Step
+from tokenlift_kernels.cuda.matrix import Experts, Matrix
+from tokenlift_kernels.cuda.step import Attend, Attention, Step
+from tokenlift_kernels.recurrent import Recurrent, StateCache
+from tokenlift_kernels.reference import ReferenceOps
 from tokenlift_kernels.row_ops import RowOp
 
 
@@ -26,7 +28,7 @@ class _Hidden:
 
     def summed(self) -> Tensor:
         """The residual stream itself, with the pending addition made."""
-        return self.residual.add_(self.take_delta())
+        return self.residual if self.delta is None else self.residual.add_(self.take_delta())
 
 
 class DeviceOps:
@@ -34,7 +36,7 @@ class DeviceOps:
         self._kernels = kernels
         self._step = step
         self._steps = [step.for_group(group) for group in range(len(step.slots_by_group))]
-        self._attends = [attention.prepare(one) for one in self._steps]
+        self._attention, self._attends = attention, dict[int, Attend]()
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
         step = self._step
@@ -71,9 +73,23 @@ class DeviceOps:
         out = self._kernels.linear(x, weights)
         return out if add_to is None else self.add(out, add_to)
 
-    def add(self, x: Tensor, add_to: _Hidden) -> _Hidden:
+    def add(self, x: Tensor, add_to: Tensor | _Hidden) -> Tensor | _Hidden:
+        if isinstance(add_to, Tensor):
+            return add_to.add_(x)
         add_to.delta = x if add_to.delta is None else add_to.delta + x
         return add_to
+
+    def multiply(
+        self, x: Tensor, factors: Tensor | _Hidden, first_column: int = 0, is_logistic: bool = False
+    ) -> Tensor:
+        rows = factors.summed() if isinstance(factors, _Hidden) else factors
+        return ReferenceOps.multiply(x, rows, first_column, is_logistic)
+
+    def experts(self, x: Tensor, routed_by: Tensor, experts: Experts) -> Tensor:
+        return self._kernels.experts(x, routed_by, experts)
+
+    def recurrent(self, x: Tensor, layer: Recurrent, cache: StateCache, group: int) -> Tensor:
+        return self._kernels.recurrent(x, layer, cache, self._steps[group])
 
     def attention(
         self,
@@ -83,11 +99,16 @@ class DeviceOps:
         window: int = 0,
         softcap: float = 0.0,
         group: int = 0,
+        sinks: Tensor | None = None,
+        stores: bool = True,
     ) -> Tensor:
         num_kv_heads, head_size = cache.shape[3:]
         heads, step = qkv.unflatten(1, (-1, head_size)), self._steps[group]
-        self._kernels.rotate_and_store(heads, cos_sin, step.positions, step.slots, cache)
-        return self._attends[group](heads[:, : -2 * num_kv_heads], cache, window, softcap)
+        self._kernels.rotate_and_store(heads, cos_sin, step.positions, step.slots, cache, stores)
+        queries = heads[:, : -2 * num_kv_heads] if stores else heads
+        if group not in self._attends:  # a recurrent group needs none
+            self._attends[group] = self._attention.prepare(step)
+        return self._attends[group](queries, cache, window, softcap, sinks)
 
     def call(
         self, function: Callable[[Tensor], Tensor], x: Tensor | _Hidden, width: int | None = None

@@ -63,8 +63,9 @@ def _attend(
     cache: Tensor,
     window: int = 0,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    assert not (window or softcap), "it is no candidate for such a model"
+    assert not (window or softcap) and sinks is None, "it is no candidate for such a model"
     out = attend_to_the_rest(queries, cache)
     for own, pages, length, mask in long_chunks:
         keys, values = (one.index_select(0, pages).flatten(0, 1)[:length] for one in cache)

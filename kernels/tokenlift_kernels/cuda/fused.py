@@ -41,9 +41,14 @@ def activate(x: Tensor, gated: bool = True, gelu: bool = False) -> Tensor:
 
 
 def rotate_and_store(
-    heads: Tensor, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
+    heads: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+    stores: bool = True,
 ) -> None:
-    (num_tokens, num_heads, head_size), num_kv_heads = heads.shape, cache.shape[3]
+    (num_tokens, num_heads, head_size), num_kv_heads = heads.shape, cache.shape[3] * stores
     _rotate_and_store[num_tokens, triton.cdiv(num_heads, _HEADS_AT_ONCE.value)](
         heads, cos_sin, positions, slots, cache[0], cache[1], num_heads, num_kv_heads,
         head_size // 2, triton.next_power_of_2(head_size // 2),

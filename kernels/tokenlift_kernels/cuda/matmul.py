@@ -115,9 +115,9 @@ def _multiply(
         inputs = group * _GROUP + tl.arange(0, _GROUP)[:, None]
         is_there = (rows < num_rows) & (inputs < NUM_INPUTS)
         columns = tl.load(x + rows * NUM_INPUTS + inputs, is_there, other=0.0)
-        sums += _product(weights, scales, own, group, columns, NUM_INPUTS)
+        sums += int8_product(weights, scales, own, group, columns, NUM_INPUTS)
         if GATED:
-            values += _product(weights, scales, own + num_outputs, group, columns, NUM_INPUTS)
+            values += int8_product(weights, scales, own + num_outputs, group, columns, NUM_INPUTS)
 
     is_real = (rows < num_rows) & (outputs < num_outputs)
     if parts is None:
@@ -131,7 +131,7 @@ def _multiply(
 
 
 @triton.jit
-def _product(
+def int8_product(
     weights: tl.tensor,
     scales: tl.tensor,
     outputs: tl.tensor,
@@ -143,7 +143,7 @@ def _product(
     inputs = group * _GROUP + tl.arange(0, _GROUP)[None, :]
     block = tl.load(weights + outputs * NUM_INPUTS + inputs, inputs < NUM_INPUTS, other=0)
     scale = tl.load(scales + outputs * tl.cdiv(NUM_INPUTS, _GROUP) + group)
-    return scale * tl.dot(block.to(columns.dtype), columns)
+    return scale * tl.dot(block.to(columns.dtype), columns, input_precision="ieee")
 
 
 @triton.jit

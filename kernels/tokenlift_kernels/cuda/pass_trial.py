@@ -9,10 +9,24 @@ from torch import Tensor
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
 from tokenlift_kernels.cuda.bench import Bench
 from tokenlift_kernels.cuda.step import PAGE_SIZE
-from tokenlift_kernels.ops import Backend, Cache, CacheShape, Forward, Matrix, Ops, Rows
+from tokenlift_kernels.experts import Expert, Router
+from tokenlift_kernels.ops import (
+    Backend,
+    Cache,
+    CacheShape,
+    Experts,
+    Forward,
+    Matrix,
+    Ops,
+    Rows,
+    StateCacheShape,
+)
 from tokenlift_kernels.reference import ReferenceBackend
+from tokenlift_kernels.shapes import ExpertsShape, Routing
 from tokenlift_kernels.state import ForwardBatch, Guess
-from tokenlift_kernels.weights import quantize
+from tokenlift_kernels.weights import Weights, quantize
+
+_NUM_PAGES = 5
 
 
 class PassTrial(Bench):
@@ -26,16 +40,17 @@ class PassTrial(Bench):
             self._compare(ours[0], ours[1], theirs[1])
 
     def _run_steps(self, backend: Backend) -> Iterator[tuple[str, Tensor]]:
-        shape, num_pages = self._shape, 5
+        shape, num_pages = self._shape, _NUM_PAGES
         caches = backend.caches(
             CacheShape(2, num_pages, PAGE_SIZE, shape.num_kv_heads, shape.head_size, self._dtype)
         )
         for cache in caches:
             cache[:, -num_pages:] = self._random(2, num_pages, *cache.shape[2:])
-        state = backend.state(3, 3 * PAGE_SIZE, PAGE_SIZE)
+        state = backend.state(3, 3 * PAGE_SIZE, PAGE_SIZE, num_groups=2)
         run = backend.record(self._model(backend, caches), state, 32, shape)
         for row, (length, pages) in enumerate([(124, [4, 0, 2]), (5, [3]), (3, [1])]):
-            state.write_pages(row, 0, pages)
+            for group in (0, 1):
+                state.write_pages(row, 0, pages, group)
             state.write_tokens(row, [(7 * row + index) % 50 for index in range(length)])
             # The bias decides the next token, which only the device has when the next step starts.
             biases = {50 + row: 100.0}
@@ -67,16 +82,34 @@ class PassTrial(Bench):
         def matrix(
             num_outputs: int, num_inputs: int, gain: float = 1, gated: bool = False
         ) -> Matrix:
-            weights = self._random(num_outputs, num_inputs, scale=gain * num_inputs**-0.5)
-            return backend.matrix(quantize(weights) if self._shape.is_int8 else weights, gated)
+            return backend.matrix(self._weights(num_outputs, num_inputs, gain), gated)
 
         table, norm = backend.matrix(self._random(64, hidden)), backend.constant(torch.ones(hidden))
         qkv, mixing = matrix(self._shape.qkv_width, hidden), matrix(hidden, queries, gain=4)
         up, down, output = matrix(128, hidden, gated=True), matrix(hidden, 64), matrix(64, hidden)
-        cos_sin = backend.constant(self._rotations())
+        cos_sin = backend.constant(self._rotations(self._shape.head_size))
+
+        experts, states = self._experts(backend), None
+        if shape := self._shape.recurrent:
+            layer = self._recurrent_weights(backend.constant)
+            into, out_of = (
+                matrix(sum(shape.parts), hidden),
+                matrix(hidden, shape.parts[2], gain=0.5),
+            )
+            (states,) = backend.state_caches(
+                StateCacheShape(1, _NUM_PAGES, PAGE_SIZE, shape, self._dtype)
+            )
 
         def forward(ops: Ops) -> Rows:
             x = ops.embed(table)
+            if states:
+                mixed = ops.recurrent(
+                    ops.linear(ops.rms_norm(x, norm, 1e-5), into), layer, states, 1
+                )
+                x = ops.linear(mixed, out_of, add_to=x)
+            if experts:
+                normed = ops.rms_norm(x, norm, 1e-5)
+                x = ops.add(ops.experts(normed, normed, experts), x)
             for cache in caches:
                 heads = ops.linear(ops.rms_norm(x, norm, 1e-5), qkv)
                 x = ops.linear(ops.attention(heads, cos_sin, cache), mixing, add_to=x)
@@ -84,3 +117,16 @@ class PassTrial(Bench):
             return ops.linear(ops.rms_norm(ops.select_logit_rows(x), norm, 1e-5), output)
 
         return forward
+
+    def _experts(self, backend: Backend) -> Experts | None:
+        """Every token chooses them all, so that no rounding can change a choice."""
+        if not self._shape.experts:
+            return None
+        hidden, zeros = self._shape.hidden_size, torch.zeros(2)
+        router = Router(self._random(2, hidden, scale=hidden**-0.5), zeros, zeros, zeros + 1)
+        each = [Expert(self._weights(128, hidden), self._weights(hidden, 64)) for _ in zeros]
+        return backend.experts(ExpertsShape(Routing(2, 2), 64), router, each)
+
+    def _weights(self, num_outputs: int, num_inputs: int, gain: float = 1) -> Weights:
+        weights = self._random(num_outputs, num_inputs, scale=gain * num_inputs**-0.5)
+        return quantize(weights) if self._shape.is_int8 else weights

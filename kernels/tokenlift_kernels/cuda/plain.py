@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tokenlift_kernels.cuda.matrix import Matrix
+from tokenlift_kernels.cuda.matrix import Experts, Matrix
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
-from tokenlift_kernels.reference import activate, attend, is_seen, rotate
+from tokenlift_kernels.experts import mix, route
+from tokenlift_kernels.recurrent import Recurrent, StateCache, run_chunk
+from tokenlift_kernels.reference import activate, activate_expert, attend, is_seen, rotate
 from tokenlift_kernels.state import MAX_DRAFTS, ForwardBatch
 from tokenlift_kernels.weights import Int8Weights
 
@@ -46,14 +48,43 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
 
 
 def rotate_and_store(
-    heads: Tensor, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
+    heads: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+    stores: bool = True,
 ) -> None:
-    """Of [tokens, query + key + value heads, size], rotates the queries and stores the rest."""
+    """Of [tokens, query + key + value heads, size], rotates the queries and stores the rest.
+
+    Without `stores`, there are only queries.
+    """
     count = cache.shape[3]
-    rotated = heads[:, :-count]
+    rotated = heads[:, :-count] if stores else heads
     rotated.copy_(rotate(rotated, cos_sin.index_select(0, positions).unsqueeze(1)))
-    cache[0].flatten(0, 1).index_copy_(0, slots, rotated[:, -count:])
-    cache[1].flatten(0, 1).index_copy_(0, slots, heads[:, -count:])
+    if stores:
+        cache[0].flatten(0, 1).index_copy_(0, slots, rotated[:, -count:])
+        cache[1].flatten(0, 1).index_copy_(0, slots, heads[:, -count:])
+
+
+def experts(x: Tensor, routed_by: Tensor, layer: Experts) -> Tensor:
+    """One expert at a time. It waits for the device, to learn which are in use."""
+
+    def run(expert: int, rows: Tensor) -> Tensor:
+        up, down = (stack.matrix(expert, x.dtype) for stack in (layer.up, layer.down))
+        return linear(activate_expert(linear(rows, up), layer.shape), down)
+
+    return mix(x, *route(routed_by, layer.router, layer.shape.routing), run).to(x.dtype)
+
+
+def recurrent(x: Tensor, layer: Recurrent, cache: StateCache, step: Step) -> Tensor:
+    """One token at a time. It waits for the device, which may have moved the chunks back."""
+    out, positions, first = x.new_zeros(len(x), layer.shape.parts[2]), step.positions.tolist(), 0
+    for row, _, count, _ in step.batch:
+        own, pages = slice(first, first + count), step.state.page_tables[step.group, row].tolist()
+        out[own] = run_chunk(x[own], layer, cache, pages, positions[first])
+        first += count
+    return out
 
 
 class GatheredAttention:
@@ -70,7 +101,13 @@ class GatheredAttention:
     # cuDNN's kernel would build a plan for each new number of keys.
     @sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     def _attend(
-        self, step: Step, queries: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0
+        self,
+        step: Step,
+        queries: Tensor,
+        cache: Tensor,
+        window: int = 0,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out, first = queries.new_zeros(queries.shape), 0
         for row, start, count, _ in step.batch:
@@ -86,9 +123,9 @@ class GatheredAttention:
             for done in range(0, count, _QUERIES_AT_ONCE):
                 own = slice(first + done, first + min(count, done + _QUERIES_AT_ONCE))
                 offsets = step.positions[own] - num_skipped
-                if softcap:  # which SDPA lacks
+                if softcap or sinks is not None:  # which SDPA lacks
                     heads = queries[own].float(), keys.float(), values.float()
-                    out[own].flatten(1).copy_(attend(*heads, offsets, window, softcap))
+                    out[own].flatten(1).copy_(attend(*heads, offsets, window, softcap, sinks))
                 else:
                     out[own] = _causal(queries[own], keys, values, offsets, window)
             first += count

@@ -68,8 +68,9 @@ def _attend(
     cache: Tensor,
     window: int = 0,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    assert not (window or softcap), "it is no candidate for such a model"
+    assert not (window or softcap) and sinks is None, "it is no candidate for such a model"
     grouped = queries.unflatten(1, (cache.shape[3], -1)).unsqueeze(1)  # [tokens, 1, G, H, size]
     repeated = grouped.expand(-1, num_parts, -1, -1, -1).flatten(0, 1).unsqueeze(0)
     keys, values = (

@@ -16,7 +16,7 @@ from tokenlift_kernels.state import GPU_PAGE_SIZE, ForwardBatch, Masks
 PAGE_SIZE = GPU_PAGE_SIZE
 # A chunk of up to this many tokens is short: a decoded token, with its drafts.
 MAX_SHORT_TOKENS = 16
-_NUM_TOKEN_TABLES = 7
+_NUM_TOKEN_TABLES = 9
 
 Table = NDArray[np.int64]
 
@@ -45,6 +45,9 @@ class Step:
     logit_rows: Tensor
     logit_lengths: Tensor
     output_offsets: Tensor  # where the chosen token goes
+    # For each chunk: its first token, its tokens and its row. Padding has no tokens.
+    short_chunks: Tensor
+    long_chunks: Tensor
     group: int = field(default=0, kw_only=True)  # the cache group whose pages attention reads
 
     def for_group(self, group: int) -> "Step":
@@ -85,7 +88,13 @@ class Step:
 
 class Attend(Protocol):
     def __call__(
-        self, queries: Tensor, cache: Tensor, window: int = 0, softcap: float = 0.0, /
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        window: int = 0,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+        /,
     ) -> Tensor:
         """From queries [tokens, heads, size] and a layer's cache, to [tokens, heads * size]."""
 
@@ -156,7 +165,7 @@ def _starts(tables: list[Table]) -> list[int]:
 
 
 def _token_tables(state: DeviceState, batch: ForwardBatch, size: Size) -> list[Table]:
-    """The fields of Step from `token_offsets` to `output_offsets`, then each group's slots."""
+    """The fields of Step from `token_offsets` to `long_chunks`, then each group's slots."""
     chunk, index = spread(batch.counts)
     rows, starts, counts, num_logits = batch.table.astype(np.int64)[chunk].T
     positions = starts + index
@@ -174,5 +183,16 @@ def _token_tables(state: DeviceState, batch: ForwardBatch, size: Size) -> list[T
         padded(rows[wanted], size.num_logits),
         padded(lengths, size.num_logits),
         padded(targets, size.num_logits),
+        *_chunk_tables(batch, size, len(state.tokens)),
         *(padded(own, size.num_tokens) for own in slots),
     ]
+
+
+def _chunk_tables(batch: ForwardBatch, size: Size, num_rows: int) -> list[Table]:
+    counts = batch.counts
+    chunks = np.stack([np.cumsum(counts) - counts, counts, batch.rows], axis=1)
+    short, long = chunks[counts <= MAX_SHORT_TOKENS], chunks[counts > MAX_SHORT_TOKENS]
+    if not size.is_of_a_graph:
+        return [short, long]
+    most_long = size.num_tokens // (MAX_SHORT_TOKENS + 1)
+    return [padded(short, min(num_rows, size.num_tokens)), padded(long, min(num_rows, most_long))]

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenlift_kernels.cuda.bench import LENGTH, Bench, Mismatch
+from tokenlift_kernels.cuda.bench import LENGTH, Bench, Mismatch, in_fp32
 from tokenlift_kernels.cuda.kernels import Kernels
+from tokenlift_kernels.cuda.layer_trials import LayerTrials
 from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.cuda.state import DeviceState
-from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, Size, Step, new_step, send_masks
-from tokenlift_kernels.reference import ReferenceOps, activate, rotate
+from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, send_masks
+from tokenlift_kernels.ops import Shape
+from tokenlift_kernels.reference import ReferenceOps, rotate
 from tokenlift_kernels.row_ops import EXAMPLE_POSITIONS, ROW_OPS
 from tokenlift_kernels.state import MAX_TOP_LOGPROBS, SAMPLE, ForwardBatch, State
 from tokenlift_kernels.weights import quantize
@@ -43,9 +45,11 @@ _SAMPLING_RULES: list[dict[str, object]] = [
 
 class Trials(Bench):
     def run(self, op: str, kernel: Any) -> None:
-        """Raises if the kernel is wrong. Any op but a row op has a method of its name here."""
+        """Raises if the kernel is wrong. Any op but a row op has a method of its name."""
         if op in ROW_OPS:
             self._row_op(op, kernel)
+        elif op in ("experts", "recurrent"):
+            getattr(LayerTrials(self._device, self._dtype, self._shape), op)(kernel)
         else:
             getattr(self, op)(Kernels().with_kernel(op, kernel))
 
@@ -88,7 +92,7 @@ class Trials(Bench):
             bias = random(num_outputs) if has_bias else None
             matrix = Matrix(weights, gated, gelu, bias, self._dtype, scales)
             x = 4 * random(_LINEAR_ROWS[-1], num_inputs)  # so the activation's tails are tried
-            expected = _in_fp32(x, matrix).cpu()
+            expected = in_fp32(x, matrix).cpu()
             for count in _LINEAR_ROWS:
                 self._compare("the output", kernels.linear(x[:count], matrix), expected[:count])
 
@@ -139,10 +143,19 @@ class Trials(Bench):
     def _attend(
         self, kernels: Kernels, attention: Attention | None, spans: list[tuple[int, int]]
     ) -> None:
-        """On shuffled pages, whose free slots hold NaN."""
         if self._device.num_processors > 2:  # more parts than are merged at once
             spans = [*spans, (LENGTH - 9, 1)]
-        shape = self._shape
+        for shape in self._shape.by_heads:
+            self._attend_with(shape, kernels, attention, spans)
+
+    def _attend_with(
+        self,
+        shape: Shape,
+        kernels: Kernels,
+        attention: Attention | None,
+        spans: list[tuple[int, int]],
+    ) -> None:
+        """On shuffled pages, whose free slots hold NaN."""
         batch = ForwardBatch((row, *span, 1) for row, span in enumerate(spans))
         state = DeviceState(self._device, len(spans), LENGTH, PAGE_SIZE)
         counts = [-(-sum(span) // PAGE_SIZE) for span in spans]
@@ -157,39 +170,37 @@ class Trials(Bench):
             cache[:, owned, past % PAGE_SIZE] = self._random(2, len(past), *size[3:]).to(
                 self._dtype
             )
-        qkv, cos_sin = self._random(batch.num_tokens, self._shape.qkv_width), self._rotations()
+        qkv, cos_sin = (
+            self._random(batch.num_tokens, shape.qkv_width),
+            self._rotations(shape.head_size),
+        )
         qkv[:, : shape.num_heads * shape.head_size] *= 2  # a few keys decide, so a lost one shows
 
         step = self._step(state, batch, attention or Kernels().prompt_attention)
         heads, stored = self._there(qkv).unflatten(1, (-1, shape.head_size)), self._there(cache)
         rotations = self._there(cos_sin, torch.float32)
-        kernels.rotate_and_store(heads, rotations, step.positions, step.slots, stored)
+        kernels.rotate_and_store(heads, rotations, step.positions, step.slots, stored, True)
+        sinks = 3 + self._random(shape.num_heads, scale=2) if shape.has_sinks else None
         queries = heads[:, : shape.num_heads]
         all_limits = [
             (window, 2.0 * shape.has_softcap) for window in {0, _WINDOW * shape.has_window}
         ]
         reference = ReferenceOps(state, batch)
-        expected = [reference.attention(qkv, cos_sin, cache, *limits) for limits in all_limits]
+        expected = [
+            reference.attention(qkv, cos_sin, cache, *limits, sinks=sinks) for limits in all_limits
+        ]
         rotated = rotate(qkv.view(heads.shape), cos_sin[step.positions.cpu(), None])
         self._compare("the queries", queries, rotated[:, : shape.num_heads])
         self._compare("the cache", *(one.flatten(3).nan_to_num(9) for one in (stored, cache)))
+        if shape.has_shared_kv:
+            alone = self._there(qkv.view(heads.shape)[:, : shape.num_heads].contiguous())
+            kernels.rotate_and_store(alone, rotations, step.positions, step.slots, stored, False)
+            self._compare("the queries alone", alone, rotated[:, : shape.num_heads])
         for limits, wanted in zip(all_limits, expected, strict=True):
             if attention:
-                found = attention.prepare(step)(queries, stored, *limits)
+                own_sinks = None if sinks is None else self._there(sinks, torch.float32)
+                found = attention.prepare(step)(queries, stored, *limits, own_sinks)
                 self._compare("the output", found, wanted)
-
-    def _step(self, state: DeviceState, batch: ForwardBatch, attention: Attention) -> Step:
-        state.send_changes()
-        size = Size(batch.num_tokens, batch.num_logits)
-        return new_step(self._device, state, batch, size, attention)
-
-
-def _in_fp32(x: Tensor, matrix: Matrix) -> Tensor:
-    indices = torch.arange(len(matrix.weights), device=x.device)
-    exact = matrix._replace(dtype=torch.float32)
-    out = torch.cat([x.float() @ exact.rows(own).float().T for own in indices.split(4096)], dim=1)
-    out = out if matrix.bias is None else out + matrix.bias
-    return activate(out, matrix.gated, matrix.gelu) if matrix.gated or matrix.gelu else out
 
 
 def _numbers(sample: np.void, state: State, row: int) -> list[float]:

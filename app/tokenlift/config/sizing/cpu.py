@@ -89,7 +89,7 @@ def _size_cache(settings: Settings, model: Footprint, machine: Machine, num_deco
     cache_tokens = settings.engine.kv_cache_tokens
     if cache_tokens == "auto":
         share = tokens_within(int(machine.available_bytes * _CACHE_SHARE))
-        useful = cache.num_rows * cache.pages_for(model.target.max_positions) * cache.page_size
+        useful = cache.most_useful_pages(model.target.max_positions) * cache.page_size
         cache_tokens = max(cache.page_size, min(share, room, useful))
     elif cache_tokens > room:
         cache_bytes = num_decoders * cache.num_bytes(cache.pages_for(cache_tokens))

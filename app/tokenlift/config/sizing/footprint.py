@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
-from tokenlift.config.cache_layout import CacheLayout, cache_groups
+from tokenlift.config.cache_layout import CacheLayout, cache_groups, pages_per_state
 from tokenlift.config.settings import Settings
 from tokenlift.models.spec import ModelSpec
 from tokenlift.protocol.errors import SetupError
@@ -40,13 +40,15 @@ class Footprint(NamedTuple):
             draft = draft and replace(draft, dtype=dtype, weight_dtype=dtype)
         first = target.shard(num_shards)
         weight_bytes = (first if is_gpu else target).weight_bytes
+        page_size = GPU_PAGE_SIZE if is_gpu else CPU_PAGE_SIZE
         cache = CacheLayout(
             cache_groups(first, draft, num_copies=1 if is_gpu else num_shards),
-            GPU_PAGE_SIZE if is_gpu else CPU_PAGE_SIZE,
+            page_size,
             settings.engine.num_rows,
             step_tokens(settings),
             longest_request=target.max_positions,
             has_equal_pools=settings.engine.kv_cache_tokens != "auto",
+            pages_per_state=pages_per_state(target, draft, page_size),
         )
         return cls(weight_bytes + (draft.weight_bytes if draft else 0), cache, target)
 

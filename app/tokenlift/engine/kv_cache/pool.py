@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from tokenlift_kernels.shapes import NO_PAGE
+
 
 class PagePool:
     def __init__(self, num_pages: int) -> None:
@@ -14,6 +16,7 @@ class PagePool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._was_hit = [False] * num_pages
 
     @property
     def num_free_pages(self) -> int:
@@ -22,6 +25,9 @@ class PagePool:
     def __contains__(self, prefix_hash: bytes) -> bool:
         return prefix_hash in self._page_of
 
+    def has_had_hit(self, prefix_hash: bytes) -> bool:
+        return prefix_hash in self and self._was_hit[self._page_of[prefix_hash]]
+
     def allocate(self) -> int:
         """A page for one writer. There must be a free one."""
         if self._unused:
@@ -29,7 +35,7 @@ class PagePool:
         else:
             page, _ = self._evictable.popitem(last=False)
             del self._page_of[self._hash_of.pop(page)]
-        self._ref_counts[page] = 1
+        self._ref_counts[page], self._was_hit[page] = 1, False
         return page
 
     def publish(self, page: int, prefix_hash: bytes) -> None:
@@ -40,15 +46,23 @@ class PagePool:
         if (twin := self._page_of.get(prefix_hash)) is not None:
             if twin not in self._evictable:
                 return
-            del self._evictable[twin], self._hash_of[twin]
-            self._unused.append(twin)
+            self.unpublish(prefix_hash)
         self._page_of[prefix_hash] = page
         self._hash_of[page] = prefix_hash
+
+    def unpublish(self, prefix_hash: bytes) -> None:
+        """Drops the page with that hash from the cache, if it is still there."""
+        if (page := self._page_of.pop(prefix_hash, None)) is not None:
+            del self._hash_of[page]
+            if page in self._evictable:
+                del self._evictable[page]
+                self._unused.append(page)
 
     def share(self, prefix_hash: bytes) -> int:
         """Hold the page with that hash, for reading. It must be in the pool."""
         page = self._page_of[prefix_hash]
         self._evictable.pop(page, None)
+        self._was_hit[page] = True
         self._ref_counts[page] += 1
         return page
 
@@ -60,6 +74,8 @@ class PagePool:
     def release(self, pages: Sequence[int]) -> None:
         # Last page first: it is evicted first, and is useless without those before it.
         for page in reversed(pages):
+            if page == NO_PAGE:
+                continue
             self._ref_counts[page] -= 1
             if self._ref_counts[page] > 0:
                 continue

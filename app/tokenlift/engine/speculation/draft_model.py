@@ -164,8 +164,8 @@ class ModelDrafter:
     def draft(self, targets: list[Chunk], budget: DraftBudget) -> dict[Sequence, Draft]:
         drafts, self._unread = {target.sequence: Draft([], []) for target in targets}, []
         chunks = self._first_chunks(targets, budget.slack_s - budget.verify_s(len(targets)))
-        while chunks:
-            launched = self._launch_pass(chunks)
+        while chunks := [chunk for chunk in chunks if self._prepare(chunk)]:
+            launched = _Pass(chunks, self._launch(chunks))
             if self._is_overlapped:
                 self._unread.append(launched)
                 budget.spend(self._cost.step_s(chunks))
@@ -218,12 +218,12 @@ class ModelDrafter:
         own = [guess.token for guess in self._records[sequence].guesses[: len(target.unverified)]]
         return 2 if num_missing <= 1 and own == target.unverified else 0
 
-    def _launch_pass(self, chunks: list[DraftChunk]) -> _Pass:
-        for chunk in chunks:
-            sequence, lowest = chunk.sequence, chunk.start - len(chunk.target.unverified)
-            sequence.num_draft_computed = min(sequence.num_draft_computed, lowest)
-            self._cache.forget_draft_pages(sequence, lowest, chunk.start + chunk.count)
-        return _Pass(chunks, self._launch(chunks))
+    def _prepare(self, chunk: DraftChunk) -> bool:
+        """Readies the cache for a chunk. Returns whether there is room for it."""
+        sequence, lowest = chunk.sequence, chunk.start - len(chunk.target.unverified)
+        sequence.num_draft_computed = min(sequence.num_draft_computed, lowest)
+        self._cache.forget_draft_pages(sequence, lowest, end := chunk.start + chunk.count)
+        return self._cache.reserve_draft_states(sequence, end)
 
     def _take_in(self, launched: _Pass) -> float:
         """Notes what a pass has computed and guessed. Returns the time that it took."""

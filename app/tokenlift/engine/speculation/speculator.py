@@ -89,7 +89,7 @@ class Speculator:
     def _is_time_to_look(self, batch: Batch, host_s: float) -> bool:
         """It never is if one draft for each request would make the step compute-bound."""
         cost = self._pacer.cost
-        if len(batch) > 1 and 2 * len(batch) * cost.seconds.token > cost.seconds.step:
+        if len(batch) > 1 and 2 * len(batch) * cost.seconds.token > cost.weights_s(len(batch)):
             return False
         self._num_overlapped += 1
         is_due = self._boost > _BOOST_WORTH_HOST_TIME or self._num_overlapped % _PROBE_INTERVAL == 0

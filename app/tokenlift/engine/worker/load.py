@@ -8,7 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tokenlift.config.cache_layout import cache_groups, group_of_each_layer
+from tokenlift.config.cache_layout import (
+    cache_groups,
+    group_of_each_draft_layer,
+    group_of_each_layer,
+)
 from tokenlift.config.engine_config import EngineConfig
 from tokenlift.models.checkpoint.base import Checkpoint
 from tokenlift.models.model import LayerCache, Model
@@ -54,7 +58,7 @@ def load(config: EngineConfig, backend: Backend, shards: Shards | None = None) -
     assert num_pages
     advice = f"Set engine.kv_cache_tokens below {num_pages * config.page_size}."
     with out_of_memory("making the cache and the graphs", advice):
-        caches = _new_caches(config, models, num_pages)
+        caches = _new_caches(config, models, config.cache_layout.pool_sizes(num_pages))
         passes = [
             backend.record(_forward(model, own), state, config.max_step_tokens, model.shape)
             for model, own in zip(models, caches, strict=True)
@@ -90,13 +94,16 @@ def _model(
 
 
 def _new_caches(
-    config: EngineConfig, models: list[Model], num_pages: int
+    config: EngineConfig, models: list[Model], sizes: list[int]
 ) -> list[list[LayerCache]]:
-    """For the target, then for the draft model, whose layers are all in group 0."""
-    (target, *drafts), sizes = models, config.cache_layout.pool_sizes(num_pages)
+    """For the target, then for the draft model."""
+    target, *drafts = models
     return [
         target.new_caches(group_of_each_layer(target.spec), sizes, config.page_size),
-        *(one.new_caches([0] * len(one.spec.layers), sizes, config.page_size) for one in drafts),
+        *(
+            one.new_caches(group_of_each_draft_layer(one.spec, len(sizes)), sizes, config.page_size)
+            for one in drafts
+        ),
     ]
 
 
@@ -112,7 +119,9 @@ def _fit_cache(
     shards: Shards | None,
 ) -> int:
     """The cache's pages, from the memory that the GPU has left after its largest step."""
-    empty = zip(models, _new_caches(config, models, 0), strict=True)
+    empty = zip(
+        models, _new_caches(config, models, [0] * len(config.cache_layout.groups)), strict=True
+    )
     trials = [(_forward(model, caches), model.shape) for model, caches in empty]
     dtype = str(backend.dtype).removeprefix("torch.")
     target, *drafts = (replace(model.spec, dtype=dtype) for model in models)
@@ -127,7 +136,8 @@ def _fit_cache(
             f"{num_fitting * config.page_size} tokens. Lower {asked} to that, or make room with a "
             "lower engine.max_step_tokens or a smaller model.id."
         )
-    num_pages = config.num_pages or min(num_fitting, config.num_rows * num_needed)
+    num_pages = config.num_pages or min(num_fitting, layout.most_useful_pages(config.max_context))
     num_tokens, num_bytes = num_pages * config.page_size, layout.num_bytes(num_pages)
-    log.info("The cache holds %d tokens (%.1f GiB)", num_tokens, num_bytes / 2**30)
+    states = f" and {layout.num_states(num_pages)} states" if config.model.recurrents else ""
+    log.info("The cache holds %d tokens%s (%.1f GiB)", num_tokens, states, num_bytes / 2**30)
     return num_pages

@@ -16,6 +16,7 @@ from tokenlift.engine.speculation.draft_model import DraftChunk, DraftResult, Dr
 from tokenlift.engine.worker.load import Loaded
 from tokenlift.protocol.request import Logprobs
 from tokenlift_kernels.ops import Pass, Pending, Sampler
+from tokenlift_kernels.shapes import NO_PAGE
 from tokenlift_kernels.state import NONE_ALLOWED, NOT_FINITE, ForwardBatch, Guess, Masks, State
 
 _TRIAL_TOKENS = 48
@@ -79,25 +80,29 @@ class Runner:
         run = self._draft_pass if of_draft else self._target_pass
         assert spec and run
         most = min(config.max_step_tokens, config.max_context)
-        for group in range(len(config.cache_layout.groups)):
-            self._state.write_pages(0, 0, range(-(-most // config.page_size)), group)
+        pages = range(-(-most // config.page_size))
+        for index, group in enumerate(config.cache_layout.groups):
+            own = [NO_PAGE] * len(pages) if group.bytes_per_state else pages
+            self._state.write_pages(0, 0, own, index)
         self._state.write_sampling(0, key=0, prompt_length=1)
         # The best of a few: the rest of the server is starting up on the same cores.
         step_s = min(_time_trial(run, 1) for _ in range(5))
         count = min(_TRIAL_TOKENS, most)
-        # On a GPU, hundreds of tokens hide behind the reading of the weights.
+        # On a GPU, hundreds of tokens hide behind the reading of the weights. These are all
+        # one token, so they read few more experts than one does.
         while (
             many_s := min(_time_trial(run, count) for _ in range(2))
         ) < 2 * step_s and count < most:
             count = min(4 * count, most)
         token_s = many_s / count
-        weight_s = token_s / spec.num_layer_weights
+        weight_s = token_s / spec.num_layer_products
         return Terms(
             step=step_s,
             token=token_s,
             logit_row=weight_s * spec.head.num_weights,
-            key=step_s * spec.cache_bytes_per_token / spec.weight_bytes,
+            key=step_s * spec.cache_bytes_per_token / spec.one_row_bytes,
             pair=weight_s * spec.num_attention_products,
+            state=step_s * spec.state_bytes / spec.one_row_bytes,
         )
 
     def _forward_batch(self, rows: list[tuple[int, int, int, int]], batch: Batch) -> ForwardBatch:

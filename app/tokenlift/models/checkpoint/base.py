@@ -26,6 +26,8 @@ class Tensors(Protocol):
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> "torch.Tensor":
         """A part of the tensor, whose whole has that shape. A vector comes in fp32."""
 
+    def has(self, name: str) -> bool: ...
+
     def has_own_head(self) -> bool:
         """Whether the head differs from the embedding."""
 

@@ -103,7 +103,7 @@ def _read_native(folder: Path, stored: Mapping[str, Any]) -> ModelConfig:
             if text.model_type not in FAMILIES:
                 raise NotNative(f"{text.model_type} is no native family")
             spec = FAMILIES[text.model_type](text)
-            require_sizes(spec.hidden_size, spec.layers[0].attention.head_size)
+            require_sizes(spec)
         except NotNative:
             raise
         except Exception as error:  # transformers raises several kinds for a bad field
@@ -127,7 +127,7 @@ def _read_for_fallback(
     found = _probe(folder, shapes, runs_own_code=not is_known)
     # A Llama with as many weights, and the same cache, stands in for sizing and the cost model.
     like = llama.of_sizes(**found["sizes"])
-    attention, feed_forward = like.layers[0]
+    attention, feed_forward = like.attentions[0], like.layers[0].feed_forward
     layers = tuple(
         LayerSpec(replace(attention, window=window, softcap=softcap), feed_forward)
         for window, softcap in found["layers"]

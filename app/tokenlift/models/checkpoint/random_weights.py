@@ -29,5 +29,8 @@ class _RandomTensors:
         dtype = getattr(torch, self.spec.weight_dtype)
         return torch.empty(size, dtype=dtype, device=self.device).normal_(std=0.02)
 
+    def has(self, name: str) -> bool:
+        return False  # so the specs keep their names
+
     def has_own_head(self) -> bool:
         return not self.spec.tied_embeddings

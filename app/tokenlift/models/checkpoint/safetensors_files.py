@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
     import torch
 
 _ROWS_AT_ONCE = 4096
+# An open file keeps all that was read from it in this process's memory. But opening one parses its
+# header, which for each of thousands of small experts would take minutes.
+_BYTES_PER_OPENING = 32 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +135,8 @@ class _StoredTensors:
     def __init__(self, spec: ModelSpec, headers: Mapping[str, TensorHeader], location: str) -> None:
         self._spec, self._headers = spec, headers
         self._stored_names = locate_tensors(spec, headers, location)
+        self._open: tuple[Path, Any] | None = None
+        self._bytes_since_opening = 0
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> "torch.Tensor":
         import torch
@@ -139,6 +145,9 @@ class _StoredTensors:
         if len(shape) == 1:
             return part.to(torch.float32, copy=True)
         return part.to(getattr(torch, self._spec.dtype, part.dtype))
+
+    def has(self, name: str) -> bool:
+        return name in self._stored_names
 
     def has_own_head(self) -> bool:
         """As in transformers, a stored head that differs is used whatever the config says."""
@@ -154,7 +163,11 @@ class _StoredTensors:
     def _view(self, name: str) -> "torch.Tensor":
         """A view of the file: only the memory pages that are used get read."""
         stored = self._stored_names[name]
-        # A file that stayed open would keep all that was read from it in this process's memory.
-        with safe_open(self._headers[stored].file, framework="pt") as tensors:
-            whole: torch.Tensor = tensors.get_slice(stored)[:]
-            return whole
+        file = self._headers[stored].file
+        if not self._open or self._open[0] != file:
+            self._open, self._bytes_since_opening = (file, safe_open(file, framework="pt")), 0
+        whole: torch.Tensor = self._open[1].get_slice(stored)[:]
+        self._bytes_since_opening += whole.nbytes
+        if self._bytes_since_opening > _BYTES_PER_OPENING:
+            self._open = None
+        return whole

@@ -30,6 +30,7 @@ def locate_tensors(
     spec: ModelSpec, headers: Mapping[str, TensorHeader], location: str
 ) -> dict[str, str]:
     """The stored name of each tensor of a native model. Every stored one must be accounted for."""
+    spec = spec.as_stored(lambda name: any(prefix + name in headers for prefix in _PREFIXES))
     shapes, (embedding, head) = dict(spec.tensors()), table_names(spec)
     found = {}
     for name, shape in shapes.items():
@@ -46,13 +47,15 @@ def locate_tensors(
     if missing := next((name for name in shapes if name not in found), None):
         prefix = "" if missing == head else _usual_prefix(list(headers))
         refuse_missing([prefix + missing], location)
-    refuse_unused(headers.keys() - found.values(), location)
+    spare = tuple(prefix + name for prefix in _PREFIXES for name in spec.unused_prefixes)
+    unused = headers.keys() - found.values()
+    refuse_unused((name for name in unused if not name.startswith(spare)), location)
     return found
 
 
 def table_names(spec: ModelSpec) -> tuple[str, str]:
     """The names of the embedding and the head."""
-    return f"{spec.embedding.names[0]}.weight", f"{spec.head.names[0]}.weight"
+    return spec.embedding.weight_name, spec.head.weight_name
 
 
 def stores_both_tables(spec: ModelSpec, stored_names: Mapping[str, str]) -> bool:

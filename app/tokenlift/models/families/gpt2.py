@@ -10,6 +10,7 @@ from tokenlift.models.spec import (
     MatrixSpec,
     ModelSpec,
     NormSpec,
+    fused,
 )
 
 
@@ -29,7 +30,7 @@ def read(config: Any) -> ModelSpec:
         return NormSpec(name, hidden, config.layer_norm_epsilon, has_bias=True)
 
     def matrix(name: str, parts: tuple[int, ...], num_inputs: int) -> MatrixSpec:
-        return MatrixSpec((name,), parts, num_inputs, has_bias=True, is_transposed=True)
+        return MatrixSpec(fused(name, parts), parts, num_inputs, has_bias=True, is_transposed=True)
 
     def table(name: str, num_rows: int) -> MatrixSpec:
         """Rounding the head to int8 raises perplexity by 5%, so the tables stay as they are."""

@@ -49,19 +49,26 @@ def feed_forward(
 ) -> FeedForwardSpec:
     if has_bias:
         raise options.NotNative("its gated layers have biases")
-    hidden, size = config.hidden_size, config.intermediate_size
-    spec = FeedForwardSpec(
-        input_norm=norm(config, "post_attention_layernorm"),
-        up=MatrixSpec(("mlp.gate_proj", "mlp.up_proj"), (size, size), hidden),
-        down=MatrixSpec(("mlp.down_proj",), (hidden,), size),
+    spec = gated(config, "mlp", config.intermediate_size, activation)
+    return replace(replace(spec, input_norm=norm(config, "post_attention_layernorm")), **changes)
+
+
+def gated(config: Any, module: str, size: int, activation: str) -> FeedForwardSpec:
+    """A feed-forward with Llama's names within that module, and with no norm."""
+    hidden = config.hidden_size
+    return FeedForwardSpec(
+        input_norm=None,
+        up=MatrixSpec((f"{module}.gate_proj", f"{module}.up_proj"), (size, size), hidden),
+        down=MatrixSpec((f"{module}.down_proj",), (hidden,), size),
         activation=options.activation(activation),
     )
-    return replace(spec, **changes)
 
 
 def model(config: Any, layer: Callable[[int], LayerSpec], **changes: Any) -> ModelSpec:
     """`layer` gives the spec of the layer with that index."""
-    options.require(config, is_causal=True, use_bidirectional_attention=False)
+    options.require(config, is_causal=True)
+    if getattr(config, "use_bidirectional_attention", None) != "vision":  # text is still causal
+        options.require(config, use_bidirectional_attention=False)
     spec = ModelSpec(
         layers=tuple(map(layer, range(config.num_hidden_layers))),
         embedding=MatrixSpec(("embed_tokens",), (config.vocab_size,), config.hidden_size),

@@ -2,11 +2,12 @@
 
 from typing import Any, Literal
 
-from tokenlift.models.spec import Rope
+from tokenlift.models.spec import ModelSpec, Rope
+from tokenlift_kernels.shapes import MAX_EXPERTS, MAX_STATE_SIZE
 
 # Dynamic scaling only acts past the model's own context, which is never served.
-_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
-_MAX_HEAD_SIZE = 256
+_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "proportional", "yarn")
+_MAX_HEAD_SIZE = 512
 
 
 class NotNative(Exception):
@@ -20,9 +21,17 @@ def require(config: Any, **values: object) -> None:
             raise NotNative(f"its {key} is {getattr(config, key)}")
 
 
-def require_sizes(hidden_size: int, head_size: int) -> None:
-    if hidden_size % 16 or head_size % 16 or head_size > _MAX_HEAD_SIZE:
-        raise NotNative("its hidden or head size is no multiple of 16, or its heads pass 256")
+def require_sizes(spec: ModelSpec) -> None:
+    head_sizes = [attention.head_size for attention in spec.attentions]
+    state_sizes = [n for one in spec.recurrents for n in (one.shape.key_size, one.shape.value_size)]
+    if not head_sizes:
+        raise NotNative("it has no attention layer")
+    if any(size % 16 for size in (spec.hidden_size, *head_sizes, *state_sizes)):
+        raise NotNative("its hidden or head size is no multiple of 16")
+    if max(head_sizes) > _MAX_HEAD_SIZE or max(state_sizes, default=0) > MAX_STATE_SIZE:
+        raise NotNative(f"its heads pass {_MAX_HEAD_SIZE}, or its recurrent ones {MAX_STATE_SIZE}")
+    if any(one.routing.num_experts > MAX_EXPERTS for one in spec.mixtures):
+        raise NotNative(f"it has more than {MAX_EXPERTS} experts in a layer")
 
 
 def activation(name: str) -> Literal["silu", "gelu"]:
@@ -54,7 +63,7 @@ def rope(config: Any, index: int = 0, may_be_partial: bool = False) -> Rope:
     share = given.get("partial_rotary_factor", 1)
     if given["rope_type"] not in _ROPE_TYPES:
         raise NotNative(f"its RoPE scaling is {given['rope_type']}")
-    if share != 1 and not may_be_partial:
+    if share != 1 and not may_be_partial and given["rope_type"] != "proportional":
         raise NotNative("it rotates only a part of each head")
     num_pairs = int(head_size(config) * share) // 2
     for key in ("short_factor", "long_factor") if given["rope_type"] == "longrope" else ():

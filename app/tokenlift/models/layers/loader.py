@@ -1,0 +1,179 @@
+"""Reads one shard's part of each tensor, and hands it to the back end."""
+
+import copy
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from tokenlift.models.checkpoint.base import Tensors
+from tokenlift.models.rope import rope_table
+from tokenlift.models.shards import Shards
+from tokenlift.models.spec import FloatsSpec, MatrixSpec, ModelSpec, NormSpec, Piece, Rope
+from tokenlift_kernels.ops import Backend, Matrix, Ops, Rows
+from tokenlift_kernels.weights import Weights, quantize
+
+# A shard that doesn't lead never learns a token. It runs the same ops over a vocabulary of this
+# size, and its results are dropped.
+FOLLOWER_VOCAB_SIZE = 16
+_ALL = slice(None)
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        if self.bias is None:
+            return ops.rms_norm(x, self.weight, self.epsilon)
+        return ops.layer_norm(x, self.weight, self.bias, self.epsilon)
+
+
+class Dense(NamedTuple):
+    """A matrix as it was read: [outputs, inputs], and its bias in fp32."""
+
+    weights: Tensor
+    bias: Tensor | None = None
+
+
+class Loader:
+    """Shards split each up projection by its outputs, and each down projection by its inputs.
+
+    Where a method takes `whole` and `own`, those are the specs of the model and of this shard.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tensors: Tensors,
+        backend: Backend,
+        max_context: int,
+        shards: Shards | None = None,
+    ) -> None:
+        self.backend, self.max_context, self.shards = backend, max_context, shards
+        self.rank, self.num_shards = (shards.rank, shards.count) if shards else (0, 1)
+        self._spec, self._tensors, self._prefix = spec, tensors, ""
+        self._rope_tables: dict[str, Tensor] = {}  # layers with equal parameters share one
+
+    def for_layer(self, index: int) -> Self:
+        """A loader that takes names as being within that layer."""
+        loader = copy.copy(self)
+        loader._prefix = self._spec.layer_prefix.format(index)
+        return loader
+
+    def embedding(self, spec: MatrixSpec, vocab_size: int) -> Matrix:
+        if self.rank:
+            return self.backend.matrix(torch.zeros(FOLLOWER_VOCAB_SIZE, spec.num_inputs))
+        return self.table(spec, 0, vocab_size)
+
+    def table(self, spec: MatrixSpec, first: int, count: int) -> Matrix:
+        """Some rows of an embedding or a head. Rows past those that are stored are zeros."""
+        rows = self._weights(spec, spec.pieces[0], 0, slice(first, first + count))
+        if num_missing := count - len(rows):
+            rows = torch.cat([rows, rows.new_zeros(num_missing, spec.num_inputs)])
+        return self.pack(spec, Dense(rows))
+
+    def norm(self, spec: NormSpec) -> Norm:
+        bias = None
+        if spec.has_bias:
+            bias = self.backend.constant(self.floats(FloatsSpec(f"{spec.name}.bias", (spec.size,))))
+        return Norm(self.backend.constant(self.gains(spec)), bias, spec.epsilon)
+
+    def gains(self, spec: NormSpec) -> Tensor:
+        stored = self.floats(FloatsSpec(spec.name + spec.suffix, (spec.size,)))
+        return (stored + spec.offset) * spec.scale
+
+    def floats(self, spec: FloatsSpec) -> Tensor:
+        whole = self._tensors.read(self._prefix + spec.name, spec.shape, (_ALL,) * len(spec.shape))
+        return whole.float()
+
+    def own_share(self, values: Tensor) -> Tensor:
+        """This shard's equal share, along the first dimension."""
+        return values.chunk(self.num_shards)[self.rank]
+
+    def rope_table(self, rope: Rope, head_size: int, gain: float) -> Tensor:
+        if (key := repr((rope, head_size, gain))) not in self._rope_tables:
+            table = rope_table(rope, head_size, self.max_context, self._spec.max_positions)
+            self._rope_tables[key] = self.backend.constant(table.mul_(gain))
+        return self._rope_tables[key]
+
+    def read(self, spec: MatrixSpec) -> Dense:
+        """A matrix of one part, of which every shard has all."""
+        (piece,) = spec.pieces
+        return Dense(self._weights(spec, piece, 0), self._bias(spec, piece, 0))
+
+    def read_up(self, whole: MatrixSpec, own: MatrixSpec, expert: int = 0) -> Dense:
+        """Stacks this shard's outputs of each part, with one stored tensor open at a time."""
+        stacked, biases, end = None, [], 0
+        for piece, size, own_size in zip(whole.pieces, whole.parts, own.parts, strict=True):
+            rows, run_size, within = _locate(piece, size, self._first_of(size, own_size), own_size)
+            part = self._weights(whole, piece, expert, rows).unflatten(0, (-1, run_size))[:, within]
+            if stacked is None:
+                stacked = part.new_empty(own.num_outputs, own.num_inputs)
+            stacked[end : (end := end + own_size)].view(part.shape).copy_(part)
+            del part
+            if (bias := self._bias(whole, piece, expert, rows)) is not None:
+                biases.append(bias.reshape(-1, run_size)[:, within].flatten())
+        assert stacked is not None
+        return Dense(stacked, torch.cat(biases) if biases else None)
+
+    def read_down(self, whole: MatrixSpec, own: MatrixSpec, expert: int = 0) -> Dense:
+        """The shards' results are summed, so only the first shard has the bias."""
+        (piece,), first = whole.pieces, self._first_of(whole.num_inputs, own.num_inputs)
+        weights = self._weights(whole, piece, expert, columns=slice(first, first + own.num_inputs))
+        bias = self._bias(whole, piece, expert)
+        return Dense(weights, bias.zero_() if self.rank and bias is not None else bias)
+
+    def down(self, whole: MatrixSpec, own: MatrixSpec) -> Matrix:
+        return self.pack(whole, self.read_down(whole, own))
+
+    def pack(
+        self, spec: MatrixSpec, dense: Dense, gated: bool = False, gelu: bool = False
+    ) -> Matrix:
+        return self.backend.matrix(self.typed(spec, dense.weights), gated, gelu, dense.bias)
+
+    def typed(self, spec: MatrixSpec, weights: Tensor) -> Weights:
+        if spec.weight_type == "int8":  # rounded on the device, which on a GPU is much faster
+            return quantize(weights.to(self.backend.torch_device))
+        return weights
+
+    def _first_of(self, size: int, own_size: int) -> int:
+        """Where this shard's slice begins. Shards that repeat a KV head have the same slice."""
+        return self.rank * size // self.num_shards // own_size * own_size
+
+    def _weights(
+        self, spec: MatrixSpec, piece: Piece, expert: int, rows: slice = _ALL, columns: slice = _ALL
+    ) -> Tensor:
+        index = (columns, rows) if spec.is_transposed else (rows, columns)
+        part = self._read(spec, piece, expert, 0, index)
+        return part.T if spec.is_transposed else part
+
+    def _bias(
+        self, spec: MatrixSpec, piece: Piece, expert: int, rows: slice = _ALL
+    ) -> Tensor | None:
+        if not spec.has_bias:
+            return None
+        return self._read(spec, piece, expert, 1, (rows,)).to(torch.float32, copy=True)
+
+    def _read(
+        self, spec: MatrixSpec, piece: Piece, expert: int, kind: int, index: tuple[slice, ...]
+    ) -> Tensor:
+        """`kind` is 0 for the weights, and 1 for the bias."""
+        name = self._prefix + piece.name.format(expert) + spec.suffixes[kind]
+        shape = spec.shapes_of(piece)[kind]
+        if spec.is_stacked:
+            return self._tensors.read(name, shape, (slice(expert, expert + 1), *index))[0]
+        return self._tensors.read(name, shape, index)
+
+
+def _locate(piece: Piece, size: int, first: int, count: int) -> tuple[slice, int, slice]:
+    """Finds `count` outputs of a part of that size, from its `first` on.
+
+    Returns the stored outputs to read, the length of their runs, and what to take of each run.
+    """
+    if piece.num_runs == 1:
+        return slice(piece.first + first, piece.first + first + count), count, _ALL
+    run_size, share = piece.num_stored // piece.num_runs, size // piece.num_runs
+    rows = slice(first // share * run_size, (first + count) // share * run_size)
+    return rows, run_size, slice(piece.first, piece.first + share)

@@ -1,0 +1,166 @@
+// The weights and caches that Python holds: numpy's memory, checked once and described for the
+// kernels. Each keeps its arrays alive.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+
+#include "kernels.h"
+
+namespace tokenlift {
+
+namespace nb = nanobind;
+
+template <class T, int kDims>
+using Dense = nb::ndarray<T, nb::ndim<kDims>, nb::c_contig, nb::device::cpu>;
+using Activations = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+using Pages = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
+
+inline void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+template <class Array>
+int extent(const Array& array, int dim) {
+  return static_cast<int>(array.shape(dim));
+}
+
+template <class Array>
+auto table_of(const Array& array) {
+  using T = std::remove_pointer_t<decltype(array.data())>;
+  return Table<T>{array.data(), extent(array, 1), static_cast<std::ptrdiff_t>(array.stride(0))};
+}
+
+inline const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : supported_kernels()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor does not run the instruction set " + name);
+}
+
+struct Processor {
+  const Kernels& kernels;
+  ThreadPool pool;
+
+  Processor(const std::string& instruction_set, int num_threads)
+      : kernels(kernels_named(instruction_set)), pool(std::max(num_threads, 1)) {}
+
+  int padded(int width) const { return ceil_div(width, kernels.panel_width) * kernels.panel_width; }
+};
+
+struct PackedMatrix {
+  Dense<uint8_t, 1> memory;
+  Dense<const float, 1> bias;
+  Matrix matrix;
+
+  PackedMatrix(Processor& processor, Dense<uint8_t, 1> into, Dense<const uint8_t, 2> weights,
+               Format format, int num_inputs, bool gated, bool gelu,
+               Dense<const float, 1> padded_bias)
+      : memory(into),
+        bias(padded_bias),
+        matrix{into.data(), format, num_inputs, extent(weights, 0) / (gated ? 2 : 1),
+               gated,       gelu,   bias.data()} {
+    require(num_inputs > 0 && extent(weights, 1) == matrix.num_lines() * bytes_of(format),
+            "a column has the wrong size for its format");
+    require(format != Format::kBFloat16Pairs || processor.kernels.takes_pairs,
+            "this instruction set doesn't multiply pairs");
+    require(format != Format::kInt16 || processor.kernels.takes_int16,
+            "this instruction set doesn't multiply int16");
+    require(!bias.is_valid() || extent(bias, 0) == processor.padded(matrix.num_columns()),
+            "a bias is padded to whole panels");
+    require(into.size() == processor.padded(matrix.num_columns()) * weights.shape(1),
+            "the memory must fit the padded weights exactly");
+    nb::gil_scoped_release released;
+    processor.pool.run([&](Member& team) { processor.kernels.pack(team, matrix, weights.data()); });
+  }
+};
+
+struct PackedExperts {
+  PackedMatrix router;
+  std::vector<PackedMatrix> matrices;
+  Dense<const float, 1> choice_bias, scales;
+  Experts experts;
+
+  // `routing` has the fields of Routing in shapes.py.
+  PackedExperts(PackedMatrix scorer, std::vector<PackedMatrix> up, std::vector<PackedMatrix> down,
+                std::tuple<int, int, bool, bool, int, int> routing, std::array<float, 2> clamp,
+                Dense<const float, 1> biases, Dense<const float, 1> factors)
+      : router(scorer), choice_bias(biases), scales(factors) {
+    const auto [count, num_chosen, is_logistic, normalizes, num_groups, num_kept] = routing;
+    require(count > 0 && count <= kMaxExperts && router.matrix.num_outputs == count &&
+                std::ssize(up) == count && std::ssize(down) == count &&
+                extent(biases, 0) == count && extent(factors, 0) == count,
+            "there must be a score, two matrices, a bias and a scale for each expert");
+    require(num_chosen > 0 && num_chosen <= count && num_groups > 0 && count % num_groups == 0 &&
+                (num_kept >= num_groups || count / num_groups >= 2),
+            "the routing doesn't fit the experts");
+    require(!has_quantized_inputs(router.matrix.format), "a router multiplies floats");
+    experts.routing = {num_chosen, is_logistic,   normalizes,    num_groups,
+                       num_kept,   biases.data(), factors.data()};
+    for (int i = 0; i < count; ++i) {
+      const Matrix &in = up[i].matrix, &out = down[i].matrix, &first = up[0].matrix;
+      require(in.gated && !out.gated && in.format == first.format &&
+                  out.format == down[0].matrix.format && in.num_inputs == first.num_inputs &&
+                  out.num_outputs == first.num_inputs && in.num_outputs == first.num_outputs &&
+                  out.num_inputs == first.num_outputs,
+              "all experts must have one shape and one type of weights");
+      experts.up.push_back(in);
+      experts.up.back().clamp = {clamp[0], clamp[1]};
+      experts.down.push_back(out);
+      matrices.insert(matrices.end(), {up[i], down[i]});
+    }
+  }
+};
+
+struct PagedMemory {
+  Pages memory;
+
+  void copy_page(int source, int target) {
+    require(std::min(source, target) >= 0 && std::max(source, target) < extent(memory, 0),
+            "a page is outside the cache");
+    std::memmove(table_of(memory)[target], table_of(memory)[source], memory.shape(1));
+  }
+};
+
+struct LayerCache : PagedMemory {
+  Cache cache;
+
+  LayerCache(Pages pages, Format format, int num_heads, int head_size, int page_size)
+      : PagedMemory{pages}, cache{table_of(pages), format, num_heads, head_size, page_size, {}} {
+    require(format == Format::kFloat16 || format == Format::kFloat32, "the cache is fp16 or fp32");
+    require(num_heads > 0 && head_size > 0 && head_size <= kMaxHeadSize && page_size > 0 &&
+                head_size % kMaxLanes == 0 && page_size % kMaxLanes == 0,
+            "head size and page size must be multiples of 16, and head size at most 512");
+    require(pages.stride(1) == 1 &&
+                extent(pages, 1) == 2 * num_heads * head_size * page_size * bytes_of(format),
+            "a page has the wrong size");
+  }
+};
+
+struct LayerStates : PagedMemory {
+  StateCache cache;
+
+  // `sizes` has the fields of RecurrentShape.
+  LayerStates(Pages pages, Format format, std::array<int, 5> sizes)
+      : PagedMemory{pages},
+        cache{table_of(pages), format, std::bit_cast<RecurrentShape>(sizes), {}} {
+    const RecurrentShape& shape = cache.shape;
+    require(format == Format::kFloat16 || format == Format::kFloat32, "the cache is fp16 or fp32");
+    require(std::ranges::min(sizes) > 0 && shape.num_value_heads % shape.num_key_heads == 0 &&
+                shape.key_size % kMaxLanes == 0 && shape.value_size % kMaxLanes == 0 &&
+                std::max(shape.key_size, shape.value_size) <= kMaxStateSize,
+            "a state's sides must be multiples of 16 up to 128, and its heads form whole groups");
+    require(pages.stride(1) == 1 && extent(pages, 1) == cache.page_bytes(),
+            "a page has the wrong size");
+  }
+};
+
+}  // namespace tokenlift
