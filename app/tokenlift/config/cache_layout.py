@@ -103,13 +103,15 @@ class CacheLayout:
         """
         sizes, for_prefixes = [num_pages], (num_pages - self.pages_for(self.longest_request)) // 2
         for group in self.groups[1:]:
-            if group.bytes_per_state or self.has_equal_pools:
-                sizes.append(self.num_states(num_pages) if group.bytes_per_state else num_pages)
-                continue
-            # A window straddles one more page, and the batcher keeps a spare one for each request.
-            in_use = self.num_rows * (self.pages_for(group.window) + 2)
-            in_use += 2 * self.pages_for(self.max_step_tokens)  # two steps may be in flight
-            sizes.append(min(num_pages, max(in_use, for_prefixes)))
+            if group.bytes_per_state:
+                sizes.append(self.num_states(num_pages))
+            elif self.has_equal_pools:
+                sizes.append(num_pages)
+            else:
+                # A window straddles one more page, and the batcher keeps a spare for each request.
+                in_use = self.num_rows * (self.pages_for(group.window) + 2)
+                in_use += 2 * self.pages_for(self.max_step_tokens)  # two steps may be in flight
+                sizes.append(min(num_pages, max(in_use, for_prefixes)))
         return sizes
 
     def num_states(self, num_pages: int) -> int:

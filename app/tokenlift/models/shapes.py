@@ -4,9 +4,9 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from tokenlift.models.families import FAMILIES
+from tokenlift.models.families import FAMILIES, llama
 
-_LLAMA_3_8B: dict[str, Any] = {
+_LLAMA_3_8B = llama.USUAL_KEYS | {
     "model_type": "llama",
     "vocab_size": 128_256,
     "hidden_size": 4096,
@@ -15,11 +15,6 @@ _LLAMA_3_8B: dict[str, Any] = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
-    "attention_bias": False,
-    "mlp_bias": False,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-5,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0},
 }
 _70B = {
     "hidden_size": 8192,

@@ -19,13 +19,13 @@ struct KeyVectors {
 };
 
 template <class Stored, int kVecs>
-struct ValueVectors {
+struct StridedVectors {
   const Stored* start;
-  int head_size;
+  int stride;
 
-  INLINE void get(int slot, Vec (&w)[kVecs]) const {
+  INLINE void get(int row, Vec (&w)[kVecs]) const {
     UNROLL
-    for (int v = 0; v < kVecs; ++v) w[v] = load(start + slot * head_size + v * kLanes);
+    for (int v = 0; v < kVecs; ++v) w[v] = load(start + row * stride + v * kLanes);
   }
 };
 
@@ -84,7 +84,7 @@ struct KeyBlock {
       const int slot = key % kGroupSize, count = std::min(end - key, kGroupSize - slot);
       const Stored* start = groups[key / kGroupSize] + values_offset + slot * head_size + dim;
       accumulate(sums, weights + key, kBlockKeys, count,
-                 ValueVectors<Stored, kVecs>{start, head_size});
+                 StridedVectors<Stored, kVecs>{start, head_size});
       key += count;
     }
     store_tile(out + dim, head_size, sums);

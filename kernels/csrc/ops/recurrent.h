@@ -90,20 +90,11 @@ void convolve_token(float* out, Rows x, int start, int index, const Recurrent& l
   for (int i = 0; i < num_channels; i += kLanes) store(out + i, silu(load(out + i)));
 }
 
-template <class Stored>
-struct StripVectors {
-  const Stored* start;
-  int stride;
-
-  INLINE void get(int k, Vec (&w)[kStripVecs]) const {
-    UNROLL
-    for (int v = 0; v < kStripVecs; ++v) w[v] = load(start + k * stride + v * kLanes);
-  }
-};
+using StripVectors = StridedVectors<float, kStripVecs>;
 
 // out = kept * before + x @ strip, for rows of kStrip columns. `before` may be `out`, or null.
 void multiply_strip(Rows out, const float* before, float kept, Rows x, int num_rows,
-                    StripVectors<float> strip) {
+                    StripVectors strip) {
   const int num_tiles = ceil_div(num_rows, kStripRows);
   for (int tile = 0; tile < num_tiles; ++tile) {
     const int first = num_rows * tile / num_tiles, end = num_rows * (tile + 1) / num_tiles;
@@ -263,8 +254,7 @@ class DeltaRule {
         sums[0][v] = load(by_key + column + v * kLanes) * kept;
         sums[1][v] = load(by_query + column + v * kLanes) * kept;
       }
-      accumulate(sums, found + size, kFoundWidth, slot,
-                 StripVectors<float>{updates_ + column, size});
+      accumulate(sums, found + size, kFoundWidth, slot, StripVectors{updates_ + column, size});
       UNROLL
       for (int v = 0; v < kStripVecs; ++v) {
         const int i = column + v * kLanes;

@@ -52,6 +52,12 @@ class Bench:
         """In fp32, with values that the device's dtype holds exactly."""
         return (scale * torch.randn(size, generator=self._dice)).to(self._dtype).float()
 
+    def _random_there(self) -> Callable[..., Tensor]:
+        """A source of tensors that are too large to draw on the host, in the device's dtype."""
+        there = self._device.torch_device
+        dice = torch.Generator(there).manual_seed(0)
+        return lambda *size: torch.randn(size, generator=dice, device=there, dtype=self._dtype)
+
     def _there(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return values.to(self._device.torch_device, dtype or self._dtype, copy=True)
 

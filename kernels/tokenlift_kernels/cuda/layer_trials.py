@@ -48,7 +48,7 @@ class LayerTrials(Bench):
         seed = self._dice.get_state()
         layer = self._recurrent_weights(lambda values: values)
         self._dice.set_state(seed)
-        there = self._recurrent_weights(self._in_fp32)
+        there = self._recurrent_weights(self._constant)
         state = DeviceState(self._device, len(_PAGES), 3 * PAGE_SIZE, PAGE_SIZE)
         for row, pages in enumerate(_PAGES):
             state.write_pages(row, 0, pages)
@@ -81,7 +81,7 @@ class LayerTrials(Bench):
 
     def recurrent_work(self, kernel: RecurrentKernel, num_requests: int, count: int) -> Work:
         """A call to time, with `count` tokens of each request, from the middle of a page on."""
-        layer, start = self._recurrent_weights(self._in_fp32), PAGE_SIZE // 2
+        layer, start = self._recurrent_weights(self._constant), PAGE_SIZE // 2
         state = DeviceState(self._device, num_requests, start + count, PAGE_SIZE)
         for row in range(num_requests):
             state.write_pages(row, 0, [row])
@@ -99,10 +99,7 @@ class LayerTrials(Bench):
         shape, hidden = self._shape.experts, self._shape.hidden_size
         assert shape
         there, count = self._device.torch_device, shape.routing.num_experts
-        dice = torch.Generator(there).manual_seed(0)
-
-        def random(*size: int) -> Tensor:
-            return torch.randn(size, generator=dice, device=there, dtype=self._dtype)
+        random = self._random_there()
 
         def matrix(num_outputs: int, num_inputs: int, gain: float) -> Weights:
             weights = random(num_outputs, num_inputs).mul_(gain * num_inputs**-0.5)
@@ -142,7 +139,7 @@ class LayerTrials(Bench):
         found = out[:-1].float().where(_is_clear(routed_by, layer)[:, None], expected)
         self._compare("the output", found, expected.cpu())
 
-    def _in_fp32(self, values: Tensor) -> Tensor:
+    def _constant(self, values: Tensor) -> Tensor:
         return self._there(values, torch.float32)
 
 

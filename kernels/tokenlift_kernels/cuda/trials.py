@@ -74,12 +74,7 @@ class Trials(Bench):
 
         They are too large for the CPU's reference: the device multiplies them in fp32.
         """
-        shape, there = self._shape, self._device.torch_device
-        dice, hidden = torch.Generator(there).manual_seed(0), shape.hidden_size
-
-        def random(*size: int) -> Tensor:
-            return torch.randn(size, generator=dice, device=there, dtype=self._dtype)
-
+        shape, hidden, random = self._shape, self._shape.hidden_size, self._random_there()
         for num_outputs, num_inputs, gated, gelu, has_bias in [
             (self._shape.qkv_width, hidden, False, False, False),
             ((1 + shape.is_gated) * shape.mlp_size, hidden, shape.is_gated, shape.has_gelu, False),

@@ -84,7 +84,7 @@ class KVCache:
         if not self.caches_prefixes or sequence.is_in_flight:
             return
         begin, end = sequence.num_computed // self.page_size, sequence.num_reusable_pages
-        if end > begin:
+        if self._states and end > begin:
             end = self.groups[0].longest_hit(sequence, begin, end)
             for index, _ in self._states:  # the state there may be gone, and is then worth keeping
                 sequence.tables[index].num_common = end

@@ -15,6 +15,16 @@ from tokenlift.models.spec import (
     NormSpec,
 )
 
+# Of a config that gives only sizes.
+USUAL_KEYS: dict[str, Any] = {
+    "attention_bias": False,
+    "mlp_bias": False,
+    "hidden_act": "silu",
+    "num_key_value_heads": None,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0},
+}
+
 
 def read(config: Any) -> ModelSpec:
     layer = LayerSpec(
@@ -82,12 +92,4 @@ def model(config: Any, layer: Callable[[int], LayerSpec], **changes: Any) -> Mod
 
 def of_sizes(**keys: Any) -> ModelSpec:
     """A Llama with these keys of a config, read without transformers."""
-    usual = {
-        "attention_bias": False,
-        "mlp_bias": False,
-        "hidden_act": "silu",
-        "num_key_value_heads": None,
-        "rms_norm_eps": 1e-5,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0},
-    }
-    return read(SimpleNamespace(**usual | keys))
+    return read(SimpleNamespace(**USUAL_KEYS | keys))
