@@ -100,7 +100,12 @@ class _Backend(CudaBackend):
         decode, prefill = (TritonAttention(shape, self.dtype, gpu, one) for one in (False, True))
         kernels = Kernels(decode_attention=decode, prompt_attention=prefill, sample=sample)
         run = DevicePass(
-            gpu, kernels, lambda ops: torch.zeros(len(ops.inputs()[2]), 1), state, max_tokens
+            gpu,
+            kernels,
+            lambda ops: torch.zeros(len(ops.inputs()[2]), 1),
+            state,
+            max_tokens,
+            is_recurrent=False,
         )
         run.capture()
         return launch

@@ -121,7 +121,14 @@ class CudaBackend:
 
     def _eager(self, forward: Forward, state: State, max_tokens: int, shape: Shape) -> DevicePass:
         assert isinstance(state, DeviceState)
-        return DevicePass(self.device, self._choices[shape].kernels, forward, state, max_tokens)
+        return DevicePass(
+            self.device,
+            self._choices[shape].kernels,
+            forward,
+            state,
+            max_tokens,
+            shape.recurrent is not None,
+        )
 
 
 def _largest_step(state: State, max_tokens: int) -> ForwardBatch:

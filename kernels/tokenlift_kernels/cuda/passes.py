@@ -48,7 +48,9 @@ class DevicePass:
         forward: Forward,
         state: DeviceState,
         max_tokens: int,
+        is_recurrent: bool,
     ) -> None:
+        self._size = partial(Size, lists_chunks=is_recurrent)
         self._device = device
         self._kernels = kernels
         self._forward = forward
@@ -90,7 +92,7 @@ class DevicePass:
             step.move_back(batch)
             replay()
         else:
-            step = self._new_step(batch, Size(num_tokens, max(1, num_logits)), attention)
+            step = self._new_step(batch, self._size(num_tokens, max(1, num_logits)), attention)
             step.move_back(batch)
             logits = self._logits(step, attention)
         return partial(self._sample, started, step, logits[:num_logits])
@@ -114,7 +116,7 @@ class DevicePass:
         """Beside a prompt, a request has one row of logits, unless its prompt is scored."""
         is_short = attention is self._kernels.decode_attention
         most = count if is_short else max(len(self._state.tokens), _FREE_LOGIT_ROWS)
-        return Size(count, min(count, most), is_of_a_graph=True)
+        return self._size(count, min(count, most), is_of_a_graph=True)
 
     def _wanted_graphs(self) -> Iterator[tuple[Attention, int]]:
         """The largest first, so that the others fit into its memory."""

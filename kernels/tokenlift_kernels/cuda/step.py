@@ -27,6 +27,7 @@ class Size(NamedTuple):
     num_tokens: int
     num_logits: int
     is_of_a_graph: bool = False
+    lists_chunks: bool = True  # only recurrent layers read the tables of chunks
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,6 +190,8 @@ def _token_tables(state: DeviceState, batch: ForwardBatch, size: Size) -> list[T
 
 
 def _chunk_tables(batch: ForwardBatch, size: Size, num_rows: int) -> list[Table]:
+    if not size.lists_chunks:
+        return [np.empty((0, 3), np.int64)] * 2
     counts = batch.counts
     chunks = np.stack([np.cumsum(counts) - counts, counts, batch.rows], axis=1)
     short, long = chunks[counts <= MAX_SHORT_TOKENS], chunks[counts > MAX_SHORT_TOKENS]
