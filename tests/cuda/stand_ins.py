@@ -13,9 +13,11 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from tests.gpu_or_interpreter import ON_A_GPU
 from tokenlift_kernels.cuda.device import Device, Gpu
+from tokenlift_kernels.ops import Shape
 
 # The interpreter gets bfloat16 wrong.
 DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_A_GPU]
+PLAIN_SHAPE = Shape(16, 16, 32, 1, 1, 16)  # for a pass that is not a whole model
 without_a_gpu = pytest.mark.skipif(ON_A_GPU, reason="it tests a stand-in for the GPU")
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.cuda.stand_ins import PLAIN_SHAPE
 from tokenlift.engine.worker.gpu import check_collectives
 from tokenlift.models import shards
 from tokenlift.models.shards import Shards
@@ -63,12 +64,12 @@ def test_if_one_shard_cannot_sum_in_a_graph_none_uses_graphs(capture, others, us
     def check(is_strict):
         device, answers = Device(), iter(others)
         device.capture = capture
-        backend = CudaBackend(device, torch.float32, {None: Choice(Kernels())})
+        backend = CudaBackend(device, torch.float32, {PLAIN_SHAPE: Choice(Kernels())})
         pair = SimpleNamespace(
             count=2, sum=lambda x: 2 * x, gather_numbers=lambda x: [x, next(answers)]
         )
         check_collectives(backend, pair, is_strict)
-        return backend._choices[None].uses_graphs, backend.fallbacks
+        return backend._choices[PLAIN_SHAPE].uses_graphs, backend.fallbacks
 
     assert check(False) == (uses_graphs, () if uses_graphs else ("collectives (graphs)",))
     if not uses_graphs:

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.cuda.stand_ins import DTYPES, CountingDevice
+from tests.cuda.stand_ins import DTYPES, PLAIN_SHAPE, CountingDevice
 from tests.gpu_or_interpreter import ON_A_GPU
 from tokenlift_kernels.cuda import flash, fused, matmul, plain
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
@@ -344,8 +344,8 @@ def test_a_row_op_may_change_the_residual_stream():
                 ops.select_logit_rows(ops.apply(Softcap(0.5), ops.embed(matrix))), matrix
             )
 
-        run = backend.record(forward, state, 2, None)
+        run = backend.record(forward, state, 2, PLAIN_SHAPE)
         return run(ForwardBatch([(0, 0, 2, 1)]))().wait().samples["top_logprobs"][0, :5]
 
-    device = CudaBackend(CountingDevice(), torch.float32, {None: Choice(Kernels(), False)})
+    device = CudaBackend(CountingDevice(), torch.float32, {PLAIN_SHAPE: Choice(Kernels(), False)})
     assert top_logprobs(device) == pytest.approx(top_logprobs(ReferenceBackend()), abs=1e-4)

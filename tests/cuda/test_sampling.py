@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cuda.stand_ins import CountingDevice
+from tests.cuda.stand_ins import PLAIN_SHAPE, CountingDevice
 from tests.kernels.test_sampling import RULES, some_logits, some_masks
 from tokenlift_kernels.cpu import CpuBackend
 from tokenlift_kernels.cuda import plain_sampling, sampling
@@ -17,7 +17,7 @@ from tokenlift_kernels.state import NONE_ALLOWED, ForwardBatch
 @pytest.fixture(params=[sampling, plain_sampling], ids=["triton", "torch"])
 def backend(request):
     choice = Choice(Kernels(sample=request.param.sample), uses_graphs=False)
-    return CudaBackend(CountingDevice(), torch.float32, {None: choice})
+    return CudaBackend(CountingDevice(), torch.float32, {PLAIN_SHAPE: choice})
 
 
 def draw(backend, logits, all_rules, history=(0, 0, 4, 2, 2, 3), num_logits=1, masks=None):
@@ -32,7 +32,7 @@ def draw(backend, logits, all_rules, history=(0, 0, 4, 2, 2, 3), num_logits=1, m
     def forward(ops):
         return ops.linear(ops.rms_norm(ops.select_logit_rows(ops.embed(ones)), one, 0.0), output)
 
-    run = backend.record(forward, state, len(all_rules) * num_logits, None)
+    run = backend.record(forward, state, len(all_rules) * num_logits, PLAIN_SHAPE)
     span = len(history) - num_logits, num_logits, num_logits
     chunks = ForwardBatch([(row, *span) for row in range(len(all_rules))])
     samples = run(chunks)(masks).wait().samples
