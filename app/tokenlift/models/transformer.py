@@ -30,9 +30,9 @@ class Transformer(Model):
     ) -> None:
         tensors = checkpoint.open_tensors(backend.torch_device)
         spec = checkpoint.spec.as_stored(tensors.has)
-        rank, count = (shards.rank, shards.count) if shards else (0, 1)
-        super().__init__(spec.shard(count), backend, vocab_size)
         loader = Loader(spec, tensors, backend, max_context, shards)
+        rank, count = loader.rank, loader.num_shards
+        super().__init__(spec.shard(count), backend, vocab_size)
         self._shards, self._position_embedding = shards, None
         self._num_logits = FOLLOWER_VOCAB_SIZE if rank else vocab_size
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from tokenlift.engine.roofline import best_s
+from tokenlift.models.model import shape_of
+from tokenlift.models.shapes import SHAPES
 from tokenlift.selftest.report import Row
 from tokenlift_kernels.cuda.check import fault_of
 from tokenlift_kernels.cuda.device import Device
@@ -13,15 +15,20 @@ from tokenlift_kernels.cuda.kernels import candidates
 from tokenlift_kernels.cuda.layer_trials import LayerTrials
 from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
-from tokenlift_kernels.shapes import Clamp, ExpertsShape, RecurrentShape, Routing
+from tokenlift_kernels.shapes import ExpertsShape, RecurrentShape, Routing
 
-_GPT_OSS = ExpertsShape(Routing(32, 4), 2880, clamp=Clamp(7.0, 1.702), has_bias=True)
+
+def _built_in(name: str) -> Shape:
+    """Without its row ops, which have nothing to do with experts or recurrent layers."""
+    return shape_of(SHAPES[name], vocab_size=0)._replace(row_ops=())
+
+
 _GLM = ExpertsShape(Routing(128, 8, is_logistic=True), 1408)
 _SHAPES = {
-    "Qwen3-30B-A3B": Shape(2048, 0, 0, 32, 4, 128, experts=ExpertsShape(Routing(128, 8), 768)),
-    "gpt-oss-20b": Shape(2880, 0, 0, 64, 8, 64, has_window=True, has_sinks=True, experts=_GPT_OSS),
+    "Qwen3-30B-A3B": _built_in("qwen3-30b-a3b"),
+    "gpt-oss-20b": _built_in("gpt-oss-20b"),
     "GLM-4.5-Air": Shape(4096, 0, 0, 96, 8, 128, experts=_GLM),
-    "Qwen3.5-9B": Shape(4096, 0, 0, 16, 4, 256, recurrent=RecurrentShape(16, 32, 128, 128, 4)),
+    "Qwen3.5-9B": _built_in("qwen3.5-9b"),
     "Gemma 4 E2B": Shape(
         1536, 0, 0, 8, 1, 256, has_window=True, has_shared_kv=True, other_heads=((1, 512),),
         row_ops=("scale",),

@@ -212,13 +212,12 @@ void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cac
             AttentionOptions options) {
   const int heads = out.width / cache.head_size / cache.num_heads;
   std::vector<QuerySpan> spans;
-  int first_token = 0;
-  for (const Chunk& chunk : step.chunks) {
+  for (size_t index = 0; index < step.chunks.size(); ++index) {
+    const Chunk& chunk = step.chunks[index];
     for (int first = 0; first < chunk.count * heads; first += kQueriesPerTask) {
       const int count = std::min(kQueriesPerTask, chunk.count * heads - first);
-      spans.push_back({&chunk, first_token, first, count});
+      spans.push_back({&chunk, step.first_tokens[index], first, count});
     }
-    first_token += chunk.count;
   }
   // Head by head, so that a prefix which requests share is still cached when the next one reads it.
   const int num_spans = static_cast<int>(spans.size());

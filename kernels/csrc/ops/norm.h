@@ -1,9 +1,8 @@
 // The row-wise ops between the matmuls.
 
 INLINE void normalize(float* to, const float* from, int size, const float* weight, float epsilon) {
-  Vec squares = {};
-  for (int i = 0; i < size; i += kLanes) squares = fma(load(from + i), load(from + i), squares);
-  const float scale = 1.f / std::sqrt(sum_of(squares) / static_cast<float>(size) + epsilon);
+  const float scale =
+      1.f / std::sqrt(sum_of_squares(from, size) / static_cast<float>(size) + epsilon);
   for (int i = 0; i < size; i += kLanes) store(to + i, load(from + i) * scale * load(weight + i));
 }
 

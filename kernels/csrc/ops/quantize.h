@@ -48,9 +48,7 @@ INLINE void round_to_pairs(float* to, const float* from) {
 
 // Writes a scale, which isn't finite if an input isn't, and then `count` inputs as int16.
 INLINE void round_to_shorts(float* to, const float* from, int count) {
-  Vec squares = splat(1e-30f);
-  for (int i = 0; i < count; i += kLanes) squares = fma(load(from + i), load(from + i), squares);
-  to[0] = std::sqrt(sum_of(squares)) / kMaxInputNorm;
+  to[0] = std::sqrt(sum_of_squares(from, count, 1e-30f)) / kMaxInputNorm;
   const Vec factor = splat(1 / to[0]);
   for (int i = 0; i < count; i += kLanes) {
     const Vec shifted = fma(load(from + i), factor, splat(kRoundsToInteger));

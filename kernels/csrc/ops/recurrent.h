@@ -126,9 +126,7 @@ INLINE float softplus(float x) {
 }
 
 INLINE float inverse_length(const float* values, int size) {
-  Vec squares = {};
-  for (int i = 0; i < size; i += kLanes) squares = fma(load(values + i), load(values + i), squares);
-  return 1.f / std::sqrt(sum_of(squares) + 1e-6f);
+  return 1.f / std::sqrt(sum_of_squares(values, size) + 1e-6f);
 }
 
 // One value head, on its way through one chunk.

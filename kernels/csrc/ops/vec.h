@@ -41,6 +41,13 @@ INLINE float fold_lanes(Vec v) {
 INLINE float sum_of(Vec v) { return fold_lanes<false>(v); }
 INLINE float max_of(Vec v) { return fold_lanes<true>(v); }
 
+// Each lane's sum begins at `start`.
+INLINE float sum_of_squares(const float* values, int count, float start = 0) {
+  Vec sums = splat(start);
+  for (int i = 0; i < count; i += kLanes) sums = fma(load(values + i), load(values + i), sums);
+  return sum_of(sums);
+}
+
 constexpr float kLn2High = 0.693359375f;  // few bits, so that its multiples are exact
 constexpr float kLn2Low = -2.12194440e-4f;
 
