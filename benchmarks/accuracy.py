@@ -1,16 +1,20 @@
-"""How close are logprobs to transformers', int8 to 16 bits, and the planner to a real run?"""
+"""How close are logprobs to transformers', rounding to 16 bits, and the planner to a run?"""
 
+import math
 import statistics
 import tempfile
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness import SMOL_1_7B, SMOL_135M, SMOL_360M
 from harness.command_line import run_measurements
+from harness.engines import make_engine
 from harness.servers import PLAIN_DECODING, connect, serve, tokenlift_json
+from tokenlift.protocol.request import Request, Sampling
 
 _BUILT_IN_TEXT = Path(str(resources.files("tokenlift.bench") / "prose.txt"))
 
@@ -43,17 +47,30 @@ def _reference_logprobs(model: str, text: Path) -> tuple[list[int], torch.Tensor
     return tokens, logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
 
 
-def int8(
-    models: tuple[str, ...] = (SMOL_135M, SMOL_360M, SMOL_1_7B), text: Path = _BUILT_IN_TEXT
+def rounding(
+    models: tuple[str, ...] = (SMOL_135M, SMOL_360M, SMOL_1_7B),
+    kinds: tuple[str, ...] = ("int8", "int4", "fp8", "cache"),
+    text: Path = _BUILT_IN_TEXT,
 ) -> None:
-    """The change in a text's perplexity from 16 bits to int8, by `tokenlift bench quality`."""
-
-    def perplexity(model: str, quantization: str) -> float:
-        with serve(model={"id": model, "quantization": quantization}) as server:
-            return float(server.bench("quality", "--text", text)["quality"]["perplexity"])
-
+    """The change in a text's perplexity with each `model.quantization`, or with an int8 cache."""
     for model in models:
-        print(f"{model}: {perplexity(model, 'int8') / perplexity(model, 'none') - 1:+.2%}")
+        tokens = AutoTokenizer.from_pretrained(model).encode(text.read_text(encoding="utf-8"))
+        whole = _loss(tokens, model)
+        for kind in kinds:
+            if kind == "cache":
+                loss = _loss(tokens, model, engine={"kv_cache_dtype": "int8"})
+            else:
+                loss = _loss(tokens, model, model={"quantization": kind})
+            print(f"{model}, {kind}: {math.exp(loss - whole) - 1:+.2%}")
+
+
+def _loss(tokens: list[int], model_id: str, **sections: Any) -> float:
+    """The mean, on a bare engine."""
+    engine, logprobs = make_engine(model_id, **sections), []
+    engine.add(Request("text", tokens, Sampling(1, num_logprobs=0, score_prompt=True)))
+    while engine.has_work:
+        logprobs += [one.chosen for progress in engine.step() for one in progress.prompt_logprobs]
+    return -statistics.mean(logprobs)
 
 
 def planner(
@@ -85,4 +102,4 @@ def planner(
 
 
 if __name__ == "__main__":
-    run_measurements(__doc__, logprobs, int8, planner)
+    run_measurements(__doc__, logprobs, rounding, planner)

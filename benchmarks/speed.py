@@ -110,6 +110,11 @@ def hybrid(folder: str = "runs/hybrid", runs: int = 3, peers: tuple[str, ...] = 
     _three_loads(folder, runs, peers)
 
 
+def checkpoint(model: str = SMOL_1_7B, runs: int = 3, peers: tuple[str, ...] = ("",)) -> None:
+    """The same on any model, such as a GGUF file that the peers serve too."""
+    _three_loads(model, runs, peers)
+
+
 def _three_loads(model: str, runs: int, peers: tuple[str, ...]) -> None:
     players: dict[str, _Player] = {"server": _on_server}
     for number, command in enumerate(filter(None, peers), 1):
@@ -264,6 +269,7 @@ if __name__ == "__main__":
         large_model,
         experts,
         hybrid,
+        checkpoint,
         default_model,
         batching,
         fallback,

@@ -26,6 +26,7 @@ from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.passes import DevicePass
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import Step
+from tokenlift_kernels.int8_cache import KvCache
 from tokenlift_kernels.ops import CacheShape, Forward, Pass, Sampler, Shape
 from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS, ForwardBatch, State
 
@@ -75,7 +76,7 @@ class _Backend(CudaBackend):
         self.torch_device = torch.device("meta")  # the weights take no memory
         self._gpu, self._texts, self._guesses = gpu, texts, guesses
 
-    def caches(self, shape: CacheShape) -> list[Tensor]:
+    def caches(self, shape: CacheShape) -> list[KvCache]:
         return [torch.empty(0)] * shape.num_layers
 
     def cache_room(self, trials: Any, state: State, max_tokens: int) -> int:

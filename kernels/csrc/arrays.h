@@ -61,14 +61,17 @@ struct PackedMatrix {
   Dense<const float, 1> bias;
   Matrix matrix;
 
+  // With a coding, `weights` has a byte for each code, and `planes` the bytes of its planes.
   PackedMatrix(Processor& processor, Dense<uint8_t, 1> into, Dense<const uint8_t, 2> weights,
                Format format, int num_inputs, bool gated, bool gelu,
-               Dense<const float, 1> padded_bias)
+               Dense<const float, 1> padded_bias, const Coding& coding,
+               std::array<Dense<const uint8_t, 2>, kNumPlanes> planes)
       : memory(into),
         bias(padded_bias),
-        matrix{into.data(), format, num_inputs, extent(weights, 0) / (gated ? 2 : 1),
-               gated,       gelu,   bias.data()} {
-    require(num_inputs > 0 && extent(weights, 1) == matrix.num_lines() * bytes_of(format),
+        matrix{into.data(), format, num_inputs, extent(weights, 0) / (gated ? 2 : 1), gated, gelu,
+               bias.data(), {},     coding} {
+    require(num_inputs > 0 &&
+                extent(weights, 1) == (matrix.has_codes() ? num_inputs : matrix.column_bytes()),
             "a column has the wrong size for its format");
     require(format != Format::kBFloat16Pairs || processor.kernels.takes_pairs,
             "this instruction set doesn't multiply pairs");
@@ -76,10 +79,35 @@ struct PackedMatrix {
             "this instruction set doesn't multiply int16");
     require(!bias.is_valid() || extent(bias, 0) == processor.padded(matrix.num_columns()),
             "a bias is padded to whole panels");
-    require(into.size() == processor.padded(matrix.num_columns()) * weights.shape(1),
+    require(into.size() == size_t(processor.padded(matrix.num_columns())) * matrix.column_bytes(),
             "the memory must fit the padded weights exactly");
+    CodedWeights coded{table_of(weights), {}};
+    if (matrix.has_codes()) check_planes(planes);
+    for (int i = 0; i < kNumPlanes; ++i) coded.planes[i] = table_of(planes[i]);
     nb::gil_scoped_release released;
-    processor.pool.run([&](Member& team) { processor.kernels.pack(team, matrix, weights.data()); });
+    processor.pool.run([&](Member& team) {
+      if (matrix.has_codes()) return processor.kernels.pack_codes(team, matrix, coded);
+      processor.kernels.pack(team, matrix, weights.data());
+    });
+  }
+
+ private:
+  void check_planes(const std::array<Dense<const uint8_t, 2>, kNumPlanes>& arrays) const {
+    const auto& [code, zero, planes] = matrix.coding;
+    require((code == Code::kFloat8) == (matrix.format == Format::kFloatCodes),
+            "the format doesn't fit the codes");
+    require(planes[0].exists() && (planes[2].exists() || !planes[3].exists()),
+            "steps need something to multiply");
+    require(code != Code::kFloat8 || (zero == 0 && !planes[2].exists()), "floats have no offsets");
+    for (int i = 0; i < kNumPlanes; ++i) {
+      const Plane& plane = planes[i];
+      require(plane.inputs >= group_inputs(code) && kSpanInputs % plane.inputs == 0,
+              "the kernels have no groups of that size");
+      const int width = bytes_of(plane.type) * ceil_div(matrix.num_inputs, plane.inputs);
+      require(!plane.exists() ||
+                  (extent(arrays[i], 0) == matrix.num_columns() && extent(arrays[i], 1) == width),
+              "a plane has the wrong size");
+    }
   }
 };
 
@@ -135,12 +163,12 @@ struct LayerCache : PagedMemory {
 
   LayerCache(Pages pages, Format format, int num_heads, int head_size, int page_size)
       : PagedMemory{pages}, cache{table_of(pages), format, num_heads, head_size, page_size, {}} {
-    require(format == Format::kFloat16 || format == Format::kFloat32, "the cache is fp16 or fp32");
+    require(format == Format::kFloat16 || format == Format::kFloat32 || format == Format::kInt8,
+            "the cache is fp16, fp32 or int8");
     require(num_heads > 0 && head_size > 0 && head_size <= kMaxHeadSize && page_size > 0 &&
                 head_size % kMaxLanes == 0 && page_size % kMaxLanes == 0,
             "head size and page size must be multiples of 16, and head size at most 512");
-    require(pages.stride(1) == 1 &&
-                extent(pages, 1) == 2 * num_heads * head_size * page_size * bytes_of(format),
+    require(pages.stride(1) == 1 && extent(pages, 1) == num_heads * cache.head_bytes(),
             "a page has the wrong size");
   }
 };

@@ -21,24 +21,71 @@ constexpr int kMaxBiases = 1024;
 constexpr int kMaxStopTokens = 256;
 constexpr int kNotFinite = -1, kNoneAllowed = -2;  // in place of a sample's token
 
-// The last three hold several of a column's weights in each 32-bit word, for instructions that
-// multiply them all at once. A column is padded with zeros to whole blocks of inputs. In int8 each
-// weight has 128 added, and each group of blocks starts with a word that holds its scale. In int16
-// the column starts with its one scale, and no group's norm is above kMaxWeightNorm.
-enum class Format { kFloat32, kFloat16, kBFloat16, kBFloat16Pairs, kInt8, kInt16 };
-constexpr int kNumFormats = 6;
+// Pairs, int8 and int16 hold several of a column's weights in each 32-bit word, for instructions
+// that multiply them all at once. A column is padded with zeros to whole blocks of inputs. In int8
+// each weight has 128 added, and each group of blocks starts with a word that holds its scale. In
+// int16 the column starts with its one scale, and no group's norm is above kMaxWeightNorm. The last
+// two have a Coding, and the layout that ops/codes.h describes.
+enum class Format {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kBFloat16Pairs,
+  kInt8,
+  kInt16,
+  kIntegerCodes,
+  kFloatCodes
+};
+constexpr int kNumFormats = 6;  // without those two
 constexpr int kBlockInputs = 32, kGroupBlocks = 4, kGroupInputs = kGroupBlocks * kBlockInputs;
 // A dot product is at most the product of two norms, so a group's sum of int16 products fits in 32
 // bits. Rounding adds less than 6 to either norm.
 constexpr int kMaxWeightNorm = 65000, kMaxInputNorm = 32700;
 static_assert(int64_t{kMaxWeightNorm + 6} * (kMaxInputNorm + 6) <= INT32_MAX);
-constexpr int kBlockWords = kBlockInputs / 4 + 2;  // of activations that are rounded to bytes
+constexpr int kBlockWords = kBlockInputs / 4 + 2;   // of activations that are rounded to bytes
+constexpr int kSummedBlockWords = kBlockWords + 2;  // of those that multiply integer codes
+constexpr int kSpanInputs = 256;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int bytes_of(Format format) {
   return format == Format::kFloat16 || format == Format::kBFloat16 ? 2 : 4;
 }
-constexpr bool has_quantized_inputs(Format format) { return format >= Format::kBFloat16Pairs; }
+constexpr bool has_quantized_inputs(Format format) {
+  return format >= Format::kBFloat16Pairs && format != Format::kFloatCodes;
+}
+
+// As weight_types.py describes them.
+enum class Code { kInt4, kInt5, kInt6, kInt8, kFloat4, kFloat8 };
+constexpr int kNumCodes = 6;
+constexpr int bits_of(Code code) {
+  constexpr int kBits[kNumCodes] = {4, 5, 6, 8, 4, 8};
+  return kBits[static_cast<int>(code)];
+}
+// The fewest inputs that may share a scale.
+constexpr int group_inputs(Code code) { return code == Code::kInt6 ? 16 : kBlockInputs; }
+
+enum class Number { kNone, kFloat32, kFloat16, kBFloat16, kPowerOfTwo, kInt8 };
+constexpr int kNumNumbers = 5;  // without the first
+constexpr int bytes_of(Number type) {
+  constexpr int kBytes[] = {0, 4, 2, 2, 1, 1};
+  return kBytes[static_cast<int>(type)];
+}
+
+// A number for each run of a column's inputs. The length of a run divides kSpanInputs.
+struct Plane {
+  Number type = Number::kNone;
+  int inputs = kSpanInputs;
+
+  bool exists() const { return type != Number::kNone; }
+};
+
+// A weight is `scale * step * (code - zero) - minimum * minimum_step`, as in weights.py.
+constexpr int kNumPlanes = 4;
+struct Coding {
+  Code code = Code::kInt8;
+  int zero = 0;
+  Plane planes[kNumPlanes] = {};  // in the formula's order
+};
 
 template <class T>
 struct Table {
@@ -51,6 +98,11 @@ struct Table {
 
 // Activations, one row a token. Kernels may write up to a panel past `width`, within `stride`.
 using Rows = Table<float>;
+
+// A row for each column of a matrix: a byte for each code, and the bytes of each plane's numbers.
+struct CodedWeights {
+  Table<const uint8_t> codes, planes[kNumPlanes];
+};
 
 // gpt-oss's activation, as shapes.py describes it. A limit of zero turns it off.
 struct Clamp {
@@ -69,7 +121,11 @@ struct Matrix {
   bool gelu = false;            // of the gates in place of SiLU or, without gates, of each output
   const float* bias = nullptr;  // for the gates, then the values; padded to whole panels
   Clamp clamp = {};             // with gates only
+  Coding coding = {};
+  // For integer codes: each row of inputs takes a second row of bytes, for what the first has lost.
+  bool has_fine_inputs = false;
 
+  bool has_codes() const { return format >= Format::kIntegerCodes; }
   int num_columns() const { return gated ? 2 * num_outputs : num_outputs; }
   int num_blocks() const { return ceil_div(num_inputs, kBlockInputs); }
   int num_groups() const { return ceil_div(num_inputs, kGroupInputs); }
@@ -79,8 +135,17 @@ struct Matrix {
     if (format == Format::kInt16) return 1 + num_pairs();
     return format == Format::kBFloat16Pairs ? num_pairs() : num_inputs;
   }
+  int column_bytes() const {
+    if (!has_codes()) return num_lines() * bytes_of(format);
+    int total = 4 * bits_of(coding.code) * num_blocks();
+    for (const Plane& plane : coding.planes) {
+      total += bytes_of(plane.type) * ceil_div(num_blocks() * kBlockInputs, plane.inputs);
+    }
+    return total;
+  }
   // The words that one row of quantized activations takes.
   int scratch_width() const {
+    if (format == Format::kIntegerCodes) return num_blocks() * kSummedBlockWords;
     if (format == Format::kInt16) return num_pairs() + num_groups();
     if (format == Format::kInt8) return num_blocks() * kBlockWords;
     return format == Format::kBFloat16Pairs ? num_pairs() : 0;
@@ -132,7 +197,8 @@ struct Assignment {
 
 // One layer's cache: [page][head][keys, values], with other layers' data between its pages. Keys
 // are [slot / 16][dim][slot % 16], so that a vector holds one dimension of many keys. Values are
-// [slot][dim].
+// [slot][dim]. In int8, a head's values are followed by a float for each key and then for each
+// value, which is its scale.
 struct Cache {
   Table<uint8_t> pages;
   Format format;
@@ -140,6 +206,10 @@ struct Cache {
   int head_size;
   int page_size;
   Table<const int32_t> page_table;  // of the layer's cache group, a row for each request
+
+  int head_bytes() const {
+    return 2 * page_size * (format == Format::kInt8 ? head_size + 4 : head_size * bytes_of(format));
+  }
 };
 
 // Zero turns each of these off.
@@ -268,6 +338,7 @@ struct Kernels {
 
   // `weights` is [column][line]; a gated matrix has all its gates first.
   void (*pack)(Member&, const Matrix& out, const void* weights);
+  void (*pack_codes)(Member&, const Matrix& out, const CodedWeights&);
   void (*embed)(Member&, const Step&, Rows out, const Matrix& table, float scale);
   void (*add_positions)(Member&, const Step&, Rows out, const Matrix& table);
   void (*rms_norm)(Member&, int num_rows, Rows out, Rows x, const float* weight, float epsilon);

@@ -101,13 +101,16 @@ class Program {
   }
 
   void linear(Activations out, Activations x, Activations scratch, PackedMatrix weights,
-              bool add_to_out) {
-    const Matrix& matrix = weights.matrix;
+              bool add_to_out, bool is_precise) {
+    Matrix& matrix = weights.matrix;
+    matrix.has_fine_inputs = is_precise && matrix.format == Format::kIntegerCodes;
     require(!(add_to_out && matrix.gated), "a gated layer can't add to its output");
     require(scratch.is_valid() == has_quantized_inputs(matrix.format),
             "quantized activations need scratch rows, and no others do");
     const Rows to = rows(out, matrix.num_outputs), from = rows(x, matrix.num_inputs);
-    const Rows room = scratch.is_valid() ? rows(scratch, matrix.scratch_width()) : Rows{};
+    const Rows room = scratch.is_valid()
+                          ? rows(scratch, matrix.scratch_width(), 1 + matrix.has_fine_inputs)
+                          : Rows{};
     ops_.push_back([this, out, x, scratch, to, from, room, weights, add_to_out,
                     selected = selected_](Member& team) {
       kernels_.linear(team, num_rows(selected), to, from, room, weights.matrix, add_to_out);
@@ -298,9 +301,37 @@ NB_MODULE(_native, module) {
       .value("bfloat16", Format::kBFloat16)
       .value("bfloat16_pairs", Format::kBFloat16Pairs)
       .value("int8", Format::kInt8)
-      .value("int16", Format::kInt16);
+      .value("int16", Format::kInt16)
+      .value("integer_codes", Format::kIntegerCodes)
+      .value("float_codes", Format::kFloatCodes);
+  nb::enum_<Code>(module, "Code")
+      .value("int4", Code::kInt4)
+      .value("int5", Code::kInt5)
+      .value("int6", Code::kInt6)
+      .value("int8", Code::kInt8)
+      .value("fp4", Code::kFloat4)
+      .value("fp8", Code::kFloat8);
+  nb::enum_<Number>(module, "Number")
+      .value("none", Number::kNone)
+      .value("float32", Number::kFloat32)
+      .value("float16", Number::kFloat16)
+      .value("bfloat16", Number::kBFloat16)
+      .value("float8_e8m0fnu", Number::kPowerOfTwo)
+      .value("int8", Number::kInt8);
+  nb::class_<Plane>(module, "Plane").def(nb::init<Number, int>());
+  nb::class_<Coding>(module, "Coding")
+      .def(nb::init<>())
+      .def("__init__",
+           [](Coding* self, Code code, int zero, std::array<Plane, kNumPlanes> planes) {
+             std::ranges::copy(planes, (new (self) Coding{code, zero})->planes);
+           })
+      .def("column_bytes", [](const Coding& self, int num_inputs) {
+        return Matrix{nullptr, Format::kIntegerCodes, num_inputs, 0, false, false, nullptr, {},
+                      self}
+            .column_bytes();
+      });
   module.attr("MAX_WEIGHT_NORM") = kMaxWeightNorm;
-  module.attr("BLOCK_INPUTS") = kBlockInputs;
+  module.attr("SPAN_INPUTS") = kSpanInputs;
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("takes_pairs", [](const Processor& self) { return self.kernels.takes_pairs; })
@@ -308,9 +339,10 @@ NB_MODULE(_native, module) {
       .def("padded", &Processor::padded);
   nb::class_<PackedMatrix>(module, "Matrix")
       .def(nb::init<Processor&, Dense<uint8_t, 1>, Dense<const uint8_t, 2>, Format, int, bool, bool,
-                    Dense<const float, 1>>(),
+                    Dense<const float, 1>, const Coding&,
+                    std::array<Dense<const uint8_t, 2>, kNumPlanes>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg().none())
+           nb::arg().none(), nb::arg(), nb::arg())
       .def_prop_ro("scratch_width",
                    [](const PackedMatrix& self) { return self.matrix.scratch_width(); })
       .def_prop_ro("num_inputs", [](const PackedMatrix& self) { return self.matrix.num_inputs; })
@@ -343,7 +375,8 @@ NB_MODULE(_native, module) {
       .def("apply", &Program::apply, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("add", &Program::add)
       .def("add_positions", &Program::add_positions)
-      .def("linear", &Program::linear, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("linear", &Program::linear, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
+           nb::arg())
       .def("multiply", &Program::multiply)
       .def("experts", &Program::experts)
       .def("attention", &Program::attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),

@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Sequence
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +9,7 @@ _Bytes = NDArray[np.uint8]
 _Floats = NDArray[np.float32]
 _Ints = NDArray[np.int32]
 
-BLOCK_INPUTS: int
+SPAN_INPUTS: int
 MAX_WEIGHT_NORM: int
 
 def instruction_sets() -> list[str]: ...
@@ -20,6 +21,34 @@ class Format(enum.Enum):
     bfloat16_pairs = 3
     int8 = 4
     int16 = 5
+    integer_codes = 6
+    float_codes = 7
+
+class Code(enum.Enum):
+    int4 = 0
+    int5 = 1
+    int6 = 2
+    int8 = 3
+    fp4 = 4
+    fp8 = 5
+
+class Number(enum.Enum):
+    none = 0
+    float32 = 1
+    float16 = 2
+    bfloat16 = 3
+    float8_e8m0fnu = 4
+    int8 = 5
+
+class Plane:
+    def __init__(self, type: Number, inputs: int, /) -> None: ...
+
+class Coding:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, code: Code, zero: int, planes: Sequence[Plane], /) -> None: ...
+    def column_bytes(self, num_inputs: int, /) -> int: ...
 
 class Processor:
     def __init__(self, instruction_set: str, num_threads: int, /) -> None: ...
@@ -40,6 +69,8 @@ class Matrix:
         gated: bool,
         gelu: bool,
         bias: _Floats | None,
+        coding: Coding,
+        planes: Sequence[_Bytes],
         /,
     ) -> None: ...
     @property
@@ -100,6 +131,7 @@ class Program:
         scratch: _Floats | None,
         weights: Matrix,
         add_to_out: bool,
+        is_precise: bool,
         /,
     ) -> None: ...
     def attention(

@@ -11,6 +11,7 @@ from tokenlift_kernels.recurrent import Recurrent
 from tokenlift_kernels.row_ops import RowOp
 from tokenlift_kernels.shapes import ExpertsShape, RecurrentShape
 from tokenlift_kernels.state import ForwardBatch, Masks, Samples, State
+from tokenlift_kernels.weight_types import WeightType
 from tokenlift_kernels.weights import Weights
 
 # A back end chooses these types. A model only hands them back to it.
@@ -35,13 +36,15 @@ class Shape(NamedTuple):
     row_ops: tuple[str, ...] = ()  # the names of those that it uses
     has_window: bool = False
     has_softcap: bool = False
-    is_int8: bool = False
+    weight_types: tuple[WeightType, ...] = ()  # of its quantized matrices
     is_eager: bool = False  # it is written against EagerOps
     has_sinks: bool = False
     has_shared_kv: bool = False  # some layers attend to another's keys and values
     other_heads: tuple[tuple[int, int], ...] = ()  # num_kv_heads and head_size, where they differ
     experts: ExpertsShape | None = None
     recurrent: RecurrentShape | None = None
+    has_int8_cache: bool = False
+    expert_types: tuple[WeightType | None, ...] = (None,)  # None is dense
 
     @property
     def by_heads(self) -> list["Shape"]:
@@ -61,7 +64,7 @@ class CacheShape:
     page_size: int
     num_heads: int
     head_size: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # in int8, each head of each token has a scale
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,9 @@ class Ops(Attending, Protocol):
 
     def linear(self, x: Rows, weights: Matrix, add_to: Rows | None = None) -> Rows:
         """`x @ weights.T`, with the matrix's bias and activation. It may overwrite `add_to`."""
+
+    def logits(self, x: Rows, head: Matrix) -> Rows:
+        """As `linear`. An error here goes straight into logprobs, so `x` may keep more bits."""
 
     def add(self, x: Rows, add_to: Rows) -> Rows: ...
 
@@ -198,7 +204,7 @@ class Backend(Protocol):
 
     def matrix(
         self,
-        weights: Weights,
+        weights: Weights | list[Weights],
         gated: bool = False,
         gelu: bool = False,
         bias: torch.Tensor | None = None,
@@ -207,6 +213,7 @@ class Backend(Protocol):
 
         A gated matrix has its gates, then its values, and gives `silu(gates) * values`.
         GELU, in its form with tanh, takes SiLU's place or, without gates, acts on each output.
+        A list has the parts of an up projection with no gates, whose types differ.
         """
 
     def experts(self, shape: ExpertsShape, router: Router, each: Iterable[Expert]) -> Experts:

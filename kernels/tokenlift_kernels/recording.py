@@ -17,6 +17,7 @@ from tokenlift_kernels.row_ops import RowOp
 from tokenlift_kernels.state import ForwardBatch, State
 
 Floats = NDArray[np.float32]
+_WIDEST_PANEL = 32
 
 
 class NewBuffer(Protocol):
@@ -46,11 +47,11 @@ class Recorder:
         new_buffer: NewBuffer,
     ) -> None:
         self._state, self._new_program, self._new_buffer = state, new_program, new_buffer
-        self._free_by_size: dict[tuple[int, int], list[Floats]] = defaultdict(list)
+        self._free_by_size: dict[tuple[int, int, int], list[Floats]] = defaultdict(list)
         self._stages: list[Callable[[ForwardBatch], None]] = []
         self._has_selected = False
         self.last_program = new_program()
-        self.logits: Floats = forward(self).array
+        self.output: Floats = forward(self).array
 
     def run_to_last_program(self, batch: ForwardBatch) -> None:
         for stage in self._stages:
@@ -80,12 +81,35 @@ class Recorder:
         self.last_program.apply(op.name, x.array, table, numbers)
         return x
 
-    def linear(self, x: _Rows, weights: Matrix, add_to: _Rows | None = None) -> _Rows:
-        out = add_to or self._rows(weights.num_outputs)
-        scratch = self._rows(weights.scratch_width) if weights.scratch_width else None
-        room = scratch.array if scratch else None
-        self.last_program.linear(out.array, x.array, room, weights, add_to is not None)
+    def linear(
+        self, x: _Rows, weights: Matrix | list[Matrix], add_to: _Rows | None = None
+    ) -> _Rows:
+        if not isinstance(weights, list):
+            out = add_to or self._rows(weights.num_outputs)
+            self._multiply(out.array, x, weights, add_to is not None)
+            return out
+        assert add_to is None
+        # A part writes up to a panel past its end, where the next part then writes.
+        out, first = self._rows(sum(one.num_outputs for one in weights), num_spare=_WIDEST_PANEL), 0
+        for part in weights:
+            self._multiply(
+                out.array[:, first : (first := first + part.num_outputs)], x, part, False
+            )
         return out
+
+    def logits(self, x: _Rows, head: Matrix) -> _Rows:
+        out = self._rows(head.num_outputs)
+        self._multiply(out.array, x, head, False, is_precise=True)
+        return out
+
+    def _multiply(
+        self, out: Floats, x: _Rows, weights: Matrix, adds: bool, is_precise: bool = False
+    ) -> None:
+        scratch = (
+            self._rows(weights.scratch_width, 1 + is_precise) if weights.scratch_width else None
+        )
+        room = scratch.array if scratch else None
+        self.last_program.linear(out, x.array, room, weights, adds, is_precise)
 
     def add(self, x: _Rows, add_to: _Rows) -> _Rows:
         self.last_program.add(add_to.array, x.array)
@@ -152,9 +176,10 @@ class Recorder:
         self.last_program = self._new_program()
         return out
 
-    def _rows(self, width: int, rows_per_token: int = 1) -> _Rows:
-        free = self._free_by_size[width, rows_per_token]
-        return _Rows(free.pop() if free else self._new_buffer(width, rows_per_token), free)
+    def _rows(self, width: int, rows_per_token: int = 1, num_spare: int = 0) -> _Rows:
+        if not (free := self._free_by_size[width, rows_per_token, num_spare]):
+            free.append(self._new_buffer(width + num_spare, rows_per_token)[:, :width])
+        return _Rows(free.pop(), free)
 
 
 class Eager:
@@ -172,13 +197,13 @@ class Eager:
         self._programs: dict[Cache, Program] = {}
         self._qkv = new_buffer((shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size)
         self._attended = new_buffer(shape.num_heads * shape.head_size)
-        self.last_program, self.logits = new_program(), new_buffer(shape.vocab_size)
+        self.last_program, self.output = new_program(), new_buffer(shape.vocab_size)
 
     def run_to_last_program(self, batch: ForwardBatch) -> None:
         self._batch = batch
         if len(batch):
             logits = self._forward(self)
-            torch.from_numpy(self.logits)[: len(logits)] = logits
+            torch.from_numpy(self.output)[: len(logits)] = logits
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
         return ReferenceOps(self._state, self._batch).inputs()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenlift_kernels.experts import Expert, Router, activate_clamped, mix, route
+from tokenlift_kernels.int8_cache import KvCache, copy_kv_page, new_cache
 from tokenlift_kernels.ops import (
     CacheShape,
     Forward,
@@ -33,7 +34,7 @@ from tokenlift_kernels.state import (
     Samples,
     State,
 )
-from tokenlift_kernels.weights import Int8Weights, Weights
+from tokenlift_kernels.weights import Weights, dense
 
 
 class _Matrix(NamedTuple):
@@ -54,13 +55,13 @@ class ReferenceBackend(HostBackend):
 
     def matrix(
         self,
-        weights: Weights,
+        weights: Weights | list[Weights],
         gated: bool = False,
         gelu: bool = False,
         bias: Tensor | None = None,
     ) -> _Matrix:
-        wide = weights.dequantize() if isinstance(weights, Int8Weights) else weights.float()
-        return _Matrix(wide, gated, gelu, bias)
+        parts = weights if isinstance(weights, list) else [weights]
+        return _Matrix(torch.cat([dense(part).float() for part in parts]), gated, gelu, bias)
 
     def experts(self, shape: ExpertsShape, router: Router, each: Iterable[Expert]) -> _Experts:
         matrices = [
@@ -69,19 +70,19 @@ class ReferenceBackend(HostBackend):
         ]
         return _Experts(shape, router, matrices)
 
-    def caches(self, shape: CacheShape) -> list[Tensor]:
+    def caches(self, shape: CacheShape) -> list[KvCache]:
         size = (2, shape.num_pages, shape.page_size, shape.num_heads, shape.head_size)
-        return [torch.zeros(size, dtype=shape.dtype) for _ in range(shape.num_layers)]
+        return [new_cache(size, shape.dtype, self.torch_device) for _ in range(shape.num_layers)]
 
     def state_caches(self, shape: StateCacheShape) -> list[StateCache]:
         sizes = shape.layer, shape.num_pages, shape.page_size, shape.dtype
         return [StateCache.zeros(*sizes) for _ in range(shape.num_layers)]
 
-    def copy_page(self, cache: Tensor | StateCache, source: int, target: int) -> None:
+    def copy_page(self, cache: KvCache | StateCache, source: int, target: int) -> None:
         if isinstance(cache, StateCache):
             cache.copy_page(source, target)
         else:
-            cache[:, target] = cache[:, source]
+            copy_kv_page(cache, source, target)
 
     def record(
         self, forward: Forward, state: State, max_tokens: int, shape: Shape | None = None
@@ -164,11 +165,14 @@ class ReferenceOps:
             out = activate(out, weights.gated, weights.gelu)
         return out if add_to is None else add_to + out
 
+    def logits(self, x: Tensor, head: _Matrix) -> Tensor:
+        return self.linear(x, head)
+
     def attention(
         self,
         qkv: Tensor,
         cos_sin: Tensor,
-        cache: Tensor,
+        cache: KvCache,
         window: int = 0,
         softcap: float = 0.0,
         group: int = 0,
@@ -176,7 +180,6 @@ class ReferenceOps:
         stores: bool = True,
     ) -> Tensor:
         _, _, page_size, num_heads, head_size = cache.shape
-        largest = torch.finfo(cache.dtype).max
         outputs, first = [], 0
         for row, start, count, _ in self._batch:
             heads = qkv[first : first + count].float().reshape(count, -1, head_size)
@@ -188,7 +191,10 @@ class ReferenceOps:
             slots = positions % page_size
             if stores:
                 new = torch.stack([rotated[:, -2 * num_heads : -num_heads], heads[:, -num_heads:]])
-                cache[:, pages[own], slots[own]] = new.clamp(-largest, largest).to(cache.dtype)
+                if isinstance(cache, Tensor):
+                    largest = torch.finfo(cache.dtype).max
+                    new = new.clamp(-largest, largest).to(cache.dtype)
+                cache[:, pages[own], slots[own]] = new
             keys, values = cache[:, pages, slots].float()
             queries = rotated[:, : -2 * num_heads] if stores else rotated
             offsets = positions[own] - first_seen

@@ -20,23 +20,43 @@ from triton.runtime.jit import JITFunction
 
 from tokenlift_kernels.cuda import experts, fused, recurrent, sampling
 from tokenlift_kernels.cuda.attention import TritonAttention
+from tokenlift_kernels.cuda.codes import lay_out
 from tokenlift_kernels.cuda.matmul import TritonLinear
 from tokenlift_kernels.cuda.matrix import Experts, Matrix, Stack
 from tokenlift_kernels.experts import Router
+from tokenlift_kernels.int8_cache import new_cache
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.recurrent import Recurrent, StateCache
 from tokenlift_kernels.row_ops import NormParts
 from tokenlift_kernels.shapes import Clamp, ExpertsShape, RecurrentShape, Routing
+from tokenlift_kernels.weight_types import FP8, INT4, INT8, MXFP4, WeightType
+from tokenlift_kernels.weights import Plane, Quantized
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 # Heads are padded to a power of two. A size below each of those has masks, and so its own code.
 HEAD_SIZES = [64, 96, 128, 192, 256, 512]
 HIDDEN_SIZES = [576, 2048, 4096, 8192, 16384]
 VOCAB_SIZES = [128_256, 50_257]
+TYPES = [
+    INT8,
+    INT4,
+    FP8,
+    WeightType("Q5_K", "int5", 32, True, 0),
+    WeightType("Q6_K", "int6", 16, False, 0),
+]
 
 
 def meta(*size, dtype=torch.int64):
     return torch.empty(size, dtype=dtype, device="meta")
+
+
+def codes(kind, outputs, inputs, dtype):
+    plane = Plane(meta(outputs, -(-inputs // kind.group), dtype=torch.float32), kind.group)
+    minimums = plane if kind.has_offsets else None
+    weights = Quantized(
+        kind.code, meta(outputs, inputs, dtype=torch.uint8), 0, plane, None, minimums
+    )
+    return lay_out(weights, dtype)
 
 
 def launch_everything(dtype, device):
@@ -57,6 +77,11 @@ def launch_everything(dtype, device):
         if dtype == torch.bfloat16 and size in (96, 128, 256):  # Phi, Mistral, Gemma
             attention.prepare(step)(heads[:, :32], cache, 512)
             attention.prepare(step)(heads[:, :32], cache, 512, 50.0 * (size == 256))
+        if dtype == torch.bfloat16 and size in (64, 128, 256):
+            small = new_cache(cache.shape, torch.int8, "meta")
+            fused.rotate_and_store(heads, meta(99, size, dtype=floats), meta(8), meta(8), small)
+            shape = Shape(0, 0, 0, 32, 8, size, has_int8_cache=True)
+            TritonAttention(shape, dtype, device, is_wide=True).prepare(step)(heads[:, :32], small)
         if dtype == torch.bfloat16 and size == 64:  # gpt-oss
             attention.prepare(step)(heads[:, :32], cache, 128, 0.0, meta(32, dtype=floats))
         fused.norm_parts(NormParts(meta(40, size, dtype=floats), 1e-5), heads.flatten(1), None)
@@ -75,11 +100,12 @@ def launch_everything(dtype, device):
         (50_257, 768, False, False),
         (960, 576, False, True),
     ]:
-        values, bias = meta(outputs, inputs, dtype=torch.int8), meta(outputs, dtype=dtype)
-        scales = meta(outputs, -(-inputs // 128), dtype=floats)
-        matrix = Matrix(values, gated, False, bias if has_bias else None, dtype, scales)
-        for rows in (8, 40, 500):
-            TritonLinear(device)(meta(rows, inputs, dtype=dtype), matrix)
+        bias = meta(outputs, dtype=dtype) if has_bias else None
+        # The other types differ only in how a tile is read, so the two largest matrices will do.
+        for kind in TYPES if dtype == torch.bfloat16 and inputs >= 4096 else [INT8]:
+            matrix = Matrix(codes(kind, outputs, inputs, dtype), gated, False, bias, dtype)
+            for rows in (8, 40, 500):
+                TritonLinear(device)(meta(rows, inputs, dtype=dtype), matrix)
     for size in VOCAB_SIZES:
         sampling.sample(words, meta(8, size, dtype=dtype), step, words)
 
@@ -93,13 +119,14 @@ def launch_experts(dtype):
     ][: 3 if dtype == torch.bfloat16 else 1]:
         count = shape.routing.num_experts
         router = Router(meta(count, hidden, dtype=torch.float32), *[meta(count).float()] * 3)
-        for is_int8 in (False, True):
+        for kind in (None, INT8, *[MXFP4 if shape.clamp else INT4] * (dtype == torch.bfloat16)):
             up, down = (
                 Stack(
-                    meta(count, outputs, inputs, dtype=torch.int8 if is_int8 else dtype),
-                    meta(count, outputs, -(-inputs // 128)).float() if is_int8 else None,
-                    meta(count, outputs, dtype=dtype) if shape.has_bias else None,
-                )
+                    codes(kind, outputs, inputs, dtype)
+                    if kind
+                    else meta(outputs, inputs, dtype=dtype),
+                    meta(outputs, dtype=dtype) if shape.has_bias else None,
+                ).changed(lambda like, count=count: like.new_empty(count, *like.shape))
                 for outputs, inputs in [(2 * shape.size, hidden), (hidden, shape.size)]
             )
             for x in (meta(rows, hidden, dtype=dtype) for rows in (8, 2048)):

@@ -24,9 +24,10 @@ from tokenlift_kernels.cuda.tiles import Tiling
 from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.reference import ReferenceBackend, ReferenceOps, activate
+from tokenlift_kernels.rounding import quantize
 from tokenlift_kernels.row_ops import ROW_OPS, Softcap
 from tokenlift_kernels.state import ForwardBatch, Guess, State
-from tokenlift_kernels.weights import quantize
+from tokenlift_kernels.weight_types import INT8
 
 # Query heads, heads of keys and values, and their size.
 HEADS = [(4, 1, 128), (2, 2, 64), (14, 2, 80), (3, 1, 256), (20, 1, 16)]
@@ -61,7 +62,9 @@ class TestTritonMatchesTheReference:
     @pytest.mark.parametrize("is_gated", [False, True])
     def test_in_linear_layers(self, is_int8, is_gated, dtype):
         sizes = (4096, 14_336) if ON_A_GPU else (32, 72)
-        shape = Shape(*sizes, 0, 1, 1, 16, is_gated, has_gelu=not is_gated, is_int8=is_int8)
+        shape = Shape(
+            *sizes, 0, 1, 1, 16, is_gated, has_gelu=not is_gated, weight_types=(INT8,) * is_int8
+        )
         try_out("linear", "triton", shape, dtype)
 
     @pytest.mark.parametrize("op", ["rotate_and_store", "decode_attention", "prompt_attention"])

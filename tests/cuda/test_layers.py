@@ -22,6 +22,7 @@ from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.shapes import Clamp, ExpertsShape, RecurrentShape, Routing
 from tokenlift_kernels.state import ForwardBatch
+from tokenlift_kernels.weight_types import INT8
 
 EXPERTS = {
     "softmax": ExpertsShape(Routing(5, 3, normalizes=False), 72, gelu=True),
@@ -41,7 +42,12 @@ class TestTritonMatchesTheReference:
         ("kind", "is_int8"), [*((one, False) for one in EXPERTS), ("clamped", True)]
     )
     def test_experts(self, dtype, kind, is_int8):
-        try_out("experts", "triton", shape_with(experts=EXPERTS[kind], is_int8=is_int8), dtype)
+        try_out(
+            "experts",
+            "triton",
+            shape_with(experts=EXPERTS[kind], expert_types=(INT8 if is_int8 else None,)),
+            dtype,
+        )
 
     def test_the_delta_rule(self, dtype):
         try_out("recurrent", "triton", shape_with(recurrent=RECURRENT), dtype)
@@ -66,7 +72,7 @@ def test_torchs_grouped_matmul_runs_the_experts(kind):
     [(torch.bfloat16, 8, False), (torch.float16, 9, False), (torch.bfloat16, 9, True)],
 )
 def test_it_is_no_candidate_where_it_would_wait_for_the_host(dtype, generation, is_int8):
-    shape = shape_with(experts=EXPERTS["softmax"], is_int8=is_int8)
+    shape = shape_with(experts=EXPERTS["softmax"], expert_types=(INT8 if is_int8 else None,))
     assert list(candidates("experts", "triton", shape, dtype, generation)) == ["triton", "torch"]
 
 

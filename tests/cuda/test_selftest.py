@@ -63,7 +63,9 @@ def run(tmp_path, monkeypatch):
     return lambda *more, shape="tiny": (main([*words, shape, *more]), sections_of(file))
 
 
-@pytest.mark.parametrize("flags", [[], ["--dtype", "bfloat16"], ["--quantization", "int8"]])
+@pytest.mark.parametrize(
+    "flags", [[], ["--dtype", "bfloat16"], *(["--quantization", one] for one in ("int8", "int4"))]
+)
 @pytest.mark.parametrize("shape", ["tiny", "tiny-hybrid"])
 def test_rounding_alone_raises_no_alarm(run, flags, shape):
     code, sections = run(*flags, shape=shape)

@@ -120,6 +120,46 @@ std::vector<float> run_int8(const Kernels& kernels, int chunk_size) {
   return out;
 }
 
+// The same for codes, with every plane that each kind can have.
+std::vector<float> run_codes(const Kernels& kernels, Code code, int chunk_size) {
+  constexpr int kInputs = 288, kRows = 30, kWide = 320;
+  const bool is_float = code == Code::kFloat8;
+  const Plane none, steps{Number::kInt8, group_inputs(code)};
+  Matrix matrix{nullptr, is_float ? Format::kFloatCodes : Format::kIntegerCodes, kInputs, kVocab,
+                false};
+  matrix.coding = {code,
+                   0,
+                   {{Number::kFloat16, 256},
+                    steps,
+                    is_float ? none : Plane{Number::kPowerOfTwo, 64},
+                    is_float ? none : steps}};
+  std::mt19937 random(1);
+  std::vector<uint8_t> codes(kVocab * kInputs), small(codes.size()), powers(codes.size(), 120);
+  for (uint8_t& one : codes) one = random() % (1 << bits_of(code)) & (is_float ? 0xdf : 0xff);
+  for (uint8_t& one : small) one = random() % 9 - 4;
+  const std::vector<uint8_t> halves(codes.size(), 0x14);
+  const auto table = [](const std::vector<uint8_t>& all) {
+    return Table<const uint8_t>{all.data(), 0, kInputs};
+  };
+  const CodedWeights given{table(codes),
+                           {table(halves), table(small), table(powers), table(small)}};
+  std::vector<char> memory((kVocab + kernels.panel_width) * matrix.column_bytes());
+  matrix.panels = memory.data();
+  ThreadPool pool(2);
+  pool.run([&](Member& team) { kernels.pack_codes(team, matrix, given); });
+
+  std::vector<float> x(kRows * kWide), narrow(x.size()), out(x.size());
+  for (size_t i = 0; i < x.size(); ++i) x[i] = std::sin(static_cast<float>(i));
+  for (int start = 0; start < kRows; start += chunk_size) {
+    const int first = start * kWide;
+    pool.run([&](Member& team) {
+      kernels.linear(team, chunk_size, {&out[first], kVocab, kWide}, {&x[first], kInputs, kWide},
+                     {&narrow[first], matrix.scratch_width(), kWide}, matrix, false);
+    });
+  }
+  return out;
+}
+
 // A recurrent layer and then three experts, two of them for each token.
 std::vector<float> run_hybrid(const Kernels& kernels, int chunk_size) {
   ThreadPool pool(2);
@@ -203,6 +243,15 @@ int main(int argc, char** argv) {
     const bool is_right = std::ranges::equal(whole, expected, is_near) && whole[0] != 0 &&
                           whole == run_int8(*kernels, 7);
     std::printf("%s, int8: %s\n", kernels->name, is_right ? "as portable" : "DIFFERS");
+    passed = passed && is_right;
+  }
+  for (int number = 0; number < kNumCodes; ++number) {
+    const auto code = static_cast<Code>(number);
+    const std::vector<float> whole = run_codes(chosen, code, 30);
+    const auto is_near = [](float a, float b) { return std::fabs(a - b) < 1e-4f; };
+    const bool is_right = std::ranges::equal(whole, run_codes(*all.back(), code, 30), is_near) &&
+                          whole[0] != 0 && whole == run_codes(chosen, code, 3);
+    std::printf("%s, code %d: %s\n", chosen.name, number, is_right ? "as portable" : "DIFFERS");
     passed = passed && is_right;
   }
   const std::vector<float> hybrid = run_hybrid(chosen, kLength);

@@ -8,7 +8,7 @@ from tests.kernels.conftest import poisoned
 from tests.kernels.test_ops import Probe, randn
 from tokenlift_kernels.cpu import CpuBackend, instruction_sets
 from tokenlift_kernels.reference import activate
-from tokenlift_kernels.weights import quantize
+from tokenlift_kernels.rounding import quantize
 
 SHAPES = [(1, 7, False), (101, 96, False), (74, 2500, True)]
 
@@ -48,7 +48,7 @@ def test_a_quantized_weight_is_within_half_a_level_of_its_own_group():
         / 127
     )
     assert ((quantized.dequantize() - weights).abs() <= 0.501 * level).all()
-    assert quantized.values.min() == -127
+    assert quantized.codes.min() == 128 - 127
     assert torch.equal(weights, kept)
 
 

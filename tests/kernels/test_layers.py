@@ -10,8 +10,8 @@ from tokenlift_kernels.experts import Expert, Router
 from tokenlift_kernels.ops import CacheShape, StateCacheShape
 from tokenlift_kernels.recurrent import Recurrent
 from tokenlift_kernels.reference import ReferenceBackend
+from tokenlift_kernels.rounding import quantize
 from tokenlift_kernels.shapes import NO_PAGE, Clamp, ExpertsShape, RecurrentShape, Routing
-from tokenlift_kernels.weights import quantize
 
 HIDDEN = 80
 EXPERTS = {

@@ -79,7 +79,7 @@ def test_a_large_batch_of_short_contexts_is_bound_by_compute(plan):
 
 @pytest.mark.parametrize(
     ("flags", "memory_gb", "fits"),
-    [("", 141.1, False), ("--tensor-parallel 2", 141.1, True), ("--quantization int4", 35.3, True)],
+    [("", 141.1, False), ("--tensor-parallel 2", 141.1, True), ("--quantization int4", 44.9, True)],
 )
 def test_70b_needs_two_devices_or_fewer_bits(plan, flags, memory_gb, fits):
     (row,) = plan(f"--model llama-3-70b --device h100 --context 1 --batch 1 {flags} --json")

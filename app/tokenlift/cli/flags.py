@@ -6,8 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tokenlift_kernels.weight_types import MADE_AT_LOAD
+
 _Value = TypeVar("_Value")
 
+QUANTIZATIONS = ["none", *MADE_AT_LOAD]
 BENCH_COMMANDS = {
     "run": "Play a workload, and write its record and report. The word may be left out.",
     "capacity": "Raise the load in steps, and find the highest that meets the SLO.",
@@ -87,7 +90,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     flag("--step-s", type=_amount, default=30, help="for how long each load is sent (30)")
     flag = added["sweep"].add_argument
     flag("--config", type=Path, help="the settings that all points share")
-    flag("--model", help="a hub id or a folder, in place of model.id")
+    flag("--model", help="a hub id, a folder or a GGUF file, in place of model.id")
     flag("--set", dest="axes", action="append", required=True, metavar="KEY=A,B", help="an axis")
     flag("--headroom", type=_percent, default=25, help="percent of extra load to bear (25)")
     added["compare"].add_argument("records", nargs="+", type=Path, help="files, or their folders")
@@ -109,7 +112,8 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
     flag("--device", type=str.lower, choices=devices, default="this", help="(this machine)")
     flag("--context", type=_many(_count), help="tokens that each request holds (2000)")
     flag("--batch", type=_many(_count), help="(1,4,16,64,256 and the best)")
-    flag("--quantization", type=str.lower, choices=["none", "int8", "int4"], default="none")
+    flag("--quantization", type=str.lower, choices=QUANTIZATIONS, default="none")
+    flag("--kv-cache-dtype", type=str.lower, choices=["auto", "int8"], default="auto")
     flag("--tensor-parallel", type=_count, default=1, help="devices for each replica (1)")
     flag("--price", type=_amount, help="of one device, for an hour")
     flag("--calibrate", nargs="+", type=Path, default=[], help="records to fit the costs to")

@@ -6,7 +6,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from tokenlift.cli.flags import BENCH_COMMANDS, add_bench, add_plan
+from tokenlift.cli.flags import BENCH_COMMANDS, QUANTIZATIONS, add_bench, add_plan
 from tokenlift.models.shapes import SHAPES
 from tokenlift.protocol.errors import SetupError
 
@@ -37,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     serve = add("serving", "serve", "Serve a model on a Ray of its own, and stop in good order.")
-    serve.add_argument("model", nargs="?", help="a hub id or a folder, in place of model.id")
+    serve.add_argument(
+        "model", nargs="?", help="a hub id, a folder or a GGUF file, in place of model.id"
+    )
     serve.add_argument("--config", type=Path, help="a settings file, which the rest overrides")
     serve.add_argument("--host", help="a public one needs tenants in --config (127.0.0.1)")
     serve.add_argument("--port", type=int, help="(8000)")
@@ -70,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", choices=["bfloat16", "float16", "float32"], help="(that of the shape's model)"
     )
     selftest.add_argument(
-        "--quantization", default="none", choices=["none", "int8"], help="(%(default)s)"
+        "--quantization", default="none", choices=QUANTIZATIONS, help="(%(default)s)"
     )
     selftest.add_argument(
         "--kernels",

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ def plan(
     model: str,
     device: str,
     quantization: str,
+    kv_cache_dtype: str,
     tensor_parallel: int,
     workload: str | None,
     **options: Any,
@@ -48,9 +50,13 @@ def plan(
 
         check_plot_file(options["plot"])
     found = DEVICES.get(device) or measure_this_machine()
-    replica = Replica(shape, found, quantization, tensor_parallel)
+    if quantization != "none" and shape.stored_quantization:
+        raise SetupError(f"{model} is stored in {shape.stored_quantization}: drop --quantization.")
+    shape = replace(shape, is_on_gpu=found.is_gpu, has_int8_cache=kv_cache_dtype == "int8")
+    replica = Replica(shape.quantized(quantization), found, tensor_parallel)
     title = f"{model} on {f'{tensor_parallel} x ' * (tensor_parallel > 1)}{found.name}"
-    title += f", {quantization}" * (quantization != "none")
+    title += f", {replica.model.quantization}".removesuffix(", none")
+    title += ", with an int8 cache" * shape.has_int8_cache
     peaks = number(found.bytes_per_s / 1e9), number(found.flops_per_s / 1e12)
     basis = "a roofline at {} GB/s and {} TFLOP/s".format(*peaks)
     if records:
@@ -143,14 +149,15 @@ def _why_none(replica: Replica, lone: Estimate, question: Question) -> str:
 
 
 def _as_settings(replica: Replica, args: dict[str, Any]) -> str:
-    model: dict[str, Any] = {"quantization": "int8"} if replica.quantization == "int8" else {}
+    spec, model = replica.model, dict[str, Any]()
+    if spec.quantization != "none" and not spec.stored_quantization:
+        model["quantization"] = spec.quantization
+    if spec.has_int8_cache:
+        args = args | {"engine": args.get("engine", {}) | {"kv_cache_dtype": "int8"}}
     if replica.num_shards > 1:
         model["tensor_parallel"] = replica.num_shards
     args = {"model": model, **args} if model else args
-    text = yaml.safe_dump(args, default_flow_style=None, sort_keys=False)
-    if replica.quantization == "int4":
-        text += "# This version of the server has no int4.\n"
-    return text
+    return yaml.safe_dump(args, default_flow_style=None, sort_keys=False)
 
 
 def _settings(config: Path | None, recorded: Settings | None, load: Workload) -> Settings:

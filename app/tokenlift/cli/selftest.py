@@ -27,6 +27,7 @@ from tokenlift_kernels.cuda.backend import CudaBackend
 from tokenlift_kernels.cuda.check import Verdict
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS
+from tokenlift_kernels.weight_types import MADE_AT_LOAD
 
 _BATCHES = (1, 2000), (16, 2000), (64, 2000), (128, 2000), (256, 500)
 _SIZES = Sizes(_BATCHES, num_steps=96, prompts=(2000, 16_000), num_mixed=1000, mixed_median=140)
@@ -38,7 +39,9 @@ def selftest(
 ) -> None:
     device, spec = open_device(), SHAPES[shape]
     spec = replace(spec, weight_dtype=dtype or spec.weight_dtype).quantized(quantization)
-    model = f"{shape} in {spec.weight_dtype}" + " with int8 weights" * spec.is_int8
+    model = f"{shape} in {spec.weight_dtype}" + f" with {quantization} weights" * (
+        quantization != "none"
+    )
     file = report or Path(time.strftime("selftest-%Y%m%d-%H%M%S.json"))
     results = Report(file, {"model": model, "kernels": kernels, **_environment(device)})
     print(f"{model} on {device.name}, torch {torch.__version__}", flush=True)
@@ -63,7 +66,7 @@ def selftest(
         batch, widths = sizes.batches[len(sizes.batches) // 2], shape_of(spec, spec.vocab_size)
         choices = attention_choices(device, backend.dtype, widths, batch, sizes.prompts[0])
         results.run("attention", "Each choice of attention, in one layer", choices)
-        others = other_ops(device, backend.dtype, kernels, spec.is_int8, is_tiny)
+        others = other_ops(device, backend.dtype, kernels, MADE_AT_LOAD.get(quantization), is_tiny)
         results.run("other_ops", "The ops of other families, in one layer", others)
         # Last, because the profiler's hooks stay, and slow every later launch.
         results.run(

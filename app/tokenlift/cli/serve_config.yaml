@@ -37,7 +37,7 @@ applications:
     enable_access_log: false
   args:
     model:
-      id: HuggingFaceTB/SmolLM2-360M-Instruct   # a Hugging Face id or a folder
+      id: HuggingFaceTB/SmolLM2-360M-Instruct   # a hub id, a folder, a GGUF file or REPO:Q4_K_M
       revision: null          # a branch, tag or commit on Hugging Face
       served_name: null       # the name that clients see; null uses the id
       aliases: []             # other names that requests may use
@@ -45,13 +45,14 @@ applications:
       reply_format: auto      # the model's tool call format; auto finds it from the template
       max_context: auto       # prompt plus reply; auto: the model's own, if the KV cache holds it
       dtype: auto             # auto: as stored; or float32, bfloat16, float16
-      quantization: none      # int8 quantizes while loading: half the memory, and faster
+      quantization: none      # int8, int4 or fp8 rounds while loading; not for a quantized checkpoint
       tensor_parallel: 1      # split each Decoder over this many GPUs or processes, on one machine
       trust_remote_code: false   # true lets a model that transformers lacks run its own code
     engine:
       device: auto            # auto: cuda if there is a GPU; or cpu, cuda
       threads: auto           # CPU threads for each Decoder; auto divides the cores between them
       kv_cache_tokens: auto   # for each Decoder; auto: a quarter of the RAM, or what a GPU has left
+      kv_cache_dtype: auto    # auto: 16 bits; int8 holds nearly twice the tokens, and changes replies
       prefix_cache: true      # reuse the KV cache between prompts that begin alike
       max_batch_size: null    # requests in one Decoder; null: 64, or 256 on a GPU; slo: fit tpot_ms
       max_step_tokens: auto   # tokens in one forward pass; auto: 512, or 2048 on a GPU

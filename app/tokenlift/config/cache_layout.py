@@ -46,10 +46,10 @@ def cache_groups(
     request at any time, from the first token, so that group then frees nothing. Its recurrent
     layers get a group of their own.
     """
-    groups, size = [], num_copies * target.bytes_per_cached_value
+    groups = []
     for window in _windows(target):
-        num_values = sum(one.num_cached_values for one in target.attentions if one.window == window)
-        groups.append(CacheGroup(window, size * num_values))
+        size = sum(target.cached_bytes(one) for one in target.attentions if one.window == window)
+        groups.append(CacheGroup(window, num_copies * size))
     if target.recurrents:
         groups.append(_state_group(target, num_copies))
     if draft:

@@ -4,19 +4,28 @@ from dataclasses import replace
 
 from tokenlift.config.settings import ModelSettings, Settings
 from tokenlift.models.checkpoint.base import Checkpoint
-from tokenlift.models.checkpoint.safetensors_files import find_checkpoint
+from tokenlift.models.checkpoint.find import find_checkpoint
 from tokenlift.protocol.errors import SetupError
 
 
-def find_target(settings: ModelSettings) -> Checkpoint:
+def find_target(settings: ModelSettings, kv_cache_dtype: str = "auto") -> Checkpoint:
     """With its spec in the precision that the settings ask for."""
     found = find_checkpoint(settings.id, settings.revision, settings.trust_remote_code)
     if settings.quantization != "none" and (why := found.spec.why_fallback):
         raise SetupError(
             f"model.quantization is for the native families, and {why}: set it to none."
         )
-    weight_dtype = found.spec.weight_dtype if settings.dtype == "auto" else settings.dtype
-    spec = replace(found.spec, dtype=settings.dtype, weight_dtype=weight_dtype)
+    if settings.quantization != "none" and (stored := found.spec.stored_quantization):
+        raise SetupError(
+            f"model.quantization would round the weights of {settings.id} a second time, since "
+            f"they are stored in {stored}: set it to none."
+        )
+    spec = replace(
+        found.spec,
+        dtype=settings.dtype,
+        weight_dtype=found.spec.weight_dtype if settings.dtype == "auto" else settings.dtype,
+        has_int8_cache=kv_cache_dtype == "int8",
+    )
     return replace(found, spec=spec.quantized(settings.quantization))
 
 
@@ -27,8 +36,8 @@ def find_draft(settings: Settings, target: Checkpoint) -> Checkpoint | None:
         return None
     wanted = _spellings(target)
     try:
-        shared = settings.model.model_dump(include={"dtype", "quantization", "trust_remote_code"})
-        draft = find_target(ModelSettings(id=name, **shared))
+        shared = settings.model.model_dump(include={"dtype", "trust_remote_code"})
+        draft = find_target(ModelSettings(id=name, **shared), settings.engine.kv_cache_dtype)
         found = _spellings(draft)
     except SetupError as error:
         reason = str(error).removeprefix("model.id: ")
@@ -41,10 +50,11 @@ def find_draft(settings: Settings, target: Checkpoint) -> Checkpoint | None:
             f"{settings.model.id} in {len(differing):,} token(s). Token {first} is {there} in the "
             f"first and {here} in the second. Choose a smaller model of the same family."
         )
-    if settings.engine.device == "cpu" and not draft.spec.why_fallback:
-        # In int8 it drafts faster, and the target still decides every token.
-        return replace(draft, spec=draft.spec.quantized("int8"))
-    return draft
+    if draft.spec.why_fallback or draft.spec.stored_quantization:
+        return draft
+    # On a CPU it drafts faster in int8, and the target still decides every token.
+    quantization = "int8" if settings.engine.device == "cpu" else settings.model.quantization
+    return replace(draft, spec=draft.spec.quantized(quantization))
 
 
 def _spellings(checkpoint: Checkpoint) -> dict[int, str]:

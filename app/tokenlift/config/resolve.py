@@ -45,13 +45,14 @@ class ServerConfig(EngineConfig):
         if self.num_pages:
             num_bytes = size.cache.num_bytes(self.num_pages)
             cache = f"{self.num_pages * self.page_size:,} tokens"
+            cache += " in int8" * self.model.has_int8_cache
             if self.model.recurrents:
                 cache += f" and {size.cache.num_states(self.num_pages):,} recurrent states"
             cache += f" (up to {gib(num_bytes)})"
         each = "a GPU" if device == "cuda" else f"{self.threads} thread(s)"
         each = f"{self.num_shards} shards, each with {each}," if self.num_shards > 1 else each
         where = " on a GPU at most" if device == "cuda" and self.num_shards > 1 else ""
-        kind = "int8 " * self.model.is_int8 + "weights"
+        kind = f"{self.model.quantization} weights".removeprefix("none ")
         ignored = ", ".join(self.checkpoint.generation.ignored_keys)
         return (
             f"{self.settings.model.id}: {gib(size.weight_bytes)} of {kind}{where}, a context of "
@@ -59,6 +60,7 @@ class ServerConfig(EngineConfig):
             f"with {each} and a cache of {cache}"
             + (f"; {len(self.ban.phrases):,} banned phrase(s)" if self.ban else "")
             + f". {_path_of(self.model)}"
+            + "".join(map(_cost_of_widening, filter(None, [self.model, self.draft_model])))
             + (f". Its generation config sets {ignored}, which won't apply" if ignored else "")
         )
 
@@ -73,6 +75,17 @@ def _path_of(model: ModelSpec) -> str:
     if model.recurrents:
         path += f"; {len(model.recurrents)} of its {len(model.layers)} layers are recurrent"
     return path
+
+
+def _cost_of_widening(model: ModelSpec) -> str:
+    if not model.widened:
+        return ""
+    names, num_weights, stored_bytes = model.widened
+    return (
+        f". Some {', '.join(names)} tensors have no kernel and are widened to "
+        f"{8 * model.bytes_per_float} bits: they take {gib(num_weights * model.bytes_per_float)} "
+        f"in place of {gib(stored_bytes)}, and as much longer to read for each token"
+    )
 
 
 def wants_gpus(settings: Settings, are_there_any: bool) -> bool:
@@ -96,7 +109,7 @@ def resolve_config(
         )
     engine = settings.engine.model_copy(update={"device": device})
     settings = settings.model_copy(update={"engine": engine})
-    checkpoint = find_target(settings.model)
+    checkpoint = find_target(settings.model, engine.kv_cache_dtype)
     _check_shards(model := checkpoint.spec, num_shards := settings.model.tensor_parallel)
     draft = find_draft(settings, checkpoint)
     if device == "cuda" and model.weight_dtype == "float16":
@@ -109,7 +122,10 @@ def resolve_config(
     sizes = size(settings, footprint, machine, num_machines)
     max_context = sizes["max_context"]
     identity = f"{checkpoint.identity}/{model.dtype}" + f"/{num_shards} shards" * (num_shards > 1)
-    identity += "/int8" * model.is_int8 + "/long" * model.takes_long_factors(max_context)
+    identity += f"/{settings.model.quantization}".removesuffix("/none")
+    identity += "/int8 cache" * model.has_int8_cache + "/long" * model.takes_long_factors(
+        max_context
+    )
     if ban := operators_ban(settings.safety):  # in a redeploy, no request may meet an older list
         identity += f"/{hashlib.sha256(repr(ban).encode()).hexdigest()[:16]}"
     return ServerConfig(
@@ -165,4 +181,12 @@ def _check_shards(model: ModelSpec, count: int) -> None:
             f"heads, {''.join(recurrent)}{attention.num_kv_heads} heads of keys and MLP of "
             f"{feed_forward.size}. "
             f"Choose one of {', '.join(counts)}."
+        )
+    if not model.keeps_groups_whole(count):
+        fitting = (
+            n for n in range(1, count) if model.splits_into(n) and model.keeps_groups_whole(n)
+        )
+        raise SetupError(
+            f"model.tensor_parallel ({count}) would cut through the groups in which the model's "
+            f"weights are quantized. Choose one of {', '.join(map(str, fitting))}."
         )

@@ -51,7 +51,7 @@ class ModelSettings(Section):
     ] = "auto"
     max_context: CountOrAuto = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Word] = "auto"
-    quantization: Annotated[Literal["none", "int8"], Word] = "none"
+    quantization: Annotated[Literal["none", "int8", "int4", "fp8"], Word] = "none"
     tensor_parallel: Count = 1
     trust_remote_code: bool = False
 
@@ -60,6 +60,7 @@ class EngineSettings(Section):
     device: Annotated[Literal["auto", "cpu", "cuda"], Word] = "auto"
     threads: CountOrAuto = "auto"
     kv_cache_tokens: CountOrAuto = "auto"
+    kv_cache_dtype: Annotated[Literal["auto", "int8"], Word] = "auto"
     prefix_cache: bool = True
     max_batch_size: Annotated[Count | Literal["slo"], count_or("slo")] | None = None
     max_step_tokens: CountOrAuto = "auto"

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenlift.models.spec import ExpertsSpec, ModelSpec, RecurrentSpec
+from tokenlift.models.spec import ExpertsSpec, MatrixSpec, ModelSpec, RecurrentSpec
 from tokenlift_kernels.ops import Backend, Cache, CacheShape, Rows, Shape, StateCacheShape
 from tokenlift_kernels.row_ops import NormParts, Scale, ScaleByPosition, Softcap
+from tokenlift_kernels.weight_types import WeightType
 
 
 class LayerCache(NamedTuple):
@@ -31,6 +32,8 @@ def shape_of(spec: ModelSpec, vocab_size: int) -> Shape:
         Scale.name: spec.layers[0].scalar,
     }
     heads = [(one.num_kv_heads, one.head_size) for one in attentions if one.kv_layer is None]
+    routed = [matrix for _, matrix in spec.named_matrices() if matrix.num_experts]
+    others = [matrix for _, matrix in spec.named_matrices() if not matrix.num_experts]
     return Shape(
         spec.hidden_size,
         spec.hidden_size if is_eager else feed_forward.size,
@@ -43,14 +46,20 @@ def shape_of(spec: ModelSpec, vocab_size: int) -> Shape:
         row_ops=tuple(name for name, is_used in row_ops.items() if is_used),
         has_window=any(one.window for one in attentions),
         has_softcap=any(one.softcap for one in attentions),
-        is_int8=spec.is_int8,
+        weight_types=tuple(kind for kind in _types_of(others) if kind),
         is_eager=is_eager,
         has_sinks=any(one.sinks for one in attentions),
         has_shared_kv=len(heads) < len(attentions),
         other_heads=tuple(dict.fromkeys(heads))[1:],
         experts=spec.mixtures[0].shape if spec.mixtures else None,
         recurrent=spec.recurrents[0].shape if spec.recurrents else None,
+        has_int8_cache=spec.has_int8_cache,
+        expert_types=_types_of(routed) or (None,),
     )
+
+
+def _types_of(matrices: list[MatrixSpec]) -> tuple[WeightType | None, ...]:
+    return tuple(dict.fromkeys(kind for matrix in matrices for kind in matrix.part_types))
 
 
 class Model(ABC):
@@ -67,13 +76,14 @@ class Model(ABC):
     ) -> list[LayerCache]:
         """A cache for each layer, with as many pages as the pool of that layer's group."""
         dtype, alike = getattr(torch, self.spec.cache_dtype), defaultdict(list)
+        of_keys = torch.int8 if self.spec.has_int8_cache else dtype
         for index, (layer, group) in enumerate(zip(self.spec.layers, group_of_layer, strict=True)):
             mixer, pages = layer.mixer, (pool_sizes[group], page_size)
             shape: CacheShape | StateCacheShape
             if isinstance(mixer, RecurrentSpec):
                 shape = StateCacheShape(1, *pages, mixer.shape, dtype)
             elif mixer.kv_layer is None:
-                shape = CacheShape(1, *pages, mixer.num_kv_heads, mixer.head_size, dtype)
+                shape = CacheShape(1, *pages, mixer.num_kv_heads, mixer.head_size, of_keys)
             else:
                 continue
             alike[group, shape].append(index)

@@ -50,6 +50,8 @@ def _frequencies(
     kind, trained = rope["rope_type"], rope.get("original_max_position_embeddings", max_positions)
     factor = rope.get("factor") or max_positions / trained
     periods = rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+    if "divisors" in rope:  # a GGUF file gives some scalings as one for each pair
+        periods *= torch.tensor(rope["divisors"])
     plain, gain = 1.0 / periods, 1.0
     if kind == "linear":
         return plain / factor, gain

@@ -69,7 +69,7 @@ class Transformer(Model):
                 hidden = ops.select_logit_rows(hidden)
             hidden = layer.finish(ops, hidden, layer_inputs)
         hidden = hidden if selects_early else ops.select_logit_rows(hidden)
-        logits = ops.linear(self._final_norm(ops, hidden), self._head)
+        logits = ops.logits(self._final_norm(ops, hidden), self._head)
         if self.spec.logit_softcap:
             logits = ops.apply(Softcap(self.spec.logit_softcap), logits)
         return ops.call(self._whole_logits, logits, self._num_logits) if self._shards else logits

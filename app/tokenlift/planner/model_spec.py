@@ -1,4 +1,4 @@
-"""A model's specs, from its name or its config.json alone."""
+"""A model's specs, from its name, its config.json or its headers."""
 
 from pathlib import Path
 
@@ -10,6 +10,8 @@ from tokenlift.models.checkpoint.config_json import (
     read_config,
     read_json,
 )
+from tokenlift.models.checkpoint.find import find_checkpoint, is_gguf
+from tokenlift.models.checkpoint.quantization_config import quantization_config_in
 from tokenlift.models.shapes import SHAPES
 from tokenlift.models.spec import ModelSpec
 from tokenlift.protocol.errors import SetupError
@@ -19,6 +21,8 @@ def find_spec(name: str) -> ModelSpec:
     """The specs that a server would read. One that it can't run is taken for a Llama."""
     if name.lower() in SHAPES:
         return SHAPES[name.lower()]
+    if is_gguf(name):
+        return find_checkpoint(name).spec
     if Path(name).is_dir() or name.startswith(("/", ".")):
         folder = Path(name)
     elif "/" in name:
@@ -26,6 +30,8 @@ def find_spec(name: str) -> ModelSpec:
     else:
         raise SetupError(f"{name} is no folder, no hub id, and none of {', '.join(SHAPES)}.")
     stored = read_json(folder / "config.json")
+    if quantization_config_in(stored):  # only the tensors say which matrices are quantized
+        return find_checkpoint(name).spec
     text = stored | (stored.get("text_config") or {})
     try:
         spec = _read(folder)

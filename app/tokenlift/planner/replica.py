@@ -12,7 +12,6 @@ from tokenlift.planner.devices import Device
 from tokenlift.protocol.errors import SetupError
 from tokenlift_kernels.state import GPU_PAGE_SIZE, GPU_STEP_TOKENS
 
-BYTES_PER_WEIGHT = {"none": None, "int8": 1.0, "int4": 0.5}
 _BANDWIDTH_SHARE, _COMPUTE_SHARE, _MEMORY_SHARE = 0.8, 0.6, 0.9
 _OVERHEAD_S = 0.0002
 _OVERLAP = 2
@@ -40,7 +39,6 @@ class Fit(NamedTuple):
 class Replica:
     model: ModelSpec
     device: Device
-    quantization: str = "none"
     num_shards: int = 1
     fit: Fit | None = None  # in place of the roofline
 
@@ -54,8 +52,7 @@ class Replica:
 
     @property
     def weight_bytes(self) -> float:
-        size = BYTES_PER_WEIGHT[self.quantization] or self.model.bytes_per_float
-        return self.model.weight_bytes * size / self.model.bytes_per_float
+        return self.model.weight_bytes
 
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
@@ -99,7 +96,7 @@ class Replica:
         byte_s = 1 / (_BANDWIDTH_SHARE * self.device.bytes_per_s * self.num_shards)
         product_s = 2 / (_COMPUTE_SHARE * self.device.flops_per_s * self.num_shards)
         return Terms(
-            step=self.weight_bytes * (model.one_row_bytes / model.weight_bytes) * byte_s,
+            step=model.one_row_bytes * byte_s,
             token=model.num_layer_products * product_s,
             logit_row=model.head.num_weights * product_s,
             key=self.cache_bytes_per_token * byte_s,

@@ -16,6 +16,7 @@ from tokenlift_kernels.cuda.layer_trials import LayerTrials
 from tokenlift_kernels.cuda.trials import Trials
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.shapes import ExpertsShape, RecurrentShape, Routing
+from tokenlift_kernels.weight_types import FP8, INT4, MXFP4, WeightType
 
 
 def _built_in(name: str) -> Shape:
@@ -23,29 +24,38 @@ def _built_in(name: str) -> Shape:
     return shape_of(SHAPES[name], vocab_size=0)._replace(row_ops=())
 
 
+_LLAMA, _GPT_OSS = _built_in("llama-3-8b"), _built_in("gpt-oss-20b")
 _GLM = ExpertsShape(Routing(128, 8, is_logistic=True), 1408)
 _SHAPES = {
     "Qwen3-30B-A3B": _built_in("qwen3-30b-a3b"),
-    "gpt-oss-20b": _built_in("gpt-oss-20b"),
+    "gpt-oss-20b": _GPT_OSS,
     "GLM-4.5-Air": Shape(4096, 0, 0, 96, 8, 128, experts=_GLM),
     "Qwen3.5-9B": _built_in("qwen3.5-9b"),
     "Gemma 4 E2B": Shape(
         1536, 0, 0, 8, 1, 256, has_window=True, has_shared_kv=True, other_heads=((1, 512),),
         row_ops=("scale",),
     ),
+    "gpt-oss-20b in MXFP4": _GPT_OSS._replace(expert_types=(MXFP4,), has_sinks=False),
+    "Llama 3 8B in int4": _LLAMA._replace(weight_types=(INT4,)),
+    "Llama 3 8B in FP8": _LLAMA._replace(weight_types=(FP8,)),
+    "Llama 3 8B with an int8 cache": _LLAMA._replace(has_int8_cache=True),
 }  # fmt: skip
 # Requests, and the tokens of each.
 _LOADS = {"1_row_ms": (1, 1), "64_rows_ms": (64, 1), "prompt_ms": (1, 2048)}
 
 
 def other_ops(
-    device: Device, dtype: torch.dtype, preference: str, is_int8: bool, is_tiny: bool
+    device: Device, dtype: torch.dtype, preference: str, kind: WeightType | None, is_tiny: bool
 ) -> Iterator[Row]:
     """Every candidate is checked. Those for experts and recurrent layers are timed in a graph."""
     for model, shape in _SHAPES.items():
-        shape = (_shrunk(shape) if is_tiny else shape)._replace(is_int8=is_int8)
+        shape = _shrunk(shape) if is_tiny else shape
+        shape = (
+            shape._replace(expert_types=(kind,)) if kind and not any(shape.expert_types) else shape
+        )
         for op in _ops_of(shape):
-            for source, make in candidates(op, preference, shape, dtype, device.generation).items():
+            makers = candidates(op, preference, shape, dtype, device.generation, device.has_fp8)
+            for source, make in makers.items():
                 row: Row = {"model": model, "op": op, "source": source}
                 try:
                     Trials(device, dtype, shape).run(op, kernel := make(device))
@@ -59,11 +69,12 @@ def other_ops(
 
 
 def _ops_of(shape: Shape) -> list[str]:
-    has_own_attention = shape.has_sinks or shape.other_heads
+    has_own_attention = shape.has_sinks or shape.other_heads or shape.has_int8_cache
     is_used = {
         "experts": shape.experts,
         "recurrent": shape.recurrent,
-        "rotate_and_store": shape.has_shared_kv,
+        "linear": shape.weight_types,
+        "rotate_and_store": shape.has_shared_kv or shape.has_int8_cache,
         "decode_attention": has_own_attention,
         "prompt_attention": has_own_attention,
     }
@@ -88,6 +99,7 @@ def _shrunk(shape: Shape) -> Shape:
         experts = experts._replace(routing=routing, size=16)
     return shape._replace(
         hidden_size=32,
+        mlp_size=32,
         num_heads=2,
         num_kv_heads=1,
         head_size=16,

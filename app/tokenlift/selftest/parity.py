@@ -12,13 +12,13 @@ from torch import Tensor
 from tokenlift.config.engine_config import EngineConfig
 from tokenlift.engine.cost import Span, StepCost, Terms
 from tokenlift.engine.engine import Engine
-from tokenlift.models.checkpoint.base import Checkpoint, Tensors
-from tokenlift.models.spec import LayerSpec, ModelSpec
+from tokenlift.models.checkpoint.base import Checkpoint, Index, Tensors
+from tokenlift.models.spec import ModelSpec
 from tokenlift.protocol.request import Progress, Request
 from tokenlift.selftest.driving import SAMPLED, Driver
 from tokenlift.selftest.report import Row, Skipped
 from tokenlift_kernels.ops import Backend
-from tokenlift_kernels.weights import quantize
+from tokenlift_kernels.rounding import quantize
 
 if TYPE_CHECKING:
     from tokenlift.selftest.grammar import Grammars
@@ -49,10 +49,10 @@ class _Peer:
         }
         self._exact = copy.deepcopy(self._rounded).float()
         for model in (self._rounded, self._exact):
-            _round_to_int8(model, spec.as_stored(self.has))
+            _round_weights(model, spec.as_stored(self.has))
         self._device = device
 
-    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], index: Index) -> Tensor:
         part: Tensor = self._weights[name][index]
         return part.float() if len(shape) == 1 else part
 
@@ -72,21 +72,18 @@ class _Peer:
         ]  # fmt: skip
 
 
-def _round_to_int8(model: torch.nn.Module, spec: ModelSpec) -> None:
-    """Rounds those of the model's matrices that the spec has in int8."""
+def _round_weights(model: torch.nn.Module, spec: ModelSpec) -> None:
+    """Rounds those of the model's matrices that the spec has quantized."""
     weights = {name.removeprefix("model."): one for name, one in model.state_dict().items()}
-    owners: dict[str, ModelSpec | LayerSpec] = {"": spec}
-    owners |= {spec.layer_prefix.format(i): layer for i, layer in enumerate(spec.layers)}
-    is_transposed = {
-        prefix + piece.name + matrix.suffixes[0]: matrix.is_transposed
-        for prefix, owner in owners.items()
-        for matrix in owner.matrices()
-        for piece in matrix.pieces
-        if matrix.weight_type == "int8"
+    rounded = {
+        prefix + piece.name + matrix.suffixes[0]: (kind, matrix.is_transposed)
+        for prefix, matrix in spec.named_matrices()
+        for piece, kind in zip(matrix.pieces, matrix.part_types, strict=True)
+        if kind
     }
-    for name, flips in is_transposed.items():
-        rows = weights[name].mT if flips else weights[name]
-        rows.copy_(quantize(rows.flatten(0, -2)).dequantize().view(rows.shape))
+    for name, (kind, is_transposed) in rounded.items():
+        rows = weights[name].mT if is_transposed else weights[name]
+        rows.copy_(quantize(rows.flatten(0, -2), kind).dequantize().view(rows.shape))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ namespace tokenlift::neon {
 
 constexpr int kLanes = 4;
 constexpr int kMatmulRows = 5, kMatmulVecs = 4;
-constexpr int kByteRows = 3;
+constexpr int kByteRows = 3, kCodeRows = 4;
 constexpr int kAttentionRows = 5, kAttentionVecs = 4;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -19,6 +19,15 @@ INLINE Vec load(const uint16_t* halves) {
 }
 INLINE void store(uint16_t* halves, Vec v) {
   vst1_u16(halves, vreinterpret_u16_f16(vcvt_f16_f32(v)));
+}
+INLINE Ints load_signed(const int8_t* bytes) {
+  uint32_t word;
+  std::memcpy(&word, bytes, sizeof word);
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(word))));
+}
+// Each byte of `indices` picks one of the table's.
+INLINE Ints look_up(const uint8_t (&table)[16], Ints indices) {
+  return (Ints)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
 }
 
 INLINE int8x16_t without_bias(Ints weights) { return (int8x16_t)weights ^ vdupq_n_s8(-128); }

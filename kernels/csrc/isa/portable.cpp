@@ -4,7 +4,7 @@ namespace tokenlift::portable {
 
 constexpr int kLanes = 4;
 constexpr int kMatmulRows = 4, kMatmulVecs = 2;
-constexpr int kByteRows = 2;
+constexpr int kByteRows = 2, kCodeRows = 2;
 constexpr int kAttentionRows = 4, kAttentionVecs = 2;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -36,6 +36,15 @@ INLINE Vec load(const uint16_t* halves) {
 }
 INLINE void store(uint16_t* halves, Vec v) {
   for (int lane = 0; lane < kLanes; ++lane) halves[lane] = narrow(v[lane]);
+}
+INLINE Ints load_signed(const int8_t* bytes) {
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+// Each byte of `indices` picks one of the table's.
+INLINE Ints look_up(const uint8_t (&table)[16], Ints indices) {
+  auto bytes = std::bit_cast<std::array<uint8_t, sizeof(Ints)>>(indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return std::bit_cast<Ints>(bytes);
 }
 
 struct PlainDots {

@@ -32,7 +32,19 @@ struct StridedVectors {
 template <class Stored>
 struct KeyBlock {
   const Stored* groups[kBlockGroups];
+  const float* scales[kBlockGroups];  // in int8
   int head_size, values_offset;
+
+  // Multiplies the numbers of keys [first, end) by scales: with an offset, by those of the values.
+  INLINE void scale(float* numbers, int first, int end, int offset) const {
+    if constexpr (std::is_same_v<Stored, int8_t>) {
+      for (int key = first / kLanes * kLanes; key < end; key += kLanes) {
+        const Vec own = load(numbers + key),
+                  factors = load(scales[key / kGroupSize] + offset + key % kGroupSize);
+        store(numbers + key, lane_numbers() >= first - key ? own * factors : own);
+      }
+    }
+  }
 
   // Scores the first `count` keys, rounded up to a tile. A lone reader comes to keys and values
   // cold, and fetches them ahead of their use.
@@ -168,6 +180,8 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
     for (int group = 0; group < kBlockGroups; ++group) {
       const int position = start + group * kGroupSize;
       block.groups[group] = position < num_keys ? cache.keys(position) : block.groups[0];
+      if (std::is_same_v<Stored, int8_t> && position < num_keys)
+        block.scales[group] = cache.scales(position);
     }
     const auto seen_by = [&](int query) {
       return std::min(kBlockKeys, num_visible[query] - start);
@@ -184,8 +198,10 @@ void attend_span(const QuerySpan& span, Rows out, Rows qkv, HeadCache<Stored> ca
         for (int r = 0; r < kRows; ++r) {
           float* own = scores + r * kBlockKeys;
           const int first = std::max(0, first_seen(query + r) - start), end = seen_by(query + r);
+          block.scale(own, first, end, 0);
           if (options.softcap) cap_scores(own, end, options.softcap);
           softmaxes[query + r].merge(own, first, end, tile + r * size, size);
+          block.scale(own, first, end, cache.cache.page_size);
         }
         // Pages before the window may belong to another request by now, and hold NaN. Their scores
         // have been replaced, and their values must not be multiplied, even by zero.
@@ -224,10 +240,7 @@ void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cac
   team.for_each_repeatable(cache.num_heads * num_spans, [&](int task, Commit& commit) {
     const QuerySpan& span = spans[task % num_spans];
     const int32_t* pages = cache.page_table[span.chunk->row];
-    if (cache.format == Format::kFloat32) {
-      attend_span<float>(span, out, qkv, {cache, pages, task / num_spans}, options, commit);
-    } else {
-      attend_span<uint16_t>(span, out, qkv, {cache, pages, task / num_spans}, options, commit);
-    }
+    with_head_cache(cache, pages, task / num_spans,
+                    [&](auto own) { attend_span(span, out, qkv, own, options, commit); });
   });
 }

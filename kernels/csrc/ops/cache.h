@@ -2,7 +2,7 @@
 
 constexpr int kGroupSize = kMaxLanes;  // positions whose keys are stored side by side
 
-// One request's keys and values for one head. `Stored` is float, or uint16_t for fp16.
+// One request's keys and values for one head. `Stored` is float, uint16_t for fp16, or int8_t.
 template <class Stored>
 struct HeadCache {
   const Cache& cache;
@@ -11,13 +11,34 @@ struct HeadCache {
 
   // The group that holds `position`, as [dim][position in the group].
   Stored* keys(int position) const {
-    auto* page = reinterpret_cast<Stored*>(cache.pages[pages[position / cache.page_size]]);
-    const int slot = position % cache.page_size / kGroupSize * kGroupSize;
-    return page + (head * 2 * cache.page_size + slot) * cache.head_size;
+    return in_page(position) + first_slot(position) * cache.head_size;
+  }
+  // In int8, the scales of that group's keys. Those of its values are a page's size further.
+  float* scales(int position) const {
+    return reinterpret_cast<float*>(in_page(position) + 2 * values_offset()) + first_slot(position);
   }
   // From a group's keys to its values, which are [position in the group][dim].
   int values_offset() const { return cache.page_size * cache.head_size; }
+
+  Stored* in_page(int position) const {
+    uint8_t* page = cache.pages[pages[position / cache.page_size]];
+    return reinterpret_cast<Stored*>(page + head * cache.head_bytes());
+  }
+  int first_slot(int position) const {
+    return position % cache.page_size / kGroupSize * kGroupSize;
+  }
 };
+
+template <class Body>
+INLINE void with_head_cache(const Cache& cache, const int32_t* pages, int head, const Body& body) {
+  if (cache.format == Format::kFloat32) {
+    body(HeadCache<float>{cache, pages, head});
+  } else if (cache.format == Format::kFloat16) {
+    body(HeadCache<uint16_t>{cache, pages, head});
+  } else {
+    body(HeadCache<int8_t>{cache, pages, head});
+  }
+}
 
 INLINE void rotate(float* head, const float* cos_sin, int head_size) {
   const int half = head_size / 2;
@@ -41,6 +62,29 @@ void store_position(HeadCache<Stored> to, int position, const float* key, const 
   for (int i = 0; i < size; ++i) group[i * kGroupSize + slot] = narrowed[i];
 }
 
+// Writes every `stride`th byte. Returns the scale, which is NaN if a value isn't finite.
+INLINE float round_head(int8_t* to, int stride, const float* from, int size) {
+  Vec peaks = splat(1e-30f), zeros = {};
+  for (int i = 0; i < size; i += kLanes) {
+    peaks = max((Vec)((Bits)load(from + i) & 0x7fffffffu), peaks);
+    zeros += load(from + i) * 0.f;
+  }
+  const float peak = max_of(peaks), factor = 127 / peak;
+  for (int i = 0; i < size; ++i) {
+    to[i * stride] =
+        static_cast<int8_t>(std::bit_cast<uint32_t>(from[i] * factor + kRoundsToInteger));
+  }
+  return peak / 127 + sum_of(zeros);
+}
+
+void store_position(HeadCache<int8_t> to, int position, const float* key, const float* value) {
+  const int size = to.cache.head_size, slot = position % kGroupSize;
+  int8_t* group = to.keys(position);
+  float* scales = to.scales(position) + slot;
+  scales[0] = round_head(group + slot, kGroupSize, key, size);
+  scales[to.cache.page_size] = round_head(group + to.values_offset() + slot * size, 1, value, size);
+}
+
 void rope_and_store(Member& team, const Step& step, Rows qkv, Table<const float> cos_sin,
                     const Cache& cache, bool stores) {
   const int size = cache.head_size, num_stored = stores ? cache.num_heads : 0;
@@ -52,11 +96,8 @@ void rope_and_store(Member& team, const Step& step, Rows qkv, Table<const float>
     for (float* head = qkv[i]; head < values; head += size) rotate(head, cos_sin[position], size);
     for (int head = 0; head < num_stored; ++head) {
       const float *value = values + head * size, *key = value - kv_width;
-      if (cache.format == Format::kFloat32) {
-        store_position<float>({cache, pages, head}, position, key, value);
-      } else {
-        store_position<uint16_t>({cache, pages, head}, position, key, value);
-      }
+      with_head_cache(cache, pages, head,
+                      [&](auto own) { store_position(own, position, key, value); });
     }
   });
 }

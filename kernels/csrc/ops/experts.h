@@ -104,9 +104,10 @@ void run_experts(Member& team, int num_rows, Rows out, Rows x, Rows scores, cons
   });
 
   multiply_by_experts<Dots>(team, assignment, room.units, room.inputs, experts.up);
-  const Rows units = has_quantized_inputs(down) ? quantize_rows(team, num_rows * num_chosen,
-                                                                room.scratch, room.units, down)
-                                                : room.units;
+  const Rows units =
+      has_quantized_inputs(down)
+          ? quantize_rows(team, num_rows * num_chosen, room.scratch, room.units, experts.down[0])
+          : room.units;
   multiply_by_experts<Dots>(team, assignment, room.outputs, units, experts.down);
 
   for_each_row(team, num_rows, [&](int row) {

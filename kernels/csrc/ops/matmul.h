@@ -134,7 +134,6 @@ __attribute__((noinline)) void multiply_tile(float* out, Rows x, Panel<kFormat> 
 // a little ahead of itself.
 template <class Dots, Format kFormat>
 void multiply_panel(float* out, Rows x, int num_rows, const Matrix& matrix, int index) {
-  constexpr int kLookaheadBytes = 3072;
   constexpr int kMaxRows = kFormat == Format::kInt8 ? kByteRows : kMatmulRows;
   auto panel = Panel<kFormat>::of(matrix, index);
   const int num_tiles = ceil_div(num_rows, kMaxRows);
@@ -202,16 +201,27 @@ struct Blocking {
 template <class Dots>
 void multiply_block(Rows out, Rows x, int first, int end, const Matrix& matrix, int panel,
                     bool add_to_out, Commit& commit) {
-  alignas(64) float block_sums[Blocking::kMaxTiles * kMatmulRows * kPanelWidth];
+  alignas(64) float block_sums[2 * Blocking::kMaxTiles * kMatmulRows * kPanelWidth];
   const int column = panel * (matrix.gated ? kPanelWidth / 2 : kPanelWidth);
   for (int row = first; row < end; ++row) __builtin_prefetch(out[row] + column, 0, 2);
-  with_format(matrix.format, [&](auto format) {
-    if constexpr (kMultiplies<Dots, format.value>) {
-      using Used = std::conditional_t<has_quantized_inputs(format.value), Dots, Floats>;
-      const Rows own{x[first], x.width, x.stride};
-      multiply_panel<Used, format.value>(block_sums, own, end - first, matrix, panel);
+  const Rows own{x[first], x.width, x.stride};
+  if (matrix.has_fine_inputs) {
+    const Rows pairs{x[2 * first], x.width, x.stride};
+    multiply_coded_panel<Dots>(block_sums, pairs, 2 * (end - first), matrix, panel);
+    for (int i = 0; i < (end - first) * kPanelWidth; i += kLanes) {
+      const float* pair = block_sums + i + i / kPanelWidth * kPanelWidth;
+      store(block_sums + i, load(pair) + load(pair + kPanelWidth));
     }
-  });
+  } else if (matrix.has_codes()) {
+    multiply_coded_panel<Dots>(block_sums, own, end - first, matrix, panel);
+  } else {
+    with_format(matrix.format, [&](auto format) {
+      if constexpr (kMultiplies<Dots, format.value>) {
+        using Used = std::conditional_t<has_quantized_inputs(format.value), Dots, Floats>;
+        multiply_panel<Used, format.value>(block_sums, own, end - first, matrix, panel);
+      }
+    });
+  }
   if (!commit()) return;
   for (int row = first; row < end; ++row) {
     const float* sums = block_sums + (row - first) * kPanelWidth;
@@ -232,8 +242,7 @@ void multiply_block(Rows out, Rows x, int first, int end, const Matrix& matrix, 
 template <class Dots>
 void linear(Member& team, int num_rows, Rows out, Rows x, Rows scratch, const Matrix& matrix,
             bool add_to_out) {
-  if (has_quantized_inputs(matrix.format))
-    x = quantize_rows(team, num_rows, scratch, x, matrix.format);
+  if (has_quantized_inputs(matrix.format)) x = quantize_rows(team, num_rows, scratch, x, matrix);
   const Blocking blocking(num_rows, x.width);
   const int num_panels = ceil_div(matrix.num_columns(), kPanelWidth);
   team.for_each_repeatable(blocking.num_blocks * num_panels, [&](int task, Commit& commit) {

@@ -1,6 +1,7 @@
 // Packing weights into panels, and reading them back.
 
 constexpr int kPanelWidth = kMatmulVecs * kLanes;
+constexpr int kLookaheadBytes = 3072;  // from the weights in use, to those being fetched
 
 // Where a column sits in a line of a panel. A 32-bit word holds the same lane of
 // two bf16 vectors, so that a shift and a mask widen both.
@@ -10,17 +11,23 @@ INLINE int slot_in_panel(Format format, int column) {
   return vec / 2 * 2 * kLanes + 2 * lane + vec % 2;
 }
 
+// The row of the given weights that a column holds, or -1 for padding.
+INLINE int source_of(const Matrix& matrix, int column) {
+  const int vec = column / kLanes;
+  const int output = matrix.gated ? vec / 2 * kLanes + column % kLanes : column;
+  if (output >= matrix.num_outputs) return -1;
+  return matrix.gated && vec % 2 ? matrix.num_outputs + output : output;
+}
+
 template <class Word>
 void pack_panel(const Matrix& out, const Word* weights, int panel) {
   const std::ptrdiff_t depth = out.num_lines();
   Word* packed = static_cast<Word*>(out.panels) + panel * depth * kPanelWidth;
   for (int i = 0; i < kPanelWidth; ++i) {
-    const int column = panel * kPanelWidth + i, vec = column / kLanes;
-    const int output = out.gated ? vec / 2 * kLanes + column % kLanes : column;
-    const int source = out.gated && vec % 2 ? out.num_outputs + output : output;
+    const int source = source_of(out, panel * kPanelWidth + i);
     Word* to = packed + slot_in_panel(out.format, i);
     for (std::ptrdiff_t k = 0; k < depth; ++k) {
-      to[k * kPanelWidth] = output < out.num_outputs ? weights[source * depth + k] : 0;
+      to[k * kPanelWidth] = source >= 0 ? weights[source * depth + k] : 0;
     }
   }
 }
@@ -79,46 +86,5 @@ template <class Body>
 INLINE void with_format(Format format, const Body& body) {
   with_constant<kNumFormats>(static_cast<int>(format) + 1, [&](auto number) {
     body(std::integral_constant<Format, static_cast<Format>(number.value - 1)>{});
-  });
-}
-
-// Reads an embedding out of the packed matrix, so that a tied output layer needs no copy.
-template <class Take>
-INLINE void read_row(const Matrix& table, int row, const Take& take) {
-  with_format(table.format, [&](auto format) {
-    auto panel = Panel<format.value>::of(table, row / kPanelWidth);
-    panel.upcoming = reinterpret_cast<uintptr_t>(panel.weights);
-    const auto word = [&](int line) {
-      Vec w[kMatmulVecs];
-      panel.get(line, w);
-      return ((Bits)w[row % kPanelWidth / kLanes])[row % kLanes];
-    };
-    for (int k = 0; k < table.num_inputs; ++k) {
-      if constexpr (format.value == Format::kInt8) {
-        const int group = k / kGroupInputs;
-        const float scale = std::bit_cast<float>(word(group * (kGroupInputs / 4 + 1)));
-        take(k, scale * (static_cast<float>(word(group + 1 + k / 4) >> k % 4 * 8 & 0xff) - 128));
-      } else if constexpr (format.value == Format::kInt16) {
-        const auto level = static_cast<int16_t>(word(1 + k / 2) >> k % 2 * 16);
-        take(k, std::bit_cast<float>(word(0)) * level);
-      } else if constexpr (format.value == Format::kBFloat16Pairs) {
-        take(k, std::bit_cast<float>(word(k / 2) >> k % 2 * 16 << 16));
-      } else {
-        take(k, std::bit_cast<float>(word(k)));
-      }
-    }
-  });
-}
-
-void embed(Member& team, const Step& step, Rows out, const Matrix& table, float scale) {
-  for_each_row(team, step.num_tokens(), [&](int i) {
-    const int token = step.tokens[step.batch[i].row][step.batch[i].position];
-    read_row(table, token, [&](int k, float value) { out[i][k] = scale * value; });
-  });
-}
-
-void add_positions(Member& team, const Step& step, Rows out, const Matrix& table) {
-  for_each_row(team, step.num_tokens(), [&](int i) {
-    read_row(table, step.batch[i].position, [&](int k, float value) { out[i][k] += value; });
   });
 }

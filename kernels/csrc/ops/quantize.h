@@ -1,6 +1,5 @@
 // Rounds activations to what a dot-product instruction takes: bytes, int16, or pairs of bf16.
 
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 constexpr float kRoundsToInteger = 0x1.8p23f;  // adding it leaves an integer in the low bits
 
 // A run of one row's inputs, as bytes with a scale of their own. A few inputs are hundreds of times
@@ -12,8 +11,17 @@ struct ByteBlock {
 };
 static_assert(sizeof(ByteBlock) == 4 * kBlockWords);
 
+// The same for integer codes, whose groups have offsets. Those multiply sums of the rounded inputs.
+struct SummedBlock {
+  int32_t words[kBlockInputs / 4];
+  float scale;
+  float minus_sum, minus_sums[2];  // of the block, and of each half
+};
+static_assert(sizeof(SummedBlock) == 4 * kSummedBlockWords);
+
+template <class Block>
 INLINE void round_to_bytes(float* to, const float* from) {
-  Vec peaks = splat(1e-30f), zeros = {}, sums = {};
+  Vec peaks = splat(1e-30f), zeros = {}, sums[2] = {};
   UNROLL
   for (int i = 0; i < kBlockInputs; i += kLanes) {
     peaks = max((Vec)((Bits)load(from + i) & 0x7fffffffu), peaks);
@@ -26,13 +34,19 @@ INLINE void round_to_bytes(float* to, const float* from) {
     const Vec scaled = load(from + i) * factor;
     const Vec shifted = (scaled == scaled ? scaled : Vec{}) + kRoundsToInteger;
     std::memcpy(levels + i, &shifted, sizeof shifted);
-    sums += shifted - kRoundsToInteger;
+    sums[2 * i / kBlockInputs] += shifted - kRoundsToInteger;
   }
   // GCC vectorizes this loop, and not a conversion of vectors.
   for (int i = 0; i < kBlockInputs; ++i) reinterpret_cast<unsigned char*>(to)[i] = levels[i];
-  const int32_t offset = -128 * static_cast<int32_t>(sum_of(sums));
-  to[offsetof(ByteBlock, scale) / 4] = peak / 127 + sum_of(zeros);
-  std::memcpy(to + offsetof(ByteBlock, offset) / 4, &offset, sizeof offset);
+  const float scale = to[offsetof(Block, scale) / 4] = peak / 127 + sum_of(zeros);
+  if constexpr (std::is_same_v<Block, ByteBlock>) {
+    const int32_t offset = -128 * static_cast<int32_t>(sum_of(sums[0] + sums[1]));
+    std::memcpy(to + offsetof(Block, offset) / 4, &offset, sizeof offset);
+  } else {
+    const float first = sum_of(sums[0]), second = sum_of(sums[1]);
+    const float all[] = {-scale * (first + second), -scale * first, -scale * second};
+    std::memcpy(to + offsetof(Block, minus_sum) / 4, all, sizeof all);
+  }
 }
 
 INLINE void round_to_pairs(float* to, const float* from) {
@@ -69,7 +83,9 @@ void quantize_row(float* to, const float* x, int width, Format format) {
       from = padded;
     }
     if (format == Format::kInt8) {
-      round_to_bytes(to + first / kBlockInputs * kBlockWords, from);
+      round_to_bytes<ByteBlock>(to + first / kBlockInputs * kBlockWords, from);
+    } else if (format == Format::kIntegerCodes) {
+      round_to_bytes<SummedBlock>(to + first / kBlockInputs * kSummedBlockWords, from);
     } else if (format == Format::kInt16) {
       round_to_shorts(to + first / 2 + first / kGroupInputs, from, whole);
     } else {
@@ -78,15 +94,32 @@ void quantize_row(float* to, const float* x, int width, Format format) {
   }
 }
 
+// Rounds what `rounded`, a row of SummedBlocks, has lost of `x`.
+void quantize_remainder(float* to, const float* rounded, const float* x, int width) {
+  for (int first = 0; first < width; first += kBlockInputs) {
+    const auto block = load_bytes<SummedBlock>(rounded + first / kBlockInputs * kSummedBlockWords);
+    const auto* levels = reinterpret_cast<const int8_t*>(block.words);
+    float rest[kBlockInputs] = {};
+    for (int i = 0; i < std::min(kBlockInputs, width - first); ++i) {
+      rest[i] = x[first + i] - block.scale * levels[i];
+    }
+    round_to_bytes<SummedBlock>(to + first / kBlockInputs * kSummedBlockWords, rest);
+  }
+}
+
 // Each thread rounds a few rows for itself, which is quicker than waiting for another to do it.
-Rows quantize_rows(Member& team, int num_rows, Rows out, Rows x, Format format) {
-  const auto quantize = [&](int row) { quantize_row(out[row], x[row], x.width, format); };
+Rows quantize_rows(Member& team, int num_rows, Rows out, Rows x, const Matrix& matrix) {
+  const int copies = 1 + matrix.has_fine_inputs;
+  const auto quantize = [&](int row) {
+    quantize_row(out[copies * row], x[row], x.width, matrix.format);
+    if (copies == 2) quantize_remainder(out[2 * row + 1], out[2 * row], x[row], x.width);
+  };
   if (num_rows > kRowsPerTask) {
     for_each_row(team, num_rows, quantize);
     return out;
   }
   static thread_local std::vector<float> own;
-  own.resize(std::max<size_t>(own.size(), num_rows * out.stride));
+  own.resize(std::max<size_t>(own.size(), copies * num_rows * out.stride));
   out.data = own.data();
   for (int row = 0; row < num_rows; ++row) quantize(row);
   return out;

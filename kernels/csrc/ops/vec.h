@@ -1,6 +1,7 @@
 // Vector arithmetic that is the same on every instruction set.
 
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLargest = std::numeric_limits<float>::max(), kLargestHalf = 65504.f;
@@ -12,7 +13,15 @@ INLINE V load_bytes(const void* from) {
   return v;
 }
 INLINE Vec load(const float* from) { return load_bytes(from); }
+INLINE Vec load(const int8_t* from) { return __builtin_convertvector(load_signed(from), Vec); }
 INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+// The address is an integer, because it may point past an array.
+INLINE void fetch(uintptr_t address, int num_bytes) {
+  for (int byte = 0; byte < num_bytes; byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, 2);
+  }
+}
 
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 // NaN stays NaN.

@@ -13,6 +13,10 @@ from tokenlift_kernels.cuda import step as steps
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.step import MAX_SHORT_TOKENS, Attend, Step, Table
 from tokenlift_kernels.cuda.tiles import Tiling
+from tokenlift_kernels.int8_cache import (
+    KvCache,
+    keys_and_values,
+)
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.state import ForwardBatch
 
@@ -55,6 +59,8 @@ def _cut(
     """For the chunks with `least` to `most` tokens."""
     group = shape.num_heads // shape.num_kv_heads
     tile = tile_for(shape.head_size, dtype, device.generation, is_long or group > 16)
+    if shape.has_int8_cache and tile.num_rows == 64:  # widening the values takes registers
+        tile = tile._replace(num_keys=tile.num_keys // 2)
     if group > tile.num_rows:
         raise ValueError(f"a group of {group} query heads doesn't fit a tile")
     num_waves = 2 if is_long else 8
@@ -100,7 +106,7 @@ class TritonAttention:
         self,
         step: Step,
         queries: Tensor,
-        cache: Tensor,
+        cache: KvCache,
         window: int = 0,
         softcap: float = 0.0,
         sinks: Tensor | None = None,
@@ -123,7 +129,7 @@ class TritonAttention:
         merges: Tensor,
         step: Step,
         queries: Tensor,
-        cache: Tensor,
+        cache: KvCache,
         window: int,
         softcap: float,
         sinks: Tensor | None,
@@ -136,7 +142,7 @@ class TritonAttention:
         log_sums = queries.new_empty(size, dtype=torch.float32)
         # The heads of an item run side by side, because they read the same lines of memory.
         _attend[(len(items) * num_kv_heads,)](
-            out, parts, log_sums, queries, cache[0], cache[1], step.page_table, step.positions,
+            out, parts, log_sums, queries, *keys_and_values(cache), step.page_table, step.positions,
             items, sinks, _LOG2_E.value / math.sqrt(head_size), _LOG2_E.value * softcap, window,
             queries.stride(0), step.page_table.stride(0), num_kv_heads, group,
             bool(window), bool(softcap), head_size, width, tile.num_rows, tile.num_keys,
@@ -160,6 +166,8 @@ def _attend(
     all_queries: tl.tensor,
     all_keys: tl.tensor,
     all_values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     page_table: tl.tensor,
     positions: tl.tensor,
     items: tl.tensor,
@@ -204,10 +212,12 @@ def _attend(
         peaks = tl.where(is_first, tl.load(sinks + heads) * _LOG2_E, peaks)
         masses = tl.where(is_first, 1.0, masses)
     keys, values = all_keys + kv_head * HEAD_SIZE, all_values + kv_head * HEAD_SIZE
+    if key_scales is not None:
+        key_scales, value_scales = key_scales + kv_head, value_scales + kv_head
     for IS_MASKED in tl.static_range(2):
         sums, peaks, masses = _accumulate(
-            sums, peaks, masses, queries, keys, values, pages, position + tokens,
-            middle if IS_MASKED else begin, end if IS_MASKED else middle,
+            sums, peaks, masses, queries, keys, values, key_scales, value_scales, pages,
+            position + tokens, middle if IS_MASKED else begin, end if IS_MASKED else middle,
             scale, cap, window, num_kv_heads * HEAD_SIZE,
             HAS_WINDOW, HAS_CAP, HEAD_SIZE, WIDTH, KEYS, IS_MASKED,
         )  # fmt: skip
@@ -232,6 +242,8 @@ def _accumulate(
     queries: tl.tensor,
     all_keys: tl.tensor,
     all_values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     pages: tl.tensor,
     positions: tl.tensor,
     begin: tl.tensor,
@@ -259,7 +271,12 @@ def _accumulate(
             is_there = is_there & (first + lanes < end)[:, None]
         keys = tl.load(all_keys + block + offsets, is_there, other=0.0)
         values = tl.load(all_values + block + offsets, is_there, other=0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee") * scale
+        if key_scales is not None:
+            heads, is_stored = (block + lanes * slot_stride) // HEAD_SIZE, first + lanes < end
+            scores *= tl.load(key_scales + heads, is_stored, other=0.0)[None, :]
+            of_values = tl.load(value_scales + heads, is_stored, other=0.0)
+            values = (values.to(tl.float32) * of_values[:, None]).to(queries.dtype)
         if HAS_CAP:
             scores = cap * (2 * tl.sigmoid(scores * (2 / cap)) - 1)
         if HAS_WINDOW:

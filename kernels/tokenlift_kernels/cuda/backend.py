@@ -8,16 +8,17 @@ from torch import Tensor
 
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.kernels import Kernels
-from tokenlift_kernels.cuda.matrix import Experts, Matrix, stack_experts
+from tokenlift_kernels.cuda.matrix import Experts, Matrix, on_device, stack_experts
 from tokenlift_kernels.cuda.passes import GRAPH_SIZES, DevicePass
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE
 from tokenlift_kernels.experts import Expert, Router
+from tokenlift_kernels.int8_cache import KvCache, copy_kv_page, new_cache
 from tokenlift_kernels.ops import CacheShape, Forward, Pass, Shape, StateCacheShape
 from tokenlift_kernels.recurrent import StateCache
 from tokenlift_kernels.shapes import ExpertsShape
 from tokenlift_kernels.state import ForwardBatch, State
-from tokenlift_kernels.weights import Int8Weights, Weights
+from tokenlift_kernels.weights import Weights, with_biases
 
 _MARGIN_BYTES = 1 << 30  # for the graphs themselves, workspaces, and gaps between allocations
 
@@ -67,38 +68,39 @@ class CudaBackend:
 
     def matrix(
         self,
-        weights: Weights,
+        weights: Weights | list[Weights],
         gated: bool = False,
         gelu: bool = False,
         bias: Tensor | None = None,
-    ) -> Matrix:
+    ) -> Matrix | list[Matrix]:
         there = self.torch_device, self.dtype
-        bias = None if bias is None else bias.to(*there)
-        if not isinstance(weights, Int8Weights):
-            return Matrix(weights.to(*there).contiguous(), gated, gelu, bias, self.dtype)
-        values, scales = (one.to(self.torch_device) for one in weights)
-        return Matrix(values, gated, gelu, bias, self.dtype, scales)
+
+        def one(part: Weights, own: Tensor | None) -> Matrix:
+            own = None if own is None else own.to(*there)
+            return Matrix(on_device(part, *there), gated, gelu, own, self.dtype)
+
+        if isinstance(weights, list):
+            return [one(*pair) for pair in with_biases(weights, bias)]
+        return one(weights, bias)
 
     def experts(self, shape: ExpertsShape, router: Router, each: Iterable[Expert]) -> Experts:
         return stack_experts(shape, router, each, self.torch_device, self.dtype)
 
-    def caches(self, shape: CacheShape) -> list[Tensor]:
+    def caches(self, shape: CacheShape) -> list[KvCache]:
         """Keys, then values, of [pages, slots, heads, size]. Page 0 takes what padding writes."""
         size = (2, 1 + shape.num_pages, shape.page_size, shape.num_heads, shape.head_size)
-        return [
-            torch.zeros(size, dtype=self.dtype, device=self.device.torch_device)
-            for _ in range(shape.num_layers)
-        ]
+        dtype = torch.int8 if shape.dtype == torch.int8 else self.dtype
+        return [new_cache(size, dtype, self.torch_device) for _ in range(shape.num_layers)]
 
     def state_caches(self, shape: StateCacheShape) -> list[StateCache]:
         sizes = shape.layer, 1 + shape.num_pages, shape.page_size, self.dtype, self.torch_device
         return [StateCache.zeros(*sizes) for _ in range(shape.num_layers)]
 
-    def copy_page(self, cache: Tensor | StateCache, source: int, target: int) -> None:
+    def copy_page(self, cache: KvCache | StateCache, source: int, target: int) -> None:
         if isinstance(cache, StateCache):
             cache.copy_page(1 + source, 1 + target)
         else:
-            cache[:, 1 + target].copy_(cache[:, 1 + source])
+            copy_kv_page(cache, 1 + source, 1 + target)
 
     def record(self, forward: Forward, state: State, max_tokens: int, shape: Shape) -> Pass:
         run = self._eager(forward, state, max_tokens, shape)

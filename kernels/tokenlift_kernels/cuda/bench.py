@@ -13,9 +13,12 @@ from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.recurrent import Recurrent
 from tokenlift_kernels.reference import activate
 from tokenlift_kernels.state import ForwardBatch
+from tokenlift_kernels.weight_types import WeightType
+from tokenlift_kernels.weights import Plane, Quantized, Weights, levels
 
 # Of a row's distance from the reference's, over that one's length: a few roundings.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
+_INT8_CACHE_TOLERANCE = 3e-2  # a last bit can round a key to the next level
 LENGTH = 40 * PAGE_SIZE
 
 
@@ -62,18 +65,49 @@ class Bench:
         return values.to(self._device.torch_device, dtype or self._dtype, copy=True)
 
     def _compare(
-        self, what: str, found: Tensor, expected: Tensor, *, least_length: float = 1e-6
+        self,
+        what: str,
+        found: Tensor,
+        expected: Tensor,
+        *,
+        least_length: float = 1e-6,
+        is_cached: bool = False,
     ) -> None:
-        found, tolerance = found.cpu().float(), _TOLERANCE[self._dtype] * found.is_floating_point()
+        """`is_cached` is for what has been through the KV cache."""
+        is_coarse = is_cached and self._shape.has_int8_cache
+        tolerance = _TOLERANCE[self._dtype] + _INT8_CACHE_TOLERANCE * is_coarse
+        found, tolerance = found.cpu().float(), tolerance * found.is_floating_point()
         lengths = expected.float().norm(dim=-1).clamp(min=least_length)
         error = float(((found - expected).norm(dim=-1) / lengths).max())
         if not error <= tolerance:
             raise Mismatch(f"{what} is off by {error:.2g} of the reference, past {tolerance:g}")
 
 
+def coded_like(weights: Tensor, kind: WeightType | None) -> Weights:
+    """Random weights of that type, about as large as the given ones, and the same for the same."""
+    if not kind:
+        return weights
+    bits, device = int(kind.code[-1]), weights.device
+    dice = torch.Generator(device).manual_seed(int(weights[0, :8].float().abs().sum() * 1e6))
+    num_groups = -(-weights.shape[1] // kind.group)
+    codes = torch.randint(
+        1 << bits, weights.shape, generator=dice, device=device, dtype=torch.uint8
+    )
+    zero = 1 << bits - 1 if kind.code.startswith("int") else 0
+    if kind.code == "fp8":
+        codes &= 0xBF  # none is NaN
+    spread = (levels(kind.code, codes[:64]) - zero).square().mean().sqrt()
+    # Powers of two, which every dtype holds.
+    size = (weights[:64].float().square().mean().sqrt() / spread).log2().round()
+    powers, signs = torch.randint(2, (2, len(weights), num_groups), generator=dice, device=device)
+    scales = (size - powers).exp2()
+    minimums = Plane(scales * (1 - 2 * signs), kind.group) if kind.has_offsets else None
+    return Quantized(kind.code, codes, zero, Plane(scales, kind.group), minimums=minimums)
+
+
 def in_fp32(x: Tensor, matrix: Matrix) -> Tensor:
     """A linear layer on the device, with no rounding."""
-    indices = torch.arange(len(matrix.weights), device=x.device)
+    indices = torch.arange(matrix.weights.shape[0], device=x.device)
     exact = matrix._replace(dtype=torch.float32)
     out = torch.cat([x.float() @ exact.rows(own).float().T for own in indices.split(4096)], dim=1)
     out = out if matrix.bias is None else out + matrix.bias

@@ -9,6 +9,7 @@ from torch import Tensor
 from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.matrix import Experts, Matrix
 from tokenlift_kernels.cuda.step import Attend, Attention, Step
+from tokenlift_kernels.int8_cache import KvCache
 from tokenlift_kernels.recurrent import Recurrent, StateCache
 from tokenlift_kernels.reference import ReferenceOps
 from tokenlift_kernels.row_ops import RowOp
@@ -66,12 +67,18 @@ class DeviceOps:
         return x
 
     def linear(
-        self, x: Tensor | _Hidden, weights: Matrix, add_to: _Hidden | None = None
+        self, x: Tensor | _Hidden, weights: Matrix | list[Matrix], add_to: _Hidden | None = None
     ) -> Tensor | _Hidden:
         if isinstance(x, _Hidden):  # a block with no norm before it
             x = x.summed().to(x.dtype)
-        out = self._kernels.linear(x, weights)
+        if isinstance(weights, list):
+            out = torch.cat([self._kernels.linear(x, part) for part in weights], dim=1)
+        else:
+            out = self._kernels.linear(x, weights)
         return out if add_to is None else self.add(out, add_to)
+
+    def logits(self, x: Tensor, head: Matrix) -> Tensor:
+        return self._kernels.linear(x, head)
 
     def add(self, x: Tensor, add_to: Tensor | _Hidden) -> Tensor | _Hidden:
         if isinstance(add_to, Tensor):
@@ -95,7 +102,7 @@ class DeviceOps:
         self,
         qkv: Tensor,
         cos_sin: Tensor,
-        cache: Tensor,
+        cache: KvCache,
         window: int = 0,
         softcap: float = 0.0,
         group: int = 0,

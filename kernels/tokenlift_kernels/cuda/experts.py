@@ -11,12 +11,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from tokenlift_kernels.cuda.code_tiles import TILE, coding_of, tile_product
+from tokenlift_kernels.cuda.codes import Codes
 from tokenlift_kernels.cuda.fused import activation
-from tokenlift_kernels.cuda.matmul import int8_product
 from tokenlift_kernels.cuda.matrix import Experts, Stack
-from tokenlift_kernels.weights import GROUP_INPUTS
 
-_GROUP, _OUTPUTS = tl.constexpr(GROUP_INPUTS), tl.constexpr(64)
+_OUTPUTS = tl.constexpr(64)
 _AT_ONCE = tl.constexpr(512)  # choices, or columns
 _LOWEST = tl.constexpr(-3e38)
 
@@ -26,18 +26,28 @@ GroupedMatmul = Callable[[Tensor, Stack, Tensor], Tensor]
 
 def torch_matmul(x: Tensor, stack: Stack, ends: Tensor) -> Tensor:
     """It stays on the device only in bfloat16, on Hopper and Blackwell."""
+    assert isinstance(stack.weights, Tensor)
     return functional.grouped_mm(x, stack.weights.transpose(1, 2), offs=ends)
 
 
 def triton_matmul(x: Tensor, stack: Stack, ends: Tensor) -> Tensor:
-    """For int8, and wherever torch's would ask the host for each expert's rows."""
-    (num_experts, num_outputs, num_inputs), weights = stack.weights.shape, stack.weights
-    out, is_float32 = x.new_empty(len(x), num_outputs), x.dtype == torch.float32
+    """For quantized weights, and wherever torch's would ask the host for each expert's rows."""
+    weights, (num_outputs, num_inputs) = stack.weights, stack.weights.shape[-2:]
+    data, factors, strides, coding = weights, None, (0, 0), ("dense", 0, 0)
+    if isinstance(weights, Codes):
+        data, factors, coding = weights.data, weights.factors, coding_of(weights)
+        strides = factors.stride(0), factors.stride(1)
+    assert isinstance(data, Tensor)
+    num_experts, out, is_float32 = (
+        len(data),
+        x.new_empty(len(x), num_outputs),
+        x.dtype == torch.float32,
+    )
     tile_rows = 16 if len(x) <= 16 * num_experts or is_float32 else 64
     most_tiles = min(num_experts, len(x)) + len(x) // tile_rows
     _multiply[most_tiles, triton.cdiv(num_outputs, _OUTPUTS.value)](
-        out, x, weights, stack.scales, ends, num_experts, num_outputs, num_inputs,
-        triton.next_power_of_2(num_experts), tile_rows,
+        out, x, data, factors, data.stride(0), *strides, ends, num_experts, num_outputs, num_inputs,
+        *coding, triton.next_power_of_2(num_experts), tile_rows,
         num_warps=8 if is_float32 else 4, num_stages=1 if is_float32 else 3, maxnreg=255,
     )  # fmt: skip
     return out
@@ -173,12 +183,18 @@ def _sort(
 def _multiply(
     out: tl.tensor,
     x: tl.tensor,
-    weights: tl.tensor,
-    scales: tl.tensor,
+    all_data: tl.tensor,
+    all_factors: tl.tensor,
+    data_stride: tl.tensor,
+    factors_stride: tl.tensor,
+    group_stride: tl.tensor,
     all_ends: tl.tensor,
     num_experts: tl.tensor,
     num_outputs: tl.tensor,
     NUM_INPUTS: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    NUM_FACTORS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -198,18 +214,21 @@ def _multiply(
     rows = first + tl.arange(0, ROWS)[None, :]
     outputs = tl.program_id(1) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None]
     # Past the last output, a tile reads that one again and stores nothing.
-    own = expert * num_outputs + tl.minimum(outputs, num_outputs - 1)
+    own, data = tl.minimum(outputs, num_outputs - 1), all_data + expert * data_stride
     sums = tl.zeros((_OUTPUTS, ROWS), tl.float32)
-    for group in range(tl.cdiv(NUM_INPUTS, _GROUP)):
-        inputs = group * _GROUP + tl.arange(0, _GROUP)
+    for part in range(tl.cdiv(NUM_INPUTS, TILE)):
+        inputs = part * TILE + tl.arange(0, TILE)
         is_there = (rows < end) & (inputs[:, None] < NUM_INPUTS)
         columns = tl.load(x + rows * NUM_INPUTS + inputs[:, None], is_there, other=0.0)
-        if scales is None:
-            where = weights + own * NUM_INPUTS + inputs[None, :]
+        if all_factors is None:
+            where = data + own * NUM_INPUTS + inputs[None, :]
             block = tl.load(where, inputs[None, :] < NUM_INPUTS, other=0.0)
             sums = tl.dot(block, columns, sums, "ieee")
         else:
-            sums += int8_product(weights, scales, own, group, columns, NUM_INPUTS)
+            sums += tile_product(
+                data, all_factors + expert * factors_stride, group_stride, own, part, columns,
+                NUM_INPUTS, CODE, GROUP, NUM_FACTORS,
+            )  # fmt: skip
     is_real = (rows < end) & (outputs < num_outputs)
     tl.store(out + rows * num_outputs + outputs, sums.to(out.dtype.element_ty), is_real)
 

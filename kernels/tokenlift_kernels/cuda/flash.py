@@ -16,6 +16,7 @@ from torch.nn.attention.bias import causal_lower_right
 from tokenlift_kernels.cuda.attention import TritonAttention
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
+from tokenlift_kernels.int8_cache import KvCache
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.state import ForwardBatch
 
@@ -60,12 +61,13 @@ def _attend(
     attend_to_the_rest: Attend,
     long_chunks: list[_LongChunk],
     queries: Tensor,
-    cache: Tensor,
+    cache: KvCache,
     window: int = 0,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
 ) -> Tensor:
     assert not (window or softcap) and sinks is None, "it is no candidate for such a model"
+    assert isinstance(cache, Tensor)
     out = attend_to_the_rest(queries, cache)
     for own, pages, length, mask in long_chunks:
         keys, values = (one.index_select(0, pages).flatten(0, 1)[:length] for one in cache)

@@ -4,6 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenlift_kernels.int8_cache import (
+    KvCache,
+    keys_and_values,
+)
 from tokenlift_kernels.row_ops import NormParts
 
 _GATES_AT_ONCE = tl.constexpr(1024)
@@ -45,12 +49,12 @@ def rotate_and_store(
     cos_sin: Tensor,
     positions: Tensor,
     slots: Tensor,
-    cache: Tensor,
+    cache: KvCache,
     stores: bool = True,
 ) -> None:
     (num_tokens, num_heads, head_size), num_kv_heads = heads.shape, cache.shape[3] * stores
     _rotate_and_store[num_tokens, triton.cdiv(num_heads, _HEADS_AT_ONCE.value)](
-        heads, cos_sin, positions, slots, cache[0], cache[1], num_heads, num_kv_heads,
+        heads, cos_sin, positions, slots, *keys_and_values(cache), num_heads, num_kv_heads,
         head_size // 2, triton.next_power_of_2(head_size // 2),
     )  # fmt: skip
 
@@ -122,6 +126,8 @@ def _rotate_and_store(
     slots: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     num_heads: tl.tensor,
     num_kv_heads: tl.tensor,
     HALF: tl.constexpr,
@@ -140,11 +146,22 @@ def _rotate_and_store(
     first_key = first_value - num_kv_heads
     is_query, is_value = heads < first_key, heads >= first_value
     slot = tl.load(slots + token) * num_kv_heads
-    key = keys + (slot + heads - first_key) * 2 * HALF + dims
-    value = values + (slot + heads - first_value) * 2 * HALF + dims
-    _store_halves(own, a * cos - b * sin, b * cos + a * sin, is_there & is_query, HALF)
-    _store_halves(key, a * cos - b * sin, b * cos + a * sin, is_there & ~is_query & ~is_value, HALF)
-    _store_halves(value, a, b, is_there & is_value, HALF)
+    key, value = slot + heads - first_key, slot + heads - first_value
+    is_key, is_value = ~is_query & ~is_value, is_value & (heads < num_heads)
+    first, second = (
+        tl.where(is_value, a, a * cos - b * sin),
+        tl.where(is_value, b, b * cos + a * sin),
+    )
+    _store_halves(own, first, second, is_there & is_query, HALF)
+    if key_scales is not None:
+        peaks = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1, keep_dims=True)
+        # The sum makes the scale NaN if a number isn't finite.
+        scales = tl.maximum(peaks, 1e-30) / 127 + tl.sum(0 * first + 0 * second, 1, keep_dims=True)
+        first, second = tl.floor(first / scales + 0.5), tl.floor(second / scales + 0.5)
+        tl.store(key_scales + key, scales, is_key)
+        tl.store(value_scales + value, scales, is_value)
+    _store_halves(keys + key * 2 * HALF + dims, first, second, is_there & is_key, HALF)
+    _store_halves(values + value * 2 * HALF + dims, first, second, is_there & is_value, HALF)
 
 
 @triton.jit

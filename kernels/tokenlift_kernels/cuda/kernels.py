@@ -12,9 +12,11 @@ from tokenlift_kernels.cuda import plain, plain_sampling
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.matrix import Experts, Matrix
 from tokenlift_kernels.cuda.step import Attention, Step
+from tokenlift_kernels.int8_cache import KvCache
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.recurrent import Recurrent, StateCache
 from tokenlift_kernels.row_ops import ROW_OPS
+from tokenlift_kernels.weight_types import WHOLE_OUTPUT
 
 _ROW_REFERENCES = {name: op.reference for name, op in ROW_OPS.items()}
 
@@ -24,7 +26,7 @@ class Kernels(NamedTuple):
         plain.add_and_norm
     )
     linear: Callable[[Tensor, Matrix], Tensor] = plain.linear
-    rotate_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, bool], None] = (
+    rotate_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, KvCache, bool], None] = (
         plain.rotate_and_store
     )
     decode_attention: Attention = plain.GatheredAttention()  # for steps of short chunks alone
@@ -62,9 +64,14 @@ def ops_of(shape: Shape) -> list[str]:
 
 
 def candidates(
-    op: str, preference: str, shape: Shape, dtype: torch.dtype, generation: int = 9
+    op: str,
+    preference: str,
+    shape: Shape,
+    dtype: torch.dtype,
+    generation: int = 9,
+    has_fp8: bool = True,
 ) -> dict[str, Maker]:
-    """The kernels for an op, by source, in order of trial. `generation` is the device's."""
+    """The kernels for an op, by source, in order of trial. The last two are the device's."""
 
     def module(name: str) -> Any:
         return import_module(f"{__package__}.{name}")
@@ -88,9 +95,11 @@ def candidates(
         is_plain = not (
             shape.has_window or shape.has_softcap or shape.has_sinks or shape.other_heads
         )
-        is_plain = is_plain and shape.head_size <= 256
+        is_plain = is_plain and shape.head_size <= 256 and not shape.has_int8_cache
         if op == "experts" and _has_grouped_mm(shape, dtype, generation):
             found["grouped_mm"] = lambda _: experts_with("torch_matmul")
+        if op == "linear" and (source := _torch_matmul_for(shape, dtype, has_fp8)):
+            found[source] = lambda device: module("torch_matmul").TorchLinear(device)
         if op == "prompt_attention" and is_plain and dtype != torch.float32:
             found["flash"] = lambda device: module("flash").FlashAttention(shape, dtype, device)
         if op not in ROW_OPS or _may_be_fused(op):
@@ -105,7 +114,22 @@ def candidates(
 def _has_grouped_mm(shape: Shape, dtype: torch.dtype, generation: int) -> bool:
     """Elsewhere, torch's op copies the experts' row counts to the host, which no graph can do."""
     is_aligned = shape.experts is not None and shape.experts.size % 8 == 0
-    return is_aligned and dtype == torch.bfloat16 and generation in (9, 10) and not shape.is_int8
+    is_dense = not any(shape.expert_types)
+    return is_aligned and is_dense and dtype == torch.bfloat16 and generation in (9, 10)
+
+
+def _torch_matmul_for(shape: Shape, dtype: torch.dtype, has_fp8: bool) -> str | None:
+    """The name of torch's op for the model's quantized weights, if it has one."""
+    kinds = {(one.code, one.group == WHOLE_OUTPUT) for one in shape.weight_types}
+    if dtype != torch.bfloat16 or (("fp8", True) in kinds and not has_fp8):
+        return None
+    return (
+        "int4pack_mm"
+        if ("int4", False) in kinds
+        else "scaled_mm"
+        if ("fp8", True) in kinds
+        else None
+    )
 
 
 def _may_be_fused(row_op: str) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenlift_kernels.cuda import plain
-from tokenlift_kernels.cuda.bench import Bench, in_fp32
+from tokenlift_kernels.cuda.bench import Bench, coded_like, in_fp32
 from tokenlift_kernels.cuda.device import Work
 from tokenlift_kernels.cuda.matrix import Experts, stack_experts
 from tokenlift_kernels.cuda.state import DeviceState
@@ -18,7 +18,8 @@ from tokenlift_kernels.recurrent import Recurrent, StateCache
 from tokenlift_kernels.reference import ReferenceOps, activate_expert
 from tokenlift_kernels.shapes import NO_PAGE
 from tokenlift_kernels.state import ForwardBatch
-from tokenlift_kernels.weights import Weights, quantize
+from tokenlift_kernels.weight_types import WeightType
+from tokenlift_kernels.weights import Weights
 
 ExpertsKernel = Callable[[Tensor, Tensor, Experts], Tensor]
 RecurrentKernel = Callable[[Tensor, Recurrent, StateCache, Step], Tensor]
@@ -38,10 +39,11 @@ _RECURRENT_STEPS = [
 class LayerTrials(Bench):
     def experts(self, kernel: ExpertsKernel) -> None:
         """They are too large for the CPU's reference: the device runs that in fp32."""
-        layer, hidden = self._random_experts(), self._shape.hidden_size
         is_real = self._device.num_processors > 2  # more rows are too slow for the interpreter
-        for count in (2, 70, 2100) if is_real else (2, 21):
-            self._try_experts(kernel, layer, *(self._random(count, hidden) for _ in range(2)))
+        for kind in self._shape.expert_types:
+            layer, hidden = self._random_experts(kind), self._shape.hidden_size
+            for count in (2, 70, 2100) if is_real else (2, 21):
+                self._try_experts(kernel, layer, *(self._random(count, hidden) for _ in range(2)))
 
     def recurrent(self, kernel: RecurrentKernel) -> None:
         """On shuffled pages, whose free slots hold NaN, as does the padding of each step."""
@@ -71,7 +73,7 @@ class LayerTrials(Bench):
 
     def experts_work(self, kernel: ExpertsKernel, num_requests: int, count: int) -> Work:
         """A call to time, with `count` tokens of each request."""
-        layer = self._random_experts()
+        layer = self._random_experts(self._shape.expert_types[0])
         x = self._there(self._random(num_requests * count, self._shape.hidden_size))
 
         def work() -> None:
@@ -95,7 +97,7 @@ class LayerTrials(Bench):
 
         return work
 
-    def _random_experts(self) -> Experts:
+    def _random_experts(self, kind: WeightType | None) -> Experts:
         shape, hidden = self._shape.experts, self._shape.hidden_size
         assert shape
         there, count = self._device.torch_device, shape.routing.num_experts
@@ -103,7 +105,7 @@ class LayerTrials(Bench):
 
         def matrix(num_outputs: int, num_inputs: int, gain: float) -> Weights:
             weights = random(num_outputs, num_inputs).mul_(gain * num_inputs**-0.5)
-            return quantize(weights) if self._shape.is_int8 else weights
+            return coded_like(weights, kind)
 
         def expert() -> Expert:
             """Its gates are large enough to reach a clamp."""

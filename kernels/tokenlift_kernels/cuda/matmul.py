@@ -1,4 +1,4 @@
-"""Linear layers: cuBLAS or, for int8 weights, a Triton matmul that widens them in registers."""
+"""Linear layers: cuBLAS, or a Triton matmul that widens quantized weights in registers."""
 
 from typing import NamedTuple
 
@@ -8,17 +8,18 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from tokenlift_kernels.cuda.code_tiles import TILE, coding_of, tile_product, tile_weights
+from tokenlift_kernels.cuda.codes import Codes
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.fused import activate, activation
 from tokenlift_kernels.cuda.matrix import Matrix
-from tokenlift_kernels.weights import GROUP_INPUTS
+from tokenlift_kernels.weight_types import TILE_INPUTS
 
 # Our kernel widens the weights once for each tile of rows. Past this many rows, it should be
 # faster to widen them once, in memory, for cuBLAS.
-_MOST_ROWS = 256
+MOST_TRITON_ROWS = 256
 _WIDENED_WEIGHTS = 1 << 27  # at once, which bounds that memory
-_MOST_SPLITS, _LEAST_SPLIT_GROUPS = 8, 4
-_GROUP = tl.constexpr(GROUP_INPUTS)
+_MOST_SPLITS, _LEAST_SPLIT_TILES = 8, 4
 _OUTPUTS, _SUMMED_AT_ONCE = tl.constexpr(64), tl.constexpr(512)
 
 
@@ -35,12 +36,12 @@ class TritonLinear:
         self._num_programs = 2 * device.num_processors  # that keep the memory busy
 
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.scales is None:
+        if isinstance(matrix.weights, Tensor):
             out = functional.linear(x, matrix.weights, matrix.bias)
-        elif len(x) > _MOST_ROWS or x.dtype == torch.float32:
-            out = _widen_and_multiply(x, matrix.weights, matrix.scales, matrix.bias)
+        elif len(x) > MOST_TRITON_ROWS or x.dtype == torch.float32:
+            out = _widen_and_multiply(x, matrix.weights, matrix.bias)
         else:
-            return self._multiply_int8(x.contiguous(), matrix)
+            return self._multiply(x.contiguous(), matrix.weights, matrix)
         return activate(out, matrix.gated, matrix.gelu) if matrix.gated or matrix.gelu else out
 
     def grid(self, num_rows: int, num_outputs: int, num_inputs: int) -> Grid:
@@ -49,18 +50,22 @@ class TritonLinear:
             triton.cdiv(num_rows, _tile_rows(num_rows)),
             triton.cdiv(num_outputs, _OUTPUTS.value),
         )
-        most = min(_MOST_SPLITS, num_inputs // (_LEAST_SPLIT_GROUPS * GROUP_INPUTS))
+        most = min(_MOST_SPLITS, num_inputs // (_LEAST_SPLIT_TILES * TILE_INPUTS))
         return Grid(*tiles, max(1, min(most, self._num_programs // (tiles[0] * tiles[1]))))
 
-    def _multiply_int8(self, x: Tensor, matrix: Matrix) -> Tensor:
-        (num_rows, num_inputs), num_outputs = x.shape, len(matrix.weights) // (1 + matrix.gated)
+    def _multiply(self, x: Tensor, codes: Codes, matrix: Matrix) -> Tensor:
+        (num_rows, num_inputs), num_outputs = x.shape, codes.shape[0] // (1 + matrix.gated)
         out, parts = x.new_empty(num_rows, num_outputs), None
         grid, kind = self.grid(num_rows, num_outputs, num_inputs), (matrix.gated, matrix.gelu)
         if grid.num_splits > 1:
-            parts = x.new_empty(grid.num_splits, num_rows, len(matrix.weights), dtype=torch.float32)
+            parts = x.new_empty(grid.num_splits, num_rows, codes.shape[0], dtype=torch.float32)
+        # Scaling each weight of two tiles takes more registers than four warps have beside 64 rows.
+        is_plain = codes.group >= TILE_INPUTS and codes.factors.shape[2] == 1
+        num_warps = 4 if is_plain or not matrix.gated or num_rows <= 16 else 8
         _multiply[grid](
-            out, parts, x, matrix.weights, matrix.scales, matrix.bias, num_rows, num_outputs,
-            num_inputs, *kind, _tile_rows(num_rows), num_stages=4, maxnreg=255,
+            out, parts, x, codes.data, codes.factors, codes.factors.stride(0), matrix.bias,
+            num_rows, num_outputs, num_inputs, *coding_of(codes), *kind, _tile_rows(num_rows),
+            num_warps=num_warps, num_stages=4, maxnreg=255,
         )  # fmt: skip
         if parts is not None:
             _sum_parts[num_rows, triton.cdiv(num_outputs, _SUMMED_AT_ONCE.value)](
@@ -73,16 +78,18 @@ def _tile_rows(num_rows: int) -> int:
     return 16 if num_rows <= 16 else 64
 
 
-def _widen_and_multiply(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    num_inputs, parts = values.shape[1], []
+def _widen_and_multiply(x: Tensor, codes: Codes, bias: Tensor | None) -> Tensor:
+    (num_outputs, num_inputs), parts = codes.shape, []
     count = max(1, _WIDENED_WEIGHTS // num_inputs)
-    for first in range(0, len(values), count):
-        own = slice(first, first + count)
-        wide = torch.empty_like(values[own], dtype=x.dtype)
-        _widen[scales.shape[1], triton.cdiv(len(wide), _OUTPUTS.value)](
-            wide, values[own], scales[own], len(wide), num_inputs
+    for first in range(0, num_outputs, count):
+        wide = x.new_empty(min(count, num_outputs - first), num_inputs)
+        _widen[triton.cdiv(num_inputs, TILE_INPUTS), triton.cdiv(len(wide), _OUTPUTS.value)](
+            wide, codes.data, codes.factors, codes.factors.stride(0), first, len(wide), num_inputs,
+            *coding_of(codes),
+        )  # fmt: skip
+        parts.append(
+            functional.linear(x, wide, None if bias is None else bias[first : first + count])
         )
-        parts.append(functional.linear(x, wide, None if bias is None else bias[own]))
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
@@ -91,12 +98,16 @@ def _multiply(
     out: tl.tensor,
     parts: tl.tensor,
     x: tl.tensor,
-    weights: tl.tensor,
-    scales: tl.tensor,
+    data: tl.tensor,
+    factors: tl.tensor,
+    group_stride: tl.tensor,
     bias: tl.tensor,
     num_rows: tl.tensor,
     num_outputs: tl.tensor,
     NUM_INPUTS: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    NUM_FACTORS: tl.constexpr,
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     ROWS: tl.constexpr,
@@ -106,18 +117,23 @@ def _multiply(
     outputs = tl.program_id(1).to(tl.int64) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None]
     # Past the last output, a tile reads that one again and stores nothing.
     own = tl.minimum(outputs, num_outputs - 1)
-    split, num_groups = tl.program_id(2), tl.cdiv(NUM_INPUTS, _GROUP)
-    begin = split * num_groups // tl.num_programs(2)
-    end = (split + 1) * num_groups // tl.num_programs(2)
+    split, num_tiles = tl.program_id(2), tl.cdiv(NUM_INPUTS, TILE)
+    begin = split * num_tiles // tl.num_programs(2)
+    end = (split + 1) * num_tiles // tl.num_programs(2)
 
     sums, values = tl.zeros((_OUTPUTS, ROWS), tl.float32), tl.zeros((_OUTPUTS, ROWS), tl.float32)
-    for group in range(begin, end):
-        inputs = group * _GROUP + tl.arange(0, _GROUP)[:, None]
+    for tile in range(begin, end):
+        inputs = tile * TILE + tl.arange(0, TILE)[:, None]
         is_there = (rows < num_rows) & (inputs < NUM_INPUTS)
         columns = tl.load(x + rows * NUM_INPUTS + inputs, is_there, other=0.0)
-        sums += int8_product(weights, scales, own, group, columns, NUM_INPUTS)
+        sums += tile_product(
+            data, factors, group_stride, own, tile, columns, NUM_INPUTS, CODE, GROUP, NUM_FACTORS
+        )
         if GATED:
-            values += int8_product(weights, scales, own + num_outputs, group, columns, NUM_INPUTS)
+            values += tile_product(
+                data, factors, group_stride, own + num_outputs, tile, columns,
+                NUM_INPUTS, CODE, GROUP, NUM_FACTORS,
+            )  # fmt: skip
 
     is_real = (rows < num_rows) & (outputs < num_outputs)
     if parts is None:
@@ -128,22 +144,6 @@ def _multiply(
         tl.store(part, sums, is_real)
         if GATED:
             tl.store(part + num_outputs, values, is_real)
-
-
-@triton.jit
-def int8_product(
-    weights: tl.tensor,
-    scales: tl.tensor,
-    outputs: tl.tensor,
-    group: tl.tensor,
-    columns: tl.tensor,
-    NUM_INPUTS: tl.constexpr,
-) -> tl.tensor:
-    """Of one group of inputs. Its scale is applied to the product, and not to each weight."""
-    inputs = group * _GROUP + tl.arange(0, _GROUP)[None, :]
-    block = tl.load(weights + outputs * NUM_INPUTS + inputs, inputs < NUM_INPUTS, other=0)
-    scale = tl.load(scales + outputs * tl.cdiv(NUM_INPUTS, _GROUP) + group)
-    return scale * tl.dot(block.to(columns.dtype), columns, input_precision="ieee")
 
 
 @triton.jit
@@ -185,18 +185,27 @@ def _sum_parts(
     tl.store(out + row * num_outputs + outputs, finished.to(out.dtype.element_ty), is_there)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first", "num_outputs"])
 def _widen(
     out: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
+    data: tl.tensor,
+    factors: tl.tensor,
+    group_stride: tl.tensor,
+    first: tl.tensor,
     num_outputs: tl.tensor,
-    num_inputs: tl.tensor,
+    NUM_INPUTS: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    NUM_FACTORS: tl.constexpr,
 ) -> None:
-    group, num_groups = tl.program_id(0), tl.num_programs(0)
-    outputs = tl.program_id(1) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None]
-    inputs = group * _GROUP + tl.arange(0, _GROUP)[None, :]
-    scale = tl.load(scales + outputs * num_groups + group, outputs < num_outputs, other=0.0)
-    own, is_there = outputs * num_inputs + inputs, (outputs < num_outputs) & (inputs < num_inputs)
-    wide = tl.load(values + own, is_there, other=0).to(tl.float32) * scale
-    tl.store(out + own, wide.to(out.dtype.element_ty), is_there)
+    tile = tl.program_id(0)
+    outputs = tl.program_id(1).to(tl.int64) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None]
+    own, inputs = (
+        first + tl.minimum(outputs, num_outputs - 1),
+        tile * TILE + tl.arange(0, TILE)[None, :],
+    )
+    wide = tile_weights(
+        data, factors, group_stride, own, tile, NUM_INPUTS, CODE, GROUP, NUM_FACTORS
+    )
+    is_there = (outputs < num_outputs) & (inputs < NUM_INPUTS)
+    tl.store(out + outputs * NUM_INPUTS + inputs, wide.to(out.dtype.element_ty), is_there)

@@ -1,41 +1,52 @@
 """A layer's weights on the device."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tokenlift_kernels.cuda.codes import Codes, lay_out
 from tokenlift_kernels.experts import Expert, Router
 from tokenlift_kernels.shapes import ExpertsShape
-from tokenlift_kernels.weights import Int8Weights, Weights
+from tokenlift_kernels.weights import Weights
 
 
 class Matrix(NamedTuple):
-    weights: Tensor
+    weights: Tensor | Codes
     gated: bool
     gelu: bool
     bias: Tensor | None
     dtype: torch.dtype  # of the activations
-    scales: Tensor | None = None  # if the weights are int8
 
     def rows(self, indices: Tensor) -> Tensor:
-        rows = self.weights.index_select(0, indices)
-        if self.scales is None:
-            return rows
-        return Int8Weights(rows, self.scales.index_select(0, indices)).dequantize().to(self.dtype)
+        if isinstance(self.weights, Codes):
+            return self.weights.rows(indices).to(self.dtype)
+        return self.weights.index_select(0, indices)
 
 
 class Stack(NamedTuple):
-    """One matrix of every expert, along a first dimension."""
+    """One matrix of every expert. Each of its tensors has them along a first dimension."""
 
-    weights: Tensor
-    scales: Tensor | None  # if the weights are int8
+    weights: Tensor | Codes
     bias: Tensor | None
 
     def matrix(self, expert: int, dtype: torch.dtype) -> Matrix:
-        scales, bias = (None if one is None else one[expert] for one in self[1:])
-        return Matrix(self.weights[expert], False, False, bias, dtype, scales)
+        weights, bias = self.changed(lambda tensor: tensor[expert])
+        return Matrix(weights, False, False, bias, dtype)
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "Stack":
+        weights, bias = self.weights, None if self.bias is None else change(self.bias)
+        if isinstance(weights, Tensor):
+            return Stack(change(weights), bias)
+        return Stack(
+            weights._replace(data=change(weights.data), factors=change(weights.factors)), bias
+        )
+
+    def tensors(self) -> list[Tensor]:
+        weights = self.weights
+        own = [weights] if isinstance(weights, Tensor) else [weights.data, weights.factors]
+        return own if self.bias is None else [*own, self.bias]
 
 
 class Experts(NamedTuple):
@@ -43,6 +54,12 @@ class Experts(NamedTuple):
     router: Router  # all in fp32
     up: Stack
     down: Stack
+
+
+def on_device(weights: Weights, device: torch.device, dtype: torch.dtype) -> Tensor | Codes:
+    if isinstance(weights, Tensor):
+        return weights.to(device, dtype).contiguous()
+    return lay_out(weights.to(device), dtype)
 
 
 def stack_experts(
@@ -54,25 +71,19 @@ def stack_experts(
 ) -> Experts:
     """Copies each expert to its place as it comes, so that the device never holds them twice."""
 
-    def new_stack(weights: Weights, bias: Tensor | None) -> Stack:
-        def room(like: Tensor, own_dtype: torch.dtype) -> Tensor:
-            count = shape.routing.num_experts
-            return torch.empty(count, *like.shape, dtype=own_dtype, device=device)
-
-        biases = None if bias is None else room(bias, dtype)
-        if isinstance(weights, Int8Weights):
-            return Stack(
-                room(weights.values, torch.int8), room(weights.scales, torch.float32), biases
-            )
-        return Stack(room(weights, dtype), None, biases)
+    def room(like: Tensor) -> Tensor:
+        return like.new_empty(shape.routing.num_experts, *like.shape)
 
     stacks: list[Stack] = []
     for index, expert in enumerate(each):
-        matrices = (expert.up, expert.up_bias), (expert.down, expert.down_bias)
-        stacks = stacks or [new_stack(*one) for one in matrices]
-        for stack, (weights, bias) in zip(stacks, matrices, strict=True):
-            values, scales = weights if isinstance(weights, Int8Weights) else (weights, None)
-            for target, source in zip(stack, (values, scales, bias), strict=True):
-                if target is not None and source is not None:
-                    target[index].copy_(source)
+        matrices = [
+            Stack(
+                on_device(weights, device, dtype), None if bias is None else bias.to(device, dtype)
+            )
+            for weights, bias in [(expert.up, expert.up_bias), (expert.down, expert.down_bias)]
+        ]
+        stacks = stacks or [one.changed(room) for one in matrices]
+        for stack, own in zip(stacks, matrices, strict=True):
+            for target, source in zip(stack.tensors(), own.tensors(), strict=True):
+                target[index].copy_(source)
     return Experts(shape, Router(*(one.to(device, torch.float32) for one in router)), *stacks)

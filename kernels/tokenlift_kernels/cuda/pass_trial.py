@@ -1,13 +1,14 @@
 """Runs two layers of a model's shape on the device, and compares them with the reference."""
 
 from collections.abc import Iterator
+from itertools import cycle
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
-from tokenlift_kernels.cuda.bench import Bench
+from tokenlift_kernels.cuda.bench import Bench, coded_like
 from tokenlift_kernels.cuda.step import PAGE_SIZE
 from tokenlift_kernels.experts import Expert, Router
 from tokenlift_kernels.ops import (
@@ -24,7 +25,8 @@ from tokenlift_kernels.ops import (
 from tokenlift_kernels.reference import ReferenceBackend
 from tokenlift_kernels.shapes import ExpertsShape, Routing
 from tokenlift_kernels.state import ForwardBatch, Guess
-from tokenlift_kernels.weights import Weights, quantize
+from tokenlift_kernels.weight_types import WeightType
+from tokenlift_kernels.weights import Weights
 
 _NUM_PAGES = 5
 
@@ -37,12 +39,13 @@ class PassTrial(Bench):
         found = list(self._run_steps(backend))
         self._dice.set_state(seed)
         for ours, theirs in zip(found, self._run_steps(ReferenceBackend()), strict=True):
-            self._compare(ours[0], ours[1], theirs[1])
+            self._compare(ours[0], ours[1], theirs[1], is_cached=ours[0] != "the tokens")
 
     def _run_steps(self, backend: Backend) -> Iterator[tuple[str, Tensor]]:
         shape, num_pages = self._shape, _NUM_PAGES
+        dtype = torch.int8 if shape.has_int8_cache else self._dtype
         caches = backend.caches(
-            CacheShape(2, num_pages, PAGE_SIZE, shape.num_kv_heads, shape.head_size, self._dtype)
+            CacheShape(2, num_pages, PAGE_SIZE, shape.num_kv_heads, shape.head_size, dtype)
         )
         for cache in caches:
             cache[:, -num_pages:] = self._random(2, num_pages, *cache.shape[2:])
@@ -78,11 +81,12 @@ class PassTrial(Bench):
     def _model(self, backend: Backend, caches: list[Cache]) -> Forward:
         """The second layer's cache shows what the first has made of each token."""
         hidden, queries = self._shape.hidden_size, self._shape.num_heads * self._shape.head_size
+        kinds = cycle(self._shape.weight_types or [None])
 
         def matrix(
             num_outputs: int, num_inputs: int, gain: float = 1, gated: bool = False
         ) -> Matrix:
-            return backend.matrix(self._weights(num_outputs, num_inputs, gain), gated)
+            return backend.matrix(self._weights(num_outputs, num_inputs, next(kinds), gain), gated)
 
         table, norm = backend.matrix(self._random(64, hidden)), backend.constant(torch.ones(hidden))
         qkv, mixing = matrix(self._shape.qkv_width, hidden), matrix(hidden, queries, gain=4)
@@ -124,9 +128,14 @@ class PassTrial(Bench):
             return None
         hidden, zeros = self._shape.hidden_size, torch.zeros(2)
         router = Router(self._random(2, hidden, scale=hidden**-0.5), zeros, zeros, zeros + 1)
-        each = [Expert(self._weights(128, hidden), self._weights(hidden, 64)) for _ in zeros]
+        kind = self._shape.expert_types[0]
+        each = [
+            Expert(self._weights(128, hidden, kind), self._weights(hidden, 64, kind)) for _ in zeros
+        ]
         return backend.experts(ExpertsShape(Routing(2, 2), 64), router, each)
 
-    def _weights(self, num_outputs: int, num_inputs: int, gain: float = 1) -> Weights:
+    def _weights(
+        self, num_outputs: int, num_inputs: int, kind: WeightType | None, gain: float = 1
+    ) -> Weights:
         weights = self._random(num_outputs, num_inputs, scale=gain * num_inputs**-0.5)
-        return quantize(weights) if self._shape.is_int8 else weights
+        return coded_like(weights, kind)

@@ -10,13 +10,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tokenlift_kernels.cuda.matrix import Experts, Matrix
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
 from tokenlift_kernels.experts import mix, route
+from tokenlift_kernels.int8_cache import KvCache, levels_and_scales, round_heads
 from tokenlift_kernels.recurrent import Recurrent, StateCache, run_chunk
 from tokenlift_kernels.reference import activate, activate_expert, attend, is_seen, rotate
 from tokenlift_kernels.state import MAX_DRAFTS, ForwardBatch
-from tokenlift_kernels.weights import Int8Weights
 
 _QUERIES_AT_ONCE = 128  # bounds the mask
-_WEIGHTS_AT_ONCE = 1 << 25
+_WEIGHTS_AT_ONCE = 1 << 24
 
 
 def add_and_norm(
@@ -34,15 +34,13 @@ def add_and_norm(
 
 
 def linear(x: Tensor, matrix: Matrix) -> Tensor:
-    """With the matrix's bias and activation. Weights in int8 are dequantized at each call."""
-    if matrix.scales is None:
+    """With the matrix's bias and activation. Quantized weights are widened at each call."""
+    if isinstance(matrix.weights, Tensor):
         out = functional.linear(x, matrix.weights, matrix.bias)
     else:
-        count = max(1, _WEIGHTS_AT_ONCE // x.shape[1])
-        parts = map(Int8Weights, matrix.weights.split(count), matrix.scales.split(count))
-        out = torch.cat(
-            [functional.linear(x, own.dequantize().to(x.dtype)) for own in parts], dim=1
-        )
+        outputs = torch.arange(matrix.weights.shape[0], device=x.device)
+        parts = outputs.split(max(1, _WEIGHTS_AT_ONCE // x.shape[1]))
+        out = torch.cat([functional.linear(x, matrix.rows(own)) for own in parts], dim=1)
         out = out if matrix.bias is None else out + matrix.bias
     return activate(out, matrix.gated, matrix.gelu) if matrix.gated or matrix.gelu else out
 
@@ -52,7 +50,7 @@ def rotate_and_store(
     cos_sin: Tensor,
     positions: Tensor,
     slots: Tensor,
-    cache: Tensor,
+    cache: KvCache,
     stores: bool = True,
 ) -> None:
     """Of [tokens, query + key + value heads, size], rotates the queries and stores the rest.
@@ -62,9 +60,16 @@ def rotate_and_store(
     count = cache.shape[3]
     rotated = heads[:, :-count] if stores else heads
     rotated.copy_(rotate(rotated, cos_sin.index_select(0, positions).unsqueeze(1)))
-    if stores:
-        cache[0].flatten(0, 1).index_copy_(0, slots, rotated[:, -count:])
-        cache[1].flatten(0, 1).index_copy_(0, slots, heads[:, -count:])
+    if not stores:
+        return
+    new, (stored, scales) = (
+        heads[:, -2 * count :].unflatten(1, (2, count)).transpose(0, 1),
+        levels_and_scales(cache),
+    )
+    if scales is not None:
+        new, new_scales = round_heads(new)
+        scales.flatten(1, 2).index_copy_(1, slots, new_scales)
+    stored.flatten(1, 2).index_copy_(1, slots, new)
 
 
 def experts(x: Tensor, routed_by: Tensor, layer: Experts) -> Tensor:
@@ -104,7 +109,7 @@ class GatheredAttention:
         self,
         step: Step,
         queries: Tensor,
-        cache: Tensor,
+        cache: KvCache,
         window: int = 0,
         softcap: float = 0.0,
         sinks: Tensor | None = None,
@@ -115,7 +120,9 @@ class GatheredAttention:
             first_page = max(0, start - MAX_DRAFTS + 1 - window) // PAGE_SIZE if window else 0
             pages = step.page_table[row, first_page : -(-(start + count) // PAGE_SIZE)]
             num_skipped = first_page * PAGE_SIZE
-            stored = cache.index_select(1, pages).flatten(1, 2)[:, : start + count - num_skipped]
+            stored = (
+                cache[:, pages].to(queries.dtype).flatten(1, 2)[:, : start + count - num_skipped]
+            )
             # A slot that no query sees may hold NaN, which a weight of zero doesn't hide.
             last = step.positions[first + count - 1 : first + count] - num_skipped
             is_unseen = ~is_seen(last, stored.shape[1], window and window + count - 1)

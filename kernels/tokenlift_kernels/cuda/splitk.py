@@ -9,6 +9,7 @@ from xformers.ops.fmha import attn_bias, triton_splitk
 
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attend, Step, Table
+from tokenlift_kernels.int8_cache import KvCache
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.state import ForwardBatch
 
@@ -65,12 +66,13 @@ def _attend(
     mask: attn_bias.AttentionBias,
     num_parts: int,
     queries: Tensor,
-    cache: Tensor,
+    cache: KvCache,
     window: int = 0,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
 ) -> Tensor:
     assert not (window or softcap) and sinks is None, "it is no candidate for such a model"
+    assert isinstance(cache, Tensor)
     grouped = queries.unflatten(1, (cache.shape[3], -1)).unsqueeze(1)  # [tokens, 1, G, H, size]
     repeated = grouped.expand(-1, num_parts, -1, -1, -1).flatten(0, 1).unsqueeze(0)
     keys, values = (

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.state import DeviceState
+from tokenlift_kernels.int8_cache import KvCache
 from tokenlift_kernels.state import GPU_PAGE_SIZE, ForwardBatch, Masks
 
 PAGE_SIZE = GPU_PAGE_SIZE
@@ -91,7 +92,7 @@ class Attend(Protocol):
     def __call__(
         self,
         queries: Tensor,
-        cache: Tensor,
+        cache: KvCache,
         window: int = 0,
         softcap: float = 0.0,
         sinks: Tensor | None = None,

@@ -2,23 +2,25 @@
 
 import math
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenlift_kernels.cuda.bench import LENGTH, Bench, Mismatch, in_fp32
+from tokenlift_kernels.cuda.bench import LENGTH, Bench, Mismatch, coded_like, in_fp32
 from tokenlift_kernels.cuda.kernels import Kernels
 from tokenlift_kernels.cuda.layer_trials import LayerTrials
-from tokenlift_kernels.cuda.matrix import Matrix
+from tokenlift_kernels.cuda.matrix import Matrix, on_device
 from tokenlift_kernels.cuda.state import DeviceState
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Attention, send_masks
+from tokenlift_kernels.int8_cache import Int8Cache, KvCache, round_heads
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.reference import ReferenceOps, rotate
 from tokenlift_kernels.row_ops import EXAMPLE_POSITIONS, ROW_OPS
 from tokenlift_kernels.state import MAX_TOP_LOGPROBS, SAMPLE, ForwardBatch, State
-from tokenlift_kernels.weights import quantize
+from tokenlift_kernels.weight_types import LARGEST_FP8
 
 # Starts and counts: first tokens, ends of pages, drafts, and contexts that get split.
 _SHORT_STEP = [(0, 1), (630, 1), (63, 1), (253, 9), (1, 2)]
@@ -75,18 +77,24 @@ class Trials(Bench):
         They are too large for the CPU's reference: the device multiplies them in fp32.
         """
         shape, hidden, random = self._shape, self._shape.hidden_size, self._random_there()
-        for num_outputs, num_inputs, gated, gelu, has_bias in [
+        matrices = [
             (self._shape.qkv_width, hidden, False, False, False),
             ((1 + shape.is_gated) * shape.mlp_size, hidden, shape.is_gated, shape.has_gelu, False),
             (hidden, shape.mlp_size, False, False, False),
             (77, 336, False, False, True),
-        ]:
-            weights, scales = random(num_outputs, num_inputs).div_(num_inputs**0.5), None
-            if shape.is_int8:
-                weights, scales = quantize(weights)
+        ]
+        for kind, sizes in product(shape.weight_types or [None], matrices):
+            num_outputs, num_inputs, gated, gelu, has_bias = sizes
+            weights = coded_like(random(num_outputs, num_inputs).div_(num_inputs**0.5), kind)
             bias = random(num_outputs) if has_bias else None
-            matrix = Matrix(weights, gated, gelu, bias, self._dtype, scales)
+            stored = on_device(weights, self._device.torch_device, self._dtype)
+            matrix = Matrix(stored, gated, gelu, bias, self._dtype)
             x = 4 * random(_LINEAR_ROWS[-1], num_inputs)  # so the activation's tails are tried
+            if kind and kind.code == "fp8":  # a kernel may round inputs to FP8, which holds these
+                x = (16 * x).clamp_(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn).to(
+                    x.dtype
+                ) / 16
+                x[:, 0] = LARGEST_FP8 / 16
             expected = in_fp32(x, matrix).cpu()
             for count in _LINEAR_ROWS:
                 self._compare("the output", kernels.linear(x[:count], matrix), expected[:count])
@@ -155,14 +163,14 @@ class Trials(Bench):
         state = DeviceState(self._device, len(spans), LENGTH, PAGE_SIZE)
         counts = [-(-sum(span) // PAGE_SIZE) for span in spans]
         size = (2, 1 + sum(counts), PAGE_SIZE, shape.num_kv_heads, shape.head_size)
-        cache = torch.full(size, math.nan, dtype=self._dtype)
+        floats = torch.full(size, math.nan, dtype=self._dtype)
         for row, pages in enumerate(
             torch.randperm(sum(counts), generator=self._dice).split(counts)
         ):
             state.write_pages(row, 0, pages.tolist())
             past = torch.arange(spans[row][0])
             owned = torch.from_numpy(state.page_tables[0, row])[past // PAGE_SIZE]
-            cache[:, owned, past % PAGE_SIZE] = self._random(2, len(past), *size[3:]).to(
+            floats[:, owned, past % PAGE_SIZE] = self._random(2, len(past), *size[3:]).to(
                 self._dtype
             )
         qkv, cos_sin = (
@@ -172,7 +180,10 @@ class Trials(Bench):
         qkv[:, : shape.num_heads * shape.head_size] *= 2  # a few keys decide, so a lost one shows
 
         step = self._step(state, batch, attention or Kernels().prompt_attention)
-        heads, stored = self._there(qkv).unflatten(1, (-1, shape.head_size)), self._there(cache)
+        heads, (cache, stored) = (
+            self._there(qkv).unflatten(1, (-1, shape.head_size)),
+            self._caches(floats),
+        )
         rotations = self._there(cos_sin, torch.float32)
         kernels.rotate_and_store(heads, rotations, step.positions, step.slots, stored, True)
         sinks = 3 + self._random(shape.num_heads, scale=2) if shape.has_sinks else None
@@ -186,7 +197,8 @@ class Trials(Bench):
         ]
         rotated = rotate(qkv.view(heads.shape), cos_sin[step.positions.cpu(), None])
         self._compare("the queries", queries, rotated[:, : shape.num_heads])
-        self._compare("the cache", *(one.flatten(3).nan_to_num(9) for one in (stored, cache)))
+        ours, theirs = (one[:].flatten(3).nan_to_num(9) for one in (stored, cache))
+        self._compare("the cache", ours, theirs, is_cached=True)
         if shape.has_shared_kv:
             alone = self._there(qkv.view(heads.shape)[:, : shape.num_heads].contiguous())
             kernels.rotate_and_store(alone, rotations, step.positions, step.slots, stored, False)
@@ -195,7 +207,14 @@ class Trials(Bench):
             if attention:
                 own_sinks = None if sinks is None else self._there(sinks, torch.float32)
                 found = attention.prepare(step)(queries, stored, *limits, own_sinks)
-                self._compare("the output", found, wanted)
+                self._compare("the output", found, wanted, is_cached=True)
+
+    def _caches(self, floats: Tensor) -> tuple[KvCache, KvCache]:
+        """With those contents: the reference's, and the device's."""
+        if not self._shape.has_int8_cache:
+            return floats, self._there(floats)
+        rounded = round_heads(floats)
+        return Int8Cache(*rounded), Int8Cache(*(self._there(one, one.dtype) for one in rounded))
 
 
 def _numbers(sample: np.void, state: State, row: int) -> list[float]:

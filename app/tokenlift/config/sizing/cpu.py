@@ -83,7 +83,7 @@ def _size_cache(settings: Settings, model: Footprint, machine: Machine, num_deco
             f"{settings.model.id} doesn't fit: {num_decoders} Decoder(s) with "
             f"{gib(model.weight_bytes)} of weights each need {gib(needed)} with Ray, and "
             f"{gib(machine.available_bytes)} of memory is available. Choose a smaller model.id, "
-            "model.quantization: int8, or fewer autoscaling.min_replicas or max_replicas."
+            "a model.quantization, or fewer autoscaling.min_replicas or max_replicas."
         )
 
     cache_tokens = settings.engine.kv_cache_tokens

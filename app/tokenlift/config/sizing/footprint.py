@@ -36,8 +36,8 @@ class Footprint(NamedTuple):
             target = replace(target, tied_embeddings=False)
         if is_gpu:  # weights and caches all have the target's dtype
             dtype = target.weight_dtype
-            target = replace(target, dtype=dtype)
-            draft = draft and replace(draft, dtype=dtype, weight_dtype=dtype)
+            target = replace(target, dtype=dtype, is_on_gpu=True)
+            draft = draft and replace(draft, dtype=dtype, weight_dtype=dtype, is_on_gpu=True)
         first = target.shard(num_shards)
         weight_bytes = (first if is_gpu else target).weight_bytes
         page_size = GPU_PAGE_SIZE if is_gpu else CPU_PAGE_SIZE

@@ -37,7 +37,7 @@ def size_for_gpus(
             raise SetupError(
                 f"{settings.model.id} doesn't fit: it has {gib(model.weight_bytes)} of weights and "
                 f"needs up to {gib(beside)} beside them, and the GPU has {gib(machine.gpu_bytes)}. "
-                "Choose a smaller model.id, model.quantization: int8, more model.tensor_parallel, "
+                "Choose a smaller model.id, a model.quantization, more model.tensor_parallel, "
                 "or engine.device: cpu."
             )
     threads = 1 if engine.threads == "auto" else engine.threads

@@ -43,7 +43,7 @@ def load(config: EngineConfig, backend: Backend, shards: Shards | None = None) -
         )
     with out_of_memory(
         "loading the weights",
-        "Choose a smaller model.id, model.quantization: int8, or more model.tensor_parallel.",
+        "Choose a smaller model.id, a model.quantization, or more model.tensor_parallel.",
     ):
         models = [_model(config, config.checkpoint, backend, shards)]
         if config.draft_checkpoint and not (shards and shards.rank):

@@ -10,6 +10,10 @@ from tokenlift.models.spec import ModelSpec
 if TYPE_CHECKING:
     import torch
 
+    from tokenlift_kernels.weights import Weights
+
+Index = tuple[int | slice, ...]  # an expert, if the tensor has several, and then slices
+
 
 @dataclass(frozen=True)
 class GenerationConfig:
@@ -23,8 +27,11 @@ class GenerationConfig:
 class Tensors(Protocol):
     """An open checkpoint. Names are those that the specs give."""
 
-    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> "torch.Tensor":
-        """A part of the tensor, whose whole has that shape. A vector comes in fp32."""
+    def read(self, name: str, shape: tuple[int, ...], index: Index) -> "Weights":
+        """A part of the tensor, whose whole has that shape. A vector comes in fp32.
+
+        A matrix that is stored quantized comes so, or dense if no kernel takes its type.
+        """
 
     def has(self, name: str) -> bool: ...
 

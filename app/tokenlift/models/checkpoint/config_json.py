@@ -57,6 +57,21 @@ def read_config(
     return config._replace(spec=replace(config.spec, weight_dtype=_stored_dtype(stored)))
 
 
+def spec_of_keys(keys: Mapping[str, Any]) -> ModelSpec:
+    """Of a native family's config that isn't in a file."""
+    with torch_hidden():
+        from transformers import AutoConfig
+
+        try:
+            spec = FAMILIES[keys["model_type"]](AutoConfig.for_model(**keys))
+            require_sizes(spec)
+        except NotNative as why:
+            raise Unservable(f"{why}, and only safetensors run on transformers' modules") from None
+        except Exception as error:  # transformers raises several kinds for a bad field
+            raise InvalidConfig(f"its metadata is not valid ({error})") from None
+    return spec
+
+
 def read_as_llama(folder: Path) -> ModelSpec:
     """For estimates alone: takes a model that nothing here can run for a Llama of its sizes."""
     stored = read_json(folder / "config.json")

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 from safetensors import SafetensorError, safe_open
 
@@ -37,7 +38,7 @@ class ModelFiles:
         files = weight_files(self.folder())
         for file in files:
             if self.commit is not None and not file.exists():
-                hub.download_weights(self.location, file)
+                hub.download_file(self.location, file.name, self.commit)
         return files
 
     def headers(self) -> dict[str, TensorHeader] | None:
@@ -79,8 +80,8 @@ class ModelFiles:
             return hub.remote_header(self.location, file)
         if not file.is_file():
             raise SetupError(
-                f"model.id: {file} is missing: fetch it. Only safetensors are read, "
-                "so convert pickled or GGUF weights."
+                f"model.id: {file} is missing: fetch it. Pickled weights are not "
+                "read, so convert those. For a GGUF file, give the file itself."
             )
         try:
             with safe_open(file, framework="numpy") as tensors:
@@ -93,15 +94,26 @@ class ModelFiles:
 
 
 def _samples(file: Path) -> Iterator[bytes]:
-    """A safetensors file's header, and a piece from the start, middle and end of each tensor."""
+    """A safetensors file's header, and samples of each tensor."""
     with file.open("rb", buffering=0) as stream:
         yield (header := stream.read(int.from_bytes(stream.read(8), "little")))
         for name, tensor in json.loads(header).items():
             start, end = tensor["data_offsets"] if name != "__metadata__" else (0, 0)
-            size = min(end - start, 1024)
-            for offset in (start, (start + end - size) // 2, end - size):
-                stream.seek(8 + len(header) + offset)
-                yield stream.read(size)
+            yield samples_of(stream, 8 + len(header) + start, 8 + len(header) + end)
+
+
+def samples_of(stream: BinaryIO, start: int, end: int) -> bytes:
+    """A piece from the start, middle and end of a tensor."""
+    size = min(end - start, 1024)
+    offsets = start, (start + end - size) // 2, end - size
+    return b"".join(os.pread(stream.fileno(), size, offset) for offset in offsets)
+
+
+def refuse_changed(location: str) -> NoReturn:
+    raise SetupError(
+        f"The files of {location} have changed since the server started. "
+        "Put them back, or start it again."
+    )
 
 
 def find_model(name: str, revision: str | None) -> ModelFiles:
@@ -110,7 +122,9 @@ def find_model(name: str, revision: str | None) -> ModelFiles:
         if revision is not None:
             raise SetupError(f"model.revision is for hub ids, and {name} is a folder: remove it.")
         if not (Path(name) / "config.json").is_file():
-            raise SetupError(f"model.id: the folder {name} has no config.json.")
+            gguf = min(Path(name).glob("*.gguf"), default=None)
+            advice = f" For GGUF, give a file, such as {gguf}." if gguf else ""
+            raise SetupError(f"model.id: the folder {name} has no config.json.{advice}")
         return ModelFiles(str(Path(name).resolve()))
     if Path(name).exists() or name.startswith(("/", ".")):
         raise SetupError(f"model.id: {name} is not a folder. Give the one that holds config.json.")

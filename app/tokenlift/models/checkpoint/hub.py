@@ -5,6 +5,7 @@ in a note beside the snapshots, and later starts need no network.
 """
 
 import contextlib
+import io
 import json
 import logging
 import os
@@ -12,10 +13,10 @@ import time
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from tokenlift.protocol.errors import SetupError
@@ -71,10 +72,53 @@ def config_folder(repo: str) -> Path:
     return Path(file).parent
 
 
-def download_weights(repo: str, file: Path) -> None:
-    log.info("Downloading %s of %s", file.name, repo)
+def download_file(repo: str, name: str, commit: str) -> None:
+    log.info("Downloading %s of %s", name, repo)
     with hub_errors(repo):
-        hub.hf_hub_download(repo, file.name, revision=file.parent.name, tqdm_class=_LoggedProgress)
+        hub.hf_hub_download(repo, name, revision=commit, tqdm_class=_LoggedProgress)
+
+
+def list_files(repo: str, revision: str | None) -> list[str]:
+    with hub_errors(repo):
+        return hub.list_repo_files(repo, revision=revision)
+
+
+def commit_of(repo: str, name: str, revision: str | None) -> str:
+    """The commit whose file the hub would send. The cache notes it, for a start with no network."""
+    with hub_errors(repo):
+        found = hub.get_hf_file_metadata(hub.hf_hub_url(repo, name, revision=revision))
+        if not (commit := found.commit_hash):
+            raise ValueError("the hub named no commit")
+    ref = _storage(repo) / "refs" / (revision or "main")
+    # A ref that is there stays: the cache's other files may hang on it.
+    with contextlib.suppress(OSError):
+        if revision != commit and not ref.exists():
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(commit)
+    return commit
+
+
+def cached_path(repo: str, commit: str) -> Path:
+    """The folder for that commit's files, which may not exist yet."""
+    return _storage(repo) / "snapshots" / commit
+
+
+def cached_snapshots(repo: str, revision: str | None) -> list[Path]:
+    """The folders that hold files of that revision. With none, any will do, the newest first."""
+    if revision is None:
+        return sorted(_storage(repo).glob("snapshots/*"), key=os.path.getmtime, reverse=True)
+    ref = _storage(repo) / "refs" / revision
+    return [cached_path(repo, ref.read_text() if ref.is_file() else revision)]
+
+
+def open_remote(repo: str, name: str, commit: str) -> IO[bytes]:
+    """A file of which only the parts that are read get downloaded."""
+    remote: Any = hub.HfFileSystem().open(f"{repo}/{name}", "rb", revision=commit)
+    return io.BufferedReader(remote, 1 << 20)
+
+
+def _storage(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
 
 
 def remote_header(repo: str, file: Path) -> dict[str, Any] | None:
@@ -83,7 +127,7 @@ def remote_header(repo: str, file: Path) -> dict[str, Any] | None:
         try:
             found = hub.parse_safetensors_file_metadata(repo, file.name, revision=file.parent.name)
         except Exception as error:  # a mirror may not serve a part of a file
-            log.info("%s will be checked once it is downloaded (%s)", file.name, _reason(error))
+            log.info("%s will be checked once it is downloaded (%s)", file.name, reason_of(error))
             return None
         header = {name: {"dtype": t.dtype, "shape": t.shape} for name, t in found.tensors.items()}
         _write_note(file.parent, file.name, header)
@@ -121,9 +165,13 @@ def _download_description(repo: str, revision: str | None) -> Path:
     with hub_errors(repo), disable_progress_bars():
         names = hub.list_repo_files(repo, revision=revision)
         if "config.json" not in names or not {SINGLE, INDEX} & set(names):
+            if any(name.endswith(".gguf") for name in names):
+                raise SetupError(
+                    f"model.id: {repo} has GGUF files. Choose one by its type, as in {repo}:Q4_K_M."
+                )
             raise SetupError(
                 f"model.id: {repo} needs a config.json and a {SINGLE}, whole or in shards. "
-                "Pickled and GGUF weights are not read."
+                "Pickled weights are not read."
             )
         # The first file decides the commit. snapshot_download would take it from the model's
         # metadata, which on a mirror can name a newer one than the mirror holds.
@@ -171,11 +219,11 @@ def hub_errors(repo: str) -> Iterator[None]:
     except Exception as error:  # the hub's client lets its transport's own errors through
         raise SetupError(
             f"model.id: {repo} is not a folder, is not cached whole, and could not be downloaded. "
-            f"Check the spelling and the network. ({_reason(error)})"
+            f"Check the spelling and the network. ({reason_of(error)})"
         ) from None
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 

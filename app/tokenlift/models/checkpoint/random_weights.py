@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tokenlift.models.checkpoint.base import Checkpoint, Tensors
+from tokenlift.models.checkpoint.base import Checkpoint, Index, Tensors
 from tokenlift.models.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -20,10 +20,10 @@ class _RandomTensors:
     spec: ModelSpec
     device: "torch.device"
 
-    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> "torch.Tensor":
+    def read(self, name: str, shape: tuple[int, ...], index: Index) -> "torch.Tensor":
         import torch
 
-        size = [len(range(length)[own]) for length, own in zip(shape, index, strict=True)]
+        size = torch.empty(shape, device="meta")[index].shape
         if len(size) == 1:
             return torch.ones(size)
         dtype = getattr(torch, self.spec.weight_dtype)

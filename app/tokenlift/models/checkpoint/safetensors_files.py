@@ -7,10 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
-from tokenlift.models.checkpoint.base import Checkpoint, Tensors
+from tokenlift.models.checkpoint.base import Checkpoint, Index, Tensors
 from tokenlift.models.checkpoint.config_json import Unservable, read_config, read_json
-from tokenlift.models.checkpoint.files import ModelFiles, TensorHeader, find_model
+from tokenlift.models.checkpoint.files import ModelFiles, TensorHeader, find_model, refuse_changed
 from tokenlift.models.checkpoint.generation_config import read_generation_config
+from tokenlift.models.checkpoint.quantization_config import (
+    Scheme,
+    quantization_config_in,
+    read_scheme,
+)
 from tokenlift.models.checkpoint.tensors import (
     locate_tensors,
     refuse_integer_weights,
@@ -26,6 +31,8 @@ from tokenlift.protocol.errors import SetupError
 if TYPE_CHECKING:
     import torch
 
+    from tokenlift_kernels.weights import Weights
+
 _ROWS_AT_ONCE = 4096
 # An open file keeps all that was read from it in this process's memory. But opening one parses its
 # header, which for each of thousands of small experts would take minutes.
@@ -36,9 +43,10 @@ _BYTES_PER_OPENING = 32 << 20
 class SafetensorsCheckpoint(Checkpoint):
     files: ModelFiles
     runs_own_code: bool = False
+    scheme: Scheme | None = None
 
     def open_tensors(self, device: "torch.device") -> Tensors:
-        return _StoredTensors(self.spec, self._download(), self.files.location)
+        return _StoredTensors(self.spec, self._download(), self.files.location, self.scheme)
 
     def load_module(self, dtype: "torch.dtype") -> "torch.nn.Module":
         from transformers import AutoModelForCausalLM
@@ -71,14 +79,11 @@ class SafetensorsCheckpoint(Checkpoint):
         self.files.weights()
         headers = self.files.headers() or {}
         if self.files.identity() != self.identity:
-            raise SetupError(
-                f"The files of {self.files.location} have changed since the server started. "
-                "Put them back, or start it again."
-            )
+            refuse_changed(self.files.location)
         return headers
 
 
-def find_checkpoint(
+def find_safetensors(
     name: str, revision: str | None = None, is_trusted: bool = False
 ) -> SafetensorsCheckpoint:
     """Reads the configs and checks them against the tensors' headers. It downloads no weights."""
@@ -87,13 +92,15 @@ def find_checkpoint(
     stored = read_json(folder / "config.json")
     shapes = None if headers is None else {key: one.shape for key, one in headers.items()}
     try:
-        if "quantization_config" in stored:
-            raise Unservable(
-                "its weights are quantized; use the original ones, with model.quantization"
-            )
-        config = read_config(folder, shapes, is_trusted)
+        scheme = None if (given := quantization_config_in(stored)) is None else read_scheme(given)
+        config = read_config(folder, None if scheme else shapes, is_trusted)
+        if scheme and (why := config.spec.why_fallback):
+            raise Unservable(f"quantized weights are for the native families, and {why}")
     except Unservable as error:
         raise SetupError(f"model.id: {name} can't be served: {error}.") from None
+    if scheme and headers is None:  # only the tensors say which matrices are quantized
+        files.weights()
+        headers = files.headers()
     refuse_missing(config.missing_tensors, files.location)
     refuse_unused(config.unused_tensors, files.location)
 
@@ -110,7 +117,7 @@ def find_checkpoint(
         refuse_integer_weights(headers, files.location)
     elif headers is not None:
         # Whether two stored tables differ shows only when they are read, so both get room.
-        stored_names = locate_tensors(spec, headers, files.location)
+        spec, stored_names, _ = locate_tensors(spec, headers, files.location, scheme)
         spec = replace(spec, tied_embeddings=not stores_both_tables(spec, stored_names))
     return SafetensorsCheckpoint(
         spec,
@@ -119,6 +126,7 @@ def find_checkpoint(
         read_generation_config(generation, str(generation_file), spec.vocab_size, eos),
         files=files,
         runs_own_code=config.runs_own_code,
+        scheme=scheme,
     )
 
 
@@ -132,16 +140,27 @@ def _as_list(tokens: int | list[int] | None) -> list[int]:
 class _StoredTensors:
     """Reads one tensor at a time."""
 
-    def __init__(self, spec: ModelSpec, headers: Mapping[str, TensorHeader], location: str) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        headers: Mapping[str, TensorHeader],
+        location: str,
+        scheme: Scheme | None,
+    ) -> None:
         self._spec, self._headers = spec, headers
-        self._stored_names = locate_tensors(spec, headers, location)
+        _, self._stored_names, self._quantized = locate_tensors(spec, headers, location, scheme)
         self._open: tuple[Path, Any] | None = None
         self._bytes_since_opening = 0
 
-    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> "torch.Tensor":
+    def read(self, name: str, shape: tuple[int, ...], index: Index) -> "Weights":
         import torch
 
-        part = self._view(name)[index]
+        from tokenlift.models.checkpoint.quantized_tensors import read_matrix
+
+        if name in self._quantized:
+            wide_dtype = getattr(torch, self._spec.dtype, torch.float16)
+            return read_matrix(self._quantized[name], self._view, index, wide_dtype)
+        part = self._view(self._stored_names[name])[index]
         if len(shape) == 1:
             return part.to(torch.float32, copy=True)
         return part.to(getattr(torch, self._spec.dtype, part.dtype))
@@ -153,20 +172,23 @@ class _StoredTensors:
         """As in transformers, a stored head that differs is used whatever the config says."""
         if not stores_both_tables(self._spec, self._stored_names):
             return False
+        if self._quantized.keys() & table_names(self._spec):
+            return True
         for first in range(0, self._spec.vocab_size, _ROWS_AT_ONCE):
             rows = slice(first, first + _ROWS_AT_ONCE)
-            embedding, head = (self._view(name)[rows] for name in table_names(self._spec))
+            embedding, head = (
+                self._view(self._stored_names[name])[rows] for name in table_names(self._spec)
+            )
             if not embedding.equal(head):
                 return True
         return False
 
-    def _view(self, name: str) -> "torch.Tensor":
+    def _view(self, stored: str) -> "torch.Tensor":
         """A view of the file: only the memory pages that are used get read."""
-        stored = self._stored_names[name]
         file = self._headers[stored].file
         if not self._open or self._open[0] != file:
             self._open, self._bytes_since_opening = (file, safe_open(file, framework="pt")), 0
-        whole: torch.Tensor = self._open[1].get_slice(stored)[:]
+        whole: torch.Tensor = self._open[1].get_slice(stored)[...]
         self._bytes_since_opening += whole.nbytes
         if self._bytes_since_opening > _BYTES_PER_OPENING:
             self._open = None

@@ -2,12 +2,20 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
+from tokenlift.models.checkpoint.config_json import Unservable
 from tokenlift.models.checkpoint.files import TensorHeader
+from tokenlift.models.checkpoint.quantization_config import (
+    FLOAT_BITS,
+    SPARE_SCALES,
+    QuantizedMatrix,
+    Scheme,
+    find_matrix,
+)
 from tokenlift.models.spec import ModelSpec
 from tokenlift.protocol.errors import SetupError
 
-_DTYPES = ("F32", "F16", "BF16")
 # What stands before a tensor's name depends on the class that saved the model.
 _PREFIXES = (
     "model.",
@@ -26,30 +34,75 @@ _NOT_NEEDED = re.compile(
 )
 
 
+class Located(NamedTuple):
+    """Where a checkpoint has each tensor of a native model, by the names that the specs give."""
+
+    spec: ModelSpec  # with the checkpoint's types of weights
+    stored_names: dict[str, str]  # of a quantized matrix, that of its codes
+    quantized: dict[str, QuantizedMatrix]
+
+
 def locate_tensors(
-    spec: ModelSpec, headers: Mapping[str, TensorHeader], location: str
-) -> dict[str, str]:
-    """The stored name of each tensor of a native model. Every stored one must be accounted for."""
+    spec: ModelSpec,
+    headers: Mapping[str, TensorHeader],
+    location: str,
+    scheme: Scheme | None = None,
+) -> Located:
+    """Every stored tensor must be accounted for."""
     spec = spec.as_stored(lambda name: any(prefix + name in headers for prefix in _PREFIXES))
-    shapes, (embedding, head) = dict(spec.tensors()), table_names(spec)
-    found = {}
-    for name, shape in shapes.items():
+    (embedding, head), quantized = table_names(spec), {}
+    if scheme:
+        try:
+            quantized = _find_quantized(spec, headers, scheme)
+        except Unservable as error:
+            raise SetupError(f"model.id: {location} can't be served: {error}.") from None
+    shapes, found = dict(spec.tensors()), {name: one.codes for name, one in quantized.items()}
+    for name in (name for name in shapes if name not in quantized):
         if stored := next((p + name for p in _PREFIXES if p + name in headers), None):
             found[name], header = stored, headers[stored]
-            if header.shape != shape or header.dtype not in _DTYPES:
+            if header.shape != shapes[name] or header.dtype not in FLOAT_BITS:
                 raise SetupError(
                     f"{stored} of {location} is {header.dtype} {list(header.shape)}, and its "
-                    f"config.json calls for 16- or 32-bit floats {list(shape)}."
+                    f"config.json calls for 16- or 32-bit floats {list(shapes[name])}."
                 )
     # Tied tables are stored once, under either name.
-    if spec.tied_embeddings and (table := found.get(embedding) or found.get(head)):
-        found = {embedding: table, head: table, **found}
+    if spec.tied_embeddings and (table := next((n for n in (embedding, head) if n in found), None)):
+        for name in {embedding, head} - found.keys():
+            found[name] = found[table]
+            quantized |= {name: quantized[table]} if table in quantized else {}
     if missing := next((name for name in shapes if name not in found), None):
         prefix = "" if missing == head else _usual_prefix(list(headers))
         refuse_missing([prefix + missing], location)
     spare = tuple(prefix + name for prefix in _PREFIXES for name in spec.unused_prefixes)
     unused = headers.keys() - found.values()
+    if scheme:
+        unused -= {name for one in quantized.values() for name in one.tensors}
+        unused = {name for name in unused if not SPARE_SCALES.search(name)}
+        spec = spec.with_stored_types(
+            {k: v.stored_as(scheme, headers) for k, v in quantized.items()}
+        )
     refuse_unused((name for name in unused if not name.startswith(spare)), location)
+    return Located(spec, found, quantized)
+
+
+def _find_quantized(
+    spec: ModelSpec, headers: Mapping[str, TensorHeader], scheme: Scheme
+) -> dict[str, QuantizedMatrix]:
+    found = {}
+    for prefix, matrix in spec.named_matrices():
+        for piece in matrix.pieces:
+            shape = (
+                *(matrix.num_experts,) * matrix.is_stacked,
+                piece.num_stored,
+                matrix.num_inputs,
+            )
+            for name in (prefix + one for one in matrix.weight_names(piece)):
+                tried = (find_matrix(scheme, headers, p + name, shape) for p in _PREFIXES)
+                if not (own := next(filter(None, tried), None)):
+                    continue
+                if matrix.is_transposed and own.layout in ("bytes", "packed"):
+                    raise Unservable(f"{own.codes} is transposed, which {scheme.name} can't be")
+                found[name] = own
     return found
 
 
@@ -67,7 +120,7 @@ def stores_both_tables(spec: ModelSpec, stored_names: Mapping[str, str]) -> bool
 def refuse_integer_weights(headers: Mapping[str, TensorHeader], location: str) -> None:
     """For the fallback, where transformers would cast quantized weights and miss their scales."""
     for name, header in headers.items():
-        is_float = header.dtype in (*_DTYPES, "F64")
+        is_float = header.dtype in (*FLOAT_BITS, "F64")
         if name.endswith(".weight") and not is_float and not _NOT_NEEDED.search(name):
             raise SetupError(f"{name} of {location} is {header.dtype}: use unquantized weights.")
 

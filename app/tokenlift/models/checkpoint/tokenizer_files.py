@@ -1,7 +1,9 @@
 """Loads a tokenizer and its chat template, from whichever files a repository ships."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +11,23 @@ from tokenlift.models.torchless import torch_hidden
 from tokenlift.protocol.errors import SetupError
 
 
-def load_tokenizer(folder: Path) -> Any:
-    """transformers' tokenizer, on the `tokenizers` library."""
+@contextlib.contextmanager
+def loading_a_tokenizer(location: str) -> Iterator[None]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the model's
     with torch_hidden():
         try:
-            tokenizer = _load(folder)
-            backend = tokenizer.backend_tokenizer
+            yield
+        except SetupError:
+            raise
         except Exception as error:  # each tokenizer class raises its own kinds
-            raise SetupError(f"The tokenizer in {folder} doesn't load: {error}") from None
+            raise SetupError(f"The tokenizer in {location} doesn't load: {error}") from None
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """transformers' tokenizer, on the `tokenizers` library."""
+    with loading_a_tokenizer(str(folder)):
+        tokenizer = _load(folder)
+        backend = tokenizer.backend_tokenizer
     # Without its files, transformers makes a tokenizer of the special tokens alone.
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
         raise SetupError(

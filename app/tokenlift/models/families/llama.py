@@ -68,7 +68,9 @@ def gated(config: Any, module: str, size: int, activation: str) -> FeedForwardSp
     hidden = config.hidden_size
     return FeedForwardSpec(
         input_norm=None,
-        up=MatrixSpec((f"{module}.gate_proj", f"{module}.up_proj"), (size, size), hidden),
+        up=MatrixSpec(
+            (f"{module}.gate_proj", f"{module}.up_proj"), (size, size), hidden, is_gated=True
+        ),
         down=MatrixSpec((f"{module}.down_proj",), (hidden,), size),
         activation=options.activation(activation),
     )

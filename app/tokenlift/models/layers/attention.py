@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenlift.models.layers.block import Block
-from tokenlift.models.layers.loader import Loader
+from tokenlift.models.layers.loader import Loader, Parts
 from tokenlift.models.model import LayerCache
 from tokenlift.models.rope import order_of_dimensions
 from tokenlift.models.spec import AttentionSpec, NormSpec
@@ -40,12 +40,13 @@ class Attention(Block):
 
 
 def _qkv(whole: AttentionSpec, own: AttentionSpec, loader: Loader) -> Matrix:
-    dense = loader.read_up(whole.qkv, own.qkv)
+    parts, bias = loader.read_up(whole.qkv, own.qkv)
     if (order := order_of_dimensions(whole.rope, whole.head_size)) is not None:
-        for rows in (one for one in dense if one is not None):
-            for head in rows[: sum(own.qkv.parts[:2])].split(whole.head_size):
-                head.copy_(head[order])
-    return loader.pack(whole.qkv, dense)
+        outputs = torch.arange(sum(own.qkv.parts[:2])).view(-1, whole.head_size)[:, order].flatten()
+        parts[:2] = [part[outputs[: len(part)]] for part in parts[:2]]
+        if bias is not None:
+            bias[: len(outputs)] = bias[outputs]
+    return loader.pack(whole.qkv, Parts(parts, bias))
 
 
 def _head_norms(spec: AttentionSpec, loader: Loader) -> list[RowOp]:

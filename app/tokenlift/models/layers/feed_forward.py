@@ -9,13 +9,14 @@ from tokenlift.models.layers.loader import Loader
 from tokenlift.models.spec import ExpertsSpec, FeedForwardSpec
 from tokenlift_kernels.experts import Expert, Router
 from tokenlift_kernels.ops import Ops, Rows
+from tokenlift_kernels.weights import dense
 
 
 class FeedForward(Block):
     def __init__(self, spec: FeedForwardSpec, loader: Loader) -> None:
         super().__init__(spec, loader)
         own, is_gelu = spec.shard(loader.num_shards), spec.activation == "gelu"
-        self.up = loader.pack(spec.up, loader.read_up(spec.up, own.up), spec.is_gated, is_gelu)
+        self.up = loader.pack(spec.up, loader.read_up(spec.up, own.up), is_gelu)
         self.down = loader.down(spec.down, own.down)
 
     def __call__(self, ops: Ops, hidden: Rows) -> Rows:
@@ -56,9 +57,9 @@ class Mixture(Block):
 
 
 def _router(spec: ExpertsSpec, loader: Loader) -> Router:
-    (weights, bias), zeros = loader.read(spec.router), torch.zeros(spec.routing.num_experts)
+    ((weights,), bias), zeros = loader.read(spec.router), torch.zeros(spec.routing.num_experts)
     return Router(
-        weights,
+        dense(weights),
         zeros if bias is None else bias,
         loader.floats(spec.choice_bias) if spec.choice_bias else zeros,
         spec.scale * (loader.floats(spec.scales) if spec.scales else zeros + 1),
@@ -69,4 +70,6 @@ def _each_expert(whole: ExpertsSpec, own: ExpertsSpec, loader: Loader) -> Iterat
     for index in range(whole.routing.num_experts):
         up, up_bias = loader.read_up(whole.up, own.up, index)
         down, down_bias = loader.read_down(whole.down, own.down, index)
-        yield Expert(loader.typed(whole.up, up), loader.typed(whole.down, down), up_bias, down_bias)
+        yield Expert(
+            loader.typed(whole.up, up)[0], loader.typed(whole.down, down)[0], up_bias, down_bias
+        )

@@ -1,6 +1,8 @@
 """Reads one shard's part of each tensor, and hands it to the back end."""
 
 import copy
+from functools import reduce
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import torch
@@ -11,7 +13,9 @@ from tokenlift.models.rope import rope_table
 from tokenlift.models.shards import Shards
 from tokenlift.models.spec import FloatsSpec, MatrixSpec, ModelSpec, NormSpec, Piece, Rope
 from tokenlift_kernels.ops import Backend, Matrix, Ops, Rows
-from tokenlift_kernels.weights import Weights, quantize
+from tokenlift_kernels.rounding import quantize
+from tokenlift_kernels.weight_types import WeightType
+from tokenlift_kernels.weights import Weights, assemble, dense, zeros_like
 
 # A shard that doesn't lead never learns a token. It runs the same ops over a vocabulary of this
 # size, and its results are dropped.
@@ -30,10 +34,10 @@ class Norm(NamedTuple):
         return ops.layer_norm(x, self.weight, self.bias, self.epsilon)
 
 
-class Dense(NamedTuple):
-    """A matrix as it was read: [outputs, inputs], and its bias in fp32."""
+class Parts(NamedTuple):
+    """A matrix as it was read: [outputs, inputs] for each part, and its bias in fp32."""
 
-    weights: Tensor
+    weights: list[Weights]
     bias: Tensor | None = None
 
 
@@ -70,9 +74,8 @@ class Loader:
     def table(self, spec: MatrixSpec, first: int, count: int) -> Matrix:
         """Some rows of an embedding or a head. Rows past those that are stored are zeros."""
         rows = self._weights(spec, spec.pieces[0], 0, slice(first, first + count))
-        if num_missing := count - len(rows):
-            rows = torch.cat([rows, rows.new_zeros(num_missing, spec.num_inputs)])
-        return self.pack(spec, Dense(rows))
+        rows = assemble([rows, zeros_like(rows, count - len(rows))], count)
+        return self.pack(spec, Parts([rows]))
 
     def norm(self, spec: NormSpec) -> Norm:
         bias = None
@@ -85,8 +88,7 @@ class Loader:
         return (stored + spec.offset) * spec.scale
 
     def floats(self, spec: FloatsSpec) -> Tensor:
-        whole = self._tensors.read(self._prefix + spec.name, spec.shape, (_ALL,) * len(spec.shape))
-        return whole.float()
+        return self._floats(self._prefix + spec.name, spec.shape)
 
     def own_share(self, values: Tensor) -> Tensor:
         """This shard's equal share, along the first dimension."""
@@ -94,49 +96,64 @@ class Loader:
 
     def rope_table(self, rope: Rope, head_size: int, gain: float) -> Tensor:
         if (key := repr((rope, head_size, gain))) not in self._rope_tables:
+            stored = {k: v for k, v in rope.items() if isinstance(v, FloatsSpec)}
+            rope = {
+                **rope,
+                **{k: self._floats(v.name, v.shape).tolist() for k, v in stored.items()},
+            }
             table = rope_table(rope, head_size, self.max_context, self._spec.max_positions)
             self._rope_tables[key] = self.backend.constant(table.mul_(gain))
         return self._rope_tables[key]
 
-    def read(self, spec: MatrixSpec) -> Dense:
+    def read(self, spec: MatrixSpec) -> Parts:
         """A matrix of one part, of which every shard has all."""
         (piece,) = spec.pieces
-        return Dense(self._weights(spec, piece, 0), self._bias(spec, piece, 0))
+        return Parts([self._weights(spec, piece, 0)], self._bias(spec, piece, 0))
 
-    def read_up(self, whole: MatrixSpec, own: MatrixSpec, expert: int = 0) -> Dense:
-        """Stacks this shard's outputs of each part, with one stored tensor open at a time."""
-        stacked, biases, end = None, [], 0
+    def read_up(self, whole: MatrixSpec, own: MatrixSpec, expert: int = 0) -> Parts:
+        """This shard's outputs of each part."""
+        parts, biases = [], []
         for piece, size, own_size in zip(whole.pieces, whole.parts, own.parts, strict=True):
-            rows, run_size, within = _locate(piece, size, self._first_of(size, own_size), own_size)
-            part = self._weights(whole, piece, expert, rows).unflatten(0, (-1, run_size))[:, within]
-            if stacked is None:
-                stacked = part.new_empty(own.num_outputs, own.num_inputs)
-            stacked[end : (end := end + own_size)].view(part.shape).copy_(part)
-            del part
+            rows, within = _locate(piece, size, self._first_of(size, own_size), own_size)
+            parts.append(self._weights(whole, piece, expert, rows)[within])
             if (bias := self._bias(whole, piece, expert, rows)) is not None:
-                biases.append(bias.reshape(-1, run_size)[:, within].flatten())
-        assert stacked is not None
-        return Dense(stacked, torch.cat(biases) if biases else None)
+                biases.append(bias[within])
+        return Parts(parts, torch.cat(biases) if biases else None)
 
-    def read_down(self, whole: MatrixSpec, own: MatrixSpec, expert: int = 0) -> Dense:
+    def read_down(self, whole: MatrixSpec, own: MatrixSpec, expert: int = 0) -> Parts:
         """The shards' results are summed, so only the first shard has the bias."""
         (piece,), first = whole.pieces, self._first_of(whole.num_inputs, own.num_inputs)
         weights = self._weights(whole, piece, expert, columns=slice(first, first + own.num_inputs))
         bias = self._bias(whole, piece, expert)
-        return Dense(weights, bias.zero_() if self.rank and bias is not None else bias)
+        return Parts([weights], bias.zero_() if self.rank and bias is not None else bias)
 
     def down(self, whole: MatrixSpec, own: MatrixSpec) -> Matrix:
         return self.pack(whole, self.read_down(whole, own))
 
-    def pack(
-        self, spec: MatrixSpec, dense: Dense, gated: bool = False, gelu: bool = False
-    ) -> Matrix:
-        return self.backend.matrix(self.typed(spec, dense.weights), gated, gelu, dense.bias)
+    def pack(self, spec: MatrixSpec, parts: Parts, gelu: bool = False) -> Matrix:
+        runs = self.typed(spec, parts.weights)
+        weights = runs[0] if len(runs) == 1 else runs
+        return self.backend.matrix(weights, spec.is_gated, gelu, parts.bias)
 
-    def typed(self, spec: MatrixSpec, weights: Tensor) -> Weights:
-        if spec.weight_type == "int8":  # rounded on the device, which on a GPU is much faster
-            return quantize(weights.to(self.backend.torch_device))
+    def typed(self, spec: MatrixSpec, parts: list[Weights]) -> list[Weights]:
+        """Joins neighbouring parts of one type. It empties `parts`, so that each gets freed."""
+        runs = []
+        for kind, own in groupby(spec.part_types):
+            count = len(list(own))
+            num_outputs = sum(map(len, parts[:count]))
+            each = (self._as_type(parts.pop(0), kind) for _ in range(count))
+            runs.append(assemble(each if kind else _of_one_dtype(list(each)), num_outputs))
+        return runs
+
+    def _as_type(self, weights: Weights, kind: WeightType | None) -> Weights:
+        if not kind:
+            return dense(weights, getattr(torch, self._spec.dtype, torch.float16))
+        if isinstance(weights, Tensor):  # rounded on the device, which on a GPU is much faster
+            return quantize(weights.to(self.backend.torch_device), kind)
         return weights
+
+    def _floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return dense(self._tensors.read(name, shape, (_ALL,) * len(shape))).float()
 
     def _first_of(self, size: int, own_size: int) -> int:
         """Where this shard's slice begins. Shards that repeat a KV head have the same slice."""
@@ -144,36 +161,41 @@ class Loader:
 
     def _weights(
         self, spec: MatrixSpec, piece: Piece, expert: int, rows: slice = _ALL, columns: slice = _ALL
-    ) -> Tensor:
-        index = (columns, rows) if spec.is_transposed else (rows, columns)
-        part = self._read(spec, piece, expert, 0, index)
-        return part.T if spec.is_transposed else part
+    ) -> Weights:
+        if spec.is_transposed:
+            return dense(self._read(spec, piece, expert, 0, (columns, rows))).T
+        return self._read(spec, piece, expert, 0, (rows, columns))
 
     def _bias(
         self, spec: MatrixSpec, piece: Piece, expert: int, rows: slice = _ALL
     ) -> Tensor | None:
         if not spec.has_bias:
             return None
-        return self._read(spec, piece, expert, 1, (rows,)).to(torch.float32, copy=True)
+        return dense(self._read(spec, piece, expert, 1, (rows,))).to(torch.float32, copy=True)
 
     def _read(
         self, spec: MatrixSpec, piece: Piece, expert: int, kind: int, index: tuple[slice, ...]
-    ) -> Tensor:
+    ) -> Weights:
         """`kind` is 0 for the weights, and 1 for the bias."""
         name = self._prefix + piece.name.format(expert) + spec.suffixes[kind]
         shape = spec.shapes_of(piece)[kind]
-        if spec.is_stacked:
-            return self._tensors.read(name, shape, (slice(expert, expert + 1), *index))[0]
-        return self._tensors.read(name, shape, index)
+        return self._tensors.read(name, shape, (expert, *index) if spec.is_stacked else index)
 
 
-def _locate(piece: Piece, size: int, first: int, count: int) -> tuple[slice, int, slice]:
+def _of_one_dtype(parts: list[Weights]) -> list[Tensor]:
+    """Dense parts, in a dtype that holds them all."""
+    dtype = reduce(torch.promote_types, (dense(part).dtype for part in parts))
+    return [dense(part).to(dtype) for part in parts]
+
+
+def _locate(piece: Piece, size: int, first: int, count: int) -> tuple[slice, slice | Tensor]:
     """Finds `count` outputs of a part of that size, from its `first` on.
 
-    Returns the stored outputs to read, the length of their runs, and what to take of each run.
+    Returns the stored outputs to read, and which of those to take.
     """
     if piece.num_runs == 1:
-        return slice(piece.first + first, piece.first + first + count), count, _ALL
+        return slice(piece.first + first, piece.first + first + count), _ALL
     run_size, share = piece.num_stored // piece.num_runs, size // piece.num_runs
     rows = slice(first // share * run_size, (first + count) // share * run_size)
-    return rows, run_size, slice(piece.first, piece.first + share)
+    in_runs = torch.arange(rows.stop - rows.start).view(-1, run_size)
+    return rows, in_runs[:, piece.first : piece.first + share].flatten()

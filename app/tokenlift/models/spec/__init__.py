@@ -15,7 +15,7 @@ from tokenlift.models.spec.blocks import (
     Rope,
 )
 from tokenlift.models.spec.model import LayerEmbeddingSpec, LayerSpec, ModelSpec, WeightReads
-from tokenlift.models.spec.tensors import FloatsSpec, MatrixSpec, NormSpec, Piece, fused
+from tokenlift.models.spec.tensors import FloatsSpec, MatrixSpec, NormSpec, Piece, StoredAs, fused
 
 __all__ = [
     "AttentionSpec",
@@ -33,6 +33,7 @@ __all__ = [
     "QueryGrowth",
     "RecurrentSpec",
     "Rope",
+    "StoredAs",
     "WeightReads",
     "fused",
 ]

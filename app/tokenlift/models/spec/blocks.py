@@ -113,7 +113,7 @@ class RecurrentSpec(BlockSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class FeedForwardSpec(BlockSpec):
-    up: MatrixSpec  # with two parts, the first is a gate
+    up: MatrixSpec
     down: MatrixSpec
     activation: Activation = "silu"
 
@@ -123,7 +123,7 @@ class FeedForwardSpec(BlockSpec):
 
     @property
     def is_gated(self) -> bool:
-        return len(self.up.parts) == 2
+        return self.up.is_gated
 
     def splits_into(self, count: int) -> bool:
         return self.size % count == 0

@@ -1,6 +1,7 @@
 """The spec of a whole model, and the sums over its layers."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -13,7 +14,21 @@ from tokenlift.models.spec.blocks import (
     LayerInputSpec,
     RecurrentSpec,
 )
-from tokenlift.models.spec.tensors import Composite, FloatsSpec, MatrixSpec, NormSpec, TensorShapes
+from tokenlift.models.spec.tensors import (
+    Composite,
+    FloatsSpec,
+    MatrixSpec,
+    NormSpec,
+    StoredAs,
+    TensorShapes,
+)
+from tokenlift_kernels.weight_types import (
+    BLOCK_INPUTS,
+    INT8,
+    MADE_AT_LOAD,
+    WHOLE_OUTPUT,
+    WeightType,
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,14 @@ class LayerEmbeddingSpec(Composite):
     norm: NormSpec  # of each layer's part
 
 
+class Widened(NamedTuple):
+    """The quantized tensors that are kept dense."""
+
+    type_names: tuple[str, ...]
+    num_weights: int
+    stored_bytes: int
+
+
 class WeightReads(NamedTuple):
     """How the weights that a step reads grow with its tokens, if they choose experts evenly."""
 
@@ -74,6 +97,10 @@ class ModelSpec(Composite):
     why_fallback: str = ""  # if set, the layers give only sizes, and transformers computes them
     dtype: str = "auto"  # as the settings have it; on a CPU, auto keeps each tensor as stored
     weight_dtype: str = "bfloat16"  # that, with auto read from the model's config
+    stored_quantization: str = ""  # the commonest type, if the checkpoint is quantized
+    widened: Widened | None = None
+    has_int8_cache: bool = False
+    is_on_gpu: bool = False  # where quantized weights take other room
 
     @property
     def vocab_size(self) -> int:
@@ -122,23 +149,68 @@ class ModelSpec(Composite):
 
         return replace(self, layers=tuple(layer(*pair) for pair in enumerate(self.layers)))
 
+    def named_matrices(self) -> Iterator[tuple[str, MatrixSpec]]:
+        """Each matrix, after the prefix of its names."""
+        yield from (("", matrix) for matrix in self.matrices())
+        for index, layer in enumerate(self.layers):
+            yield from ((self.layer_prefix.format(index), one) for one in layer.matrices())
+
+    def with_stored_types(self, stored: Mapping[str, StoredAs]) -> Self:
+        """`stored` has the checkpoint's quantized tensors."""
+
+        def change(prefix: str) -> Callable[[MatrixSpec], MatrixSpec]:
+            return lambda matrix: matrix.with_stored_types(lambda name: stored.get(prefix + name))
+
+        layers = tuple(
+            layer.with_matrices(change(self.layer_prefix.format(index)))
+            for index, layer in enumerate(self.layers)
+        )
+        typed = replace(self.with_matrices(change("")), layers=layers)
+        widened = {
+            prefix + name: matrix.num_inputs
+            * piece.num_stored
+            * (matrix.num_experts if matrix.is_stacked else 1)
+            for prefix, matrix in typed.named_matrices()
+            for piece, kind in zip(matrix.pieces, matrix.part_types, strict=True)
+            for name in matrix.weight_names(piece)
+            if not kind and prefix + name in stored
+        }
+        own = [stored[name] for name in widened]
+        names, num_bytes = sorted({one.name for one in own}), sum(one.num_bytes for one in own)
+        return replace(
+            typed,
+            stored_quantization=_commonest((one.name, one.num_bytes) for one in stored.values()),
+            widened=Widened(tuple(names), sum(widened.values()), num_bytes) if widened else None,
+        )
+
     def quantized(self, quantization: str) -> Self:
-        """`quantization` is as the setting has it."""
+        """`quantization` is as the setting has it. The tables lose most by it, and keep 8 bits."""
 
-        def change(matrix: MatrixSpec) -> MatrixSpec:
-            is_int8 = quantization == "int8" and matrix.may_quantize
-            return replace(matrix, weight_type="int8" if is_int8 else "dense")
+        def to(kind: WeightType) -> Callable[[MatrixSpec], MatrixSpec]:
+            return lambda one: replace(
+                one, weight_types=(kind,) * len(one.parts) * one.may_quantize
+            )
 
-        layers = tuple(layer.with_matrices(change) for layer in self.layers)
-        return replace(self.with_matrices(change), layers=layers)
+        if quantization == "none":
+            return self
+        layers = tuple(layer.with_matrices(to(MADE_AT_LOAD[quantization])) for layer in self.layers)
+        return replace(self.with_matrices(to(INT8)), layers=layers)
 
-    @property
-    def is_int8(self) -> bool:
-        return any(matrix.weight_type == "int8" for matrix in self._layer_matrices)
-
-    @property
+    @cached_property
     def quantization(self) -> str:
-        return "int8" if self.is_int8 else "none"
+        """The setting's value, or the type that holds most of a quantized checkpoint."""
+        kinds = (kind for matrix in self._layer_matrices for kind in matrix.weight_types if kind)
+        return self.stored_quantization or next((kind.name for kind in kinds), "none")
+
+    def keeps_groups_whole(self, count: int) -> bool:
+        """Whether shards would cut quantized weights only between the kernels' blocks."""
+        pairs = zip(self._layer_matrices, self.shard(count)._layer_matrices, strict=True)
+        return all(
+            own.num_inputs == whole.num_inputs or own.num_inputs % BLOCK_INPUTS == 0
+            for whole, own in pairs
+            if self.stored_quantization
+            and any(k and k.group < WHOLE_OUTPUT for k in whole.weight_types)
+        )
 
     def splits_into(self, count: int) -> bool:
         return all(layer.splits_into(count) for layer in self.layers)
@@ -205,7 +277,13 @@ class ModelSpec(Composite):
     @cached_property
     def cache_bytes_per_token(self) -> int:
         """Of keys and values, while the token is within every layer's window."""
-        return self.bytes_per_cached_value * sum(one.num_cached_values for one in self.attentions)
+        return sum(map(self.cached_bytes, self.attentions))
+
+    def cached_bytes(self, layer: AttentionSpec) -> int:
+        """For each token. In int8, each head's key and value have a scale."""
+        if self.has_int8_cache:
+            return layer.num_cached_values + 2 * 4 * layer.num_kv_heads
+        return self.bytes_per_cached_value * layer.num_cached_values
 
     @cached_property
     def state_bytes(self) -> int:
@@ -222,4 +300,11 @@ class ModelSpec(Composite):
         return sum(one.idle_share * self._bytes_of(one.up, one.down) for one in self.mixtures)
 
     def _bytes_of(self, *matrices: MatrixSpec) -> float:
-        return sum(matrix.num_bytes(self.bytes_per_float) for matrix in matrices)
+        return sum(matrix.num_bytes(self.bytes_per_float, self.is_on_gpu) for matrix in matrices)
+
+
+def _commonest(sizes: Iterable[tuple[str, int]]) -> str:
+    totals = Counter[str]()
+    for name, size in sizes:
+        totals[name] += size
+    return max(totals, key=totals.__getitem__, default="")

@@ -3,12 +3,19 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-WeightType = Literal["dense", "int8"]  # dense weights have the model's dtype
+from tokenlift_kernels.weight_types import WeightType
+
 TensorShapes = Iterator[tuple[str, tuple[int, ...]]]
 
-_BYTES_PER_INT8 = 1 + 4 / 128  # with its share of a scale
+
+class StoredAs(NamedTuple):
+    """How a checkpoint has quantized a tensor."""
+
+    name: str
+    kept: WeightType | None  # None if no kernel takes it, so that it is widened
+    num_bytes: int
 
 
 class Piece(NamedTuple):
@@ -39,8 +46,10 @@ class MatrixSpec:
     num_inputs: int
     has_bias: bool = False
     is_transposed: bool = False  # it is stored as [inputs, outputs]
-    weight_type: WeightType = "dense"
-    may_quantize: bool = True
+    is_gated: bool = False  # its two parts are gates and values
+    # Of each part. A dense one, which has the model's dtype, has None. Empty if all are dense.
+    weight_types: tuple[WeightType | None, ...] = ()
+    may_quantize: bool = True  # at load time
     # With experts, there is such a matrix for each. A name has `{}` for the expert's index, or
     # else its tensor has all experts, along a first dimension.
     num_experts: int = 0
@@ -68,10 +77,34 @@ class MatrixSpec:
     def num_weights(self) -> int:
         return self.num_outputs * self.num_inputs * max(1, self.num_experts)
 
-    def num_bytes(self, bytes_per_float: int) -> float:
-        return self.num_weights * (
-            _BYTES_PER_INT8 if self.weight_type == "int8" else bytes_per_float
+    @property
+    def part_types(self) -> tuple[WeightType | None, ...]:
+        return self.weight_types or (None,) * len(self.parts)
+
+    def num_bytes(self, bytes_per_float: int, is_on_gpu: bool = False) -> float:
+        input_bytes = sum(
+            size * (kind.bytes_per_weight(is_on_gpu) if kind else bytes_per_float)
+            for size, kind in zip(self.parts, self.part_types, strict=True)
         )
+        return input_bytes * self.num_inputs * max(1, self.num_experts)
+
+    def weight_names(self, piece: Piece) -> list[str]:
+        """Of the stored tensors that hold a part."""
+        experts = range(1 if self.is_stacked else max(1, self.num_experts))
+        return [piece.name.format(expert) + self.suffixes[0] for expert in experts]
+
+    def with_stored_types(self, stored_as: Callable[[str], StoredAs | None]) -> Self:
+        """Gates and values share a kernel, as do all experts. If their types differ, they're dense.
+
+        A quantized tensor is read as [outputs, inputs], however it is stored.
+        """
+        found = [[stored_as(name) for name in self.weight_names(one)] for one in self.pieces]
+        if not any(one for own in found for one in own):
+            return self
+        kinds = [{one and one.kept for one in own} for own in found]
+        kinds = [set().union(*kinds)] * len(kinds) if self.is_gated else kinds
+        types = tuple(next(iter(own)) if len(own) == 1 else None for own in kinds)
+        return replace(self, weight_types=types, is_transposed=False)
 
     def shapes_of(self, piece: Piece) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of the stored weights, and of the stored bias."""
@@ -90,7 +123,11 @@ class MatrixSpec:
         return replace(self, parts=tuple(part // count for part in self.parts))
 
     def split_inputs(self, count: int) -> Self:
-        return replace(self, num_inputs=self.num_inputs // count)
+        if count == 1:
+            return self
+        size = self.num_inputs // count
+        types = tuple(kind and kind.for_inputs(size) for kind in self.weight_types)
+        return replace(self, num_inputs=size, weight_types=types)
 
 
 @dataclass(frozen=True)

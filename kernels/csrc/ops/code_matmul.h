@@ -1,0 +1,245 @@
+// Multiplies rows by one panel of quantized weights, a span at a time.
+//
+// A few rows wait for memory, so they unpack each code in registers. More rows share one unpacked
+// copy of the span, which stays in the first-level cache.
+
+// Some processors sum pairs of products in 16 bits. This many lines of codes fit in those.
+template <class Dots>
+constexpr int lines_in_16_bits(Code code) {
+  if (!requires { &Dots::byte_pairs; } || code == Code::kInt8) return 0;
+  return code == Code::kInt4 ? 8 : code == Code::kInt6 ? 2 : 4;
+}
+
+// The exact products of `kLines` lines of codes with each row's inputs.
+template <class Dots, int kShortLines, int kLines, int kRows, class Blocks>
+INLINE void dot_lines(Ints (&dots)[kRows][kMatmulVecs], const float* const (&x)[kRows],
+                      Blocks codes, int block, int first) {
+  UNROLL
+  for (int i = 0; i < kLines; ++i) {
+    Ints w[kMatmulVecs];
+    UNROLL
+    for (int v = 0; v < kMatmulVecs; ++v) w[v] = (Ints)codes.get(block, first + i, v);
+    UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Ints inputs = (Ints)splat(x[r][first + i]);
+      if constexpr (kShortLines > 0) {
+        Dots::byte_pairs(dots[r], w, inputs, i == 0);
+      } else {
+        UNROLL
+        for (int v = 0; v < kMatmulVecs; ++v) {
+          dots[r][v] = Dots::bytes(i ? dots[r][v] : Ints{}, w[v], inputs);
+        }
+      }
+    }
+  }
+  if constexpr (kShortLines > 0) {
+    UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      UNROLL
+      for (int v = 0; v < kMatmulVecs; ++v) dots[r][v] = Dots::sum_pairs(dots[r][v]);
+    }
+  }
+}
+
+// Adds a span's products to `out`. Meanwhile it fetches `ahead_stride` bytes for each block.
+template <class Dots, int kRows, int kShortLines, int kGroup, class Blocks>
+__attribute__((noinline)) void multiply_span(float* out, Rows rows, const Spans& spans,
+                                             Blocks codes, uintptr_t ahead, int ahead_stride) {
+  constexpr int kGroupLines = kGroup / 4, kLines = kShortLines ? kShortLines : kGroupLines;
+  const float* x[kRows];
+  UNROLL
+  for (int r = 0; r < kRows; ++r) x[r] = rows[r];
+  for (int block = 0, end = spans.num_blocks; block < end; ++block, ahead += ahead_stride) {
+    fetch(ahead, ahead_stride);
+    UNROLL
+    for (int first = 0; first < kBlockLines; first += kGroupLines) {
+      Ints dots[kRows][kMatmulVecs];
+      dot_lines<Dots, kShortLines, kLines>(dots, x, codes, block, first);
+      if constexpr (kLines < kGroupLines) {
+        Ints more[kRows][kMatmulVecs];
+        dot_lines<Dots, kShortLines, kLines>(more, x, codes, block, first + kLines);
+        UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          UNROLL
+          for (int v = 0; v < kMatmulVecs; ++v) dots[r][v] += more[r][v];
+        }
+      }
+      const int group = (block * kBlockLines + first) / kGroupLines;
+      const int sum = kGroup == kBlockInputs ? offsetof(SummedBlock, minus_sum) / 4
+                                             : offsetof(SummedBlock, minus_sums) / 4 + first / 4;
+      UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Vec scale = splat(x[r][offsetof(SummedBlock, scale) / 4]), less = splat(x[r][sum]);
+        UNROLL
+        for (int v = 0; v < kMatmulVecs; ++v) {
+          float* total = out + r * kPanelWidth + v * kLanes;
+          const Vec so_far = fma(load(spans.offsets[group] + v * kLanes), less, load(total));
+          const Vec factor = scale * load(spans.scales[group] + v * kLanes);
+          store(total, fma(__builtin_convertvector(dots[r][v], Vec), factor, so_far));
+        }
+      }
+    }
+    UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      x[r] += kSummedBlockWords;
+      asm("" : "+r"(x[r]));  // or GCC keeps an offset for each word of each row, on the stack
+    }
+  }
+}
+
+// A block of rows, in tiles of nearly equal height.
+template <int kMaxRows>
+struct Tiles {
+  const int count, height, num_taller;
+
+  explicit Tiles(int num_rows)
+      : count(ceil_div(num_rows, kMaxRows)),
+        height(num_rows / count),
+        num_taller(num_rows % count) {}
+
+  // Calls `body(index, first_row, rows)`, with the last as a compile-time constant.
+  template <class Body>
+  INLINE void for_each(const Body& body) const {
+    for (int index = 0, first = 0; index < count; ++index) {
+      const int own = height + (index < num_taller);
+      with_constant<kMaxRows>(own, [&](auto rows) { body(index, first, rows); });
+      first += own;
+    }
+  }
+};
+
+template <Code kCode>
+INLINE void unpack_span(uint8_t* to, const Spans& spans) {
+  const CodeBlocks<kCode> stored{spans.codes};
+  for (int block = 0, end = spans.num_blocks; block < end; ++block) {
+    UNROLL
+    for (int line = 0; line < kBlockLines; ++line) {
+      UNROLL
+      for (int v = 0; v < kMatmulVecs; ++v, to += sizeof(Bits)) {
+        store(reinterpret_cast<float*>(to), (Vec)stored.get(block, line, v));
+      }
+    }
+  }
+}
+
+template <class Dots, Code kCode>
+void multiply_integer_codes(float* out, Rows x, int num_rows, const Matrix& matrix, int panel) {
+  constexpr int kShortLines = lines_in_16_bits<Dots>(kCode), kGroup = group_inputs(kCode);
+  const Tiles<kCodeRows> tiles(num_rows);
+  // Each tile fetches a share of the weights that are soon needed.
+  const int share =
+      ceil_div(kPanelWidth * matrix.column_bytes(), matrix.num_blocks() * tiles.count);
+  alignas(64) uint8_t unpacked[kSpanInputs * kPanelWidth];
+  Spans spans(matrix, panel, kShortLines || Dots::kKeepsBias ? 0 : 128);
+  const auto multiply_by = [&](auto codes) {
+    const Rows own{x.data + spans.first_block * kSummedBlockWords, 0, x.stride};
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(spans.codes) + kLookaheadBytes;
+    tiles.for_each([&](int tile, int first, auto rows) {
+      multiply_span<Dots, rows.value, kShortLines, kGroup>(
+          out + first * kPanelWidth, {own[first], 0, own.stride}, spans, codes,
+          ahead + tile * spans.num_blocks * share, share);
+    });
+  };
+  while (spans.next<kCode>()) {
+    if (tiles.count <= (bits_of(kCode) == 4 ? 2 : 1) || kCode == Code::kInt8) {
+      multiply_by(CodeBlocks<kCode>{spans.codes});
+    } else {
+      unpack_span<kCode>(unpacked, spans);
+      multiply_by(CodeBlocks<Code::kInt8>{unpacked});
+    }
+  }
+}
+
+// Calls `take(input, weights)` for each input of one block of a span, up to the `end` of the row.
+template <class Take>
+INLINE void for_each_float8(const Spans& spans, int block, int end, const Take& take) {
+  const CodeBlocks<Code::kFloat8> codes{spans.codes};
+  const int first = (spans.first_block + block) * kBlockInputs;
+  const int count = std::min(kBlockInputs, end - first);
+  Vec factors[kMatmulVecs];
+  UNROLL
+  for (int v = 0; v < kMatmulVecs; ++v) {
+    factors[v] = load(spans.scales[block] + v * kLanes) * kFloat8Factor;
+  }
+  const auto one = [&](int line, int byte) __attribute__((always_inline)) {
+    Vec w[kMatmulVecs];
+    UNROLL
+    for (int v = 0; v < kMatmulVecs; ++v) {
+      w[v] = widen_float8(codes.get(block, line, v), byte) * factors[v];
+    }
+    take(first + 4 * line + byte, w);
+  };
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(spans.codes) + kLookaheadBytes;
+  fetch(ahead + block * codes.kBytes, codes.kBytes + 64);
+  for (int line = 0; line < count / 4; ++line) {
+    UNROLL
+    for (int byte = 0; byte < 4; ++byte) one(line, byte);
+  }
+  for (int byte = 0; byte < count % 4; ++byte) one(count / 4, byte);
+}
+
+struct WidenedVectors {
+  const float* start;
+
+  INLINE void get(int input, Vec (&w)[kMatmulVecs]) const {
+    UNROLL
+    for (int v = 0; v < kMatmulVecs; ++v) w[v] = load(start + input * kPanelWidth + v * kLanes);
+  }
+};
+
+// These are no integers, so they are multiplied as floats, by inputs that aren't rounded.
+void multiply_float8_codes(float* out, Rows x, int num_rows, const Matrix& matrix, int panel) {
+  constexpr int kBlocksAtOnce = 64 / kPanelWidth, kDirectRows = 4;
+  const Tiles<kMatmulRows> tiles(num_rows);
+  alignas(64) float wide[kBlocksAtOnce * kBlockInputs * kPanelWidth];
+  for (Spans spans(matrix, panel); spans.next<Code::kFloat8>();) {
+    if (num_rows <= kDirectRows) {
+      with_constant<kDirectRows>(num_rows, [&](auto rows) {
+        Vec sums[rows.value][kMatmulVecs];
+        load_tile(sums, out, kPanelWidth);
+        for (int block = 0; block < spans.num_blocks; ++block) {
+          for_each_float8(spans, block, x.width, [&](int input, const auto& w) {
+            UNROLL
+            for (int r = 0; r < rows.value; ++r) {
+              UNROLL
+              for (int v = 0; v < kMatmulVecs; ++v)
+                sums[r][v] = fma(splat(x[r][input]), w[v], sums[r][v]);
+            }
+          });
+        }
+        store_tile(out, kPanelWidth, sums);
+      });
+      continue;
+    }
+    for (int block = 0; block < spans.num_blocks;) {
+      const int first = (spans.first_block + block) * kBlockInputs;
+      const int end = std::min(spans.num_blocks, block + kBlocksAtOnce);
+      const int depth = std::min((end - block) * kBlockInputs, x.width - first);
+      for (; block < end; ++block) {
+        for_each_float8(spans, block, x.width, [&](int input, const auto& w) {
+          UNROLL
+          for (int v = 0; v < kMatmulVecs; ++v)
+            store(wide + (input - first) * kPanelWidth + v * kLanes, w[v]);
+        });
+      }
+      tiles.for_each([&](int, int row, auto rows) {
+        Vec sums[rows.value][kMatmulVecs];
+        load_tile(sums, out + row * kPanelWidth, kPanelWidth);
+        accumulate(sums, x[row] + first, x.stride, depth, WidenedVectors{wide});
+        store_tile(out + row * kPanelWidth, kPanelWidth, sums);
+      });
+    }
+  }
+}
+
+template <class Dots>
+void multiply_coded_panel(float* out, Rows x, int num_rows, const Matrix& matrix, int panel) {
+  std::fill_n(out, num_rows * kPanelWidth, 0.f);
+  with_code(matrix.coding.code, [&](auto code) {
+    if constexpr (code.value == Code::kFloat8) {
+      multiply_float8_codes(out, x, num_rows, matrix, panel);
+    } else {
+      multiply_integer_codes<Dots, code.value>(out, x, num_rows, matrix, panel);
+    }
+  });
+}
