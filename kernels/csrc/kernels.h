@@ -122,7 +122,7 @@ struct Matrix {
   const float* bias = nullptr;  // for the gates, then the values; padded to whole panels
   Clamp clamp = {};             // with gates only
   Coding coding = {};
-  // For integer codes: each row of inputs takes a second row of bytes, for what the first has lost.
+  // For integer codes: inputs with outliers are rounded again, to keep what their bytes have lost.
   bool has_fine_inputs = false;
 
   bool has_codes() const { return format >= Format::kIntegerCodes; }
@@ -145,7 +145,8 @@ struct Matrix {
   }
   // The words that one row of quantized activations takes.
   int scratch_width() const {
-    if (format == Format::kIntegerCodes) return num_blocks() * kSummedBlockWords;
+    if (format == Format::kIntegerCodes)
+      return (1 + has_fine_inputs) * num_blocks() * kSummedBlockWords;
     if (format == Format::kInt16) return num_pairs() + num_groups();
     if (format == Format::kInt8) return num_blocks() * kBlockWords;
     return format == Format::kBFloat16Pairs ? num_pairs() : 0;

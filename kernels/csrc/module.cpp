@@ -101,16 +101,13 @@ class Program {
   }
 
   void linear(Activations out, Activations x, Activations scratch, PackedMatrix weights,
-              bool add_to_out, bool is_precise) {
-    Matrix& matrix = weights.matrix;
-    matrix.has_fine_inputs = is_precise && matrix.format == Format::kIntegerCodes;
+              bool add_to_out) {
+    const Matrix& matrix = weights.matrix;
     require(!(add_to_out && matrix.gated), "a gated layer can't add to its output");
     require(scratch.is_valid() == has_quantized_inputs(matrix.format),
             "quantized activations need scratch rows, and no others do");
     const Rows to = rows(out, matrix.num_outputs), from = rows(x, matrix.num_inputs);
-    const Rows room = scratch.is_valid()
-                          ? rows(scratch, matrix.scratch_width(), 1 + matrix.has_fine_inputs)
-                          : Rows{};
+    const Rows room = scratch.is_valid() ? rows(scratch, matrix.scratch_width()) : Rows{};
     ops_.push_back([this, out, x, scratch, to, from, room, weights, add_to_out,
                     selected = selected_](Member& team) {
       kernels_.linear(team, num_rows(selected), to, from, room, weights.matrix, add_to_out);
@@ -345,6 +342,11 @@ NB_MODULE(_native, module) {
            nb::arg().none(), nb::arg(), nb::arg())
       .def_prop_ro("scratch_width",
                    [](const PackedMatrix& self) { return self.matrix.scratch_width(); })
+      .def("with_fine_inputs",
+           [](PackedMatrix self) {
+             self.matrix.has_fine_inputs = self.matrix.format == Format::kIntegerCodes;
+             return self;
+           })
       .def_prop_ro("num_inputs", [](const PackedMatrix& self) { return self.matrix.num_inputs; })
       .def_prop_ro("num_outputs", [](const PackedMatrix& self) { return self.matrix.num_outputs; });
   nb::class_<PackedExperts>(module, "Experts")
@@ -375,8 +377,7 @@ NB_MODULE(_native, module) {
       .def("apply", &Program::apply, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("add", &Program::add)
       .def("add_positions", &Program::add_positions)
-      .def("linear", &Program::linear, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
-           nb::arg())
+      .def("linear", &Program::linear, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("multiply", &Program::multiply)
       .def("experts", &Program::experts)
       .def("attention", &Program::attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),

@@ -73,6 +73,7 @@ class Matrix:
         planes: Sequence[_Bytes],
         /,
     ) -> None: ...
+    def with_fine_inputs(self) -> Matrix: ...
     @property
     def scratch_width(self) -> int: ...
     @property
@@ -131,7 +132,6 @@ class Program:
         scratch: _Floats | None,
         weights: Matrix,
         add_to_out: bool,
-        is_precise: bool,
         /,
     ) -> None: ...
     def attention(

@@ -98,18 +98,12 @@ class Recorder:
         return out
 
     def logits(self, x: _Rows, head: Matrix) -> _Rows:
-        out = self._rows(head.num_outputs)
-        self._multiply(out.array, x, head, False, is_precise=True)
-        return out
+        return self.linear(x, head.with_fine_inputs())
 
-    def _multiply(
-        self, out: Floats, x: _Rows, weights: Matrix, adds: bool, is_precise: bool = False
-    ) -> None:
-        scratch = (
-            self._rows(weights.scratch_width, 1 + is_precise) if weights.scratch_width else None
-        )
+    def _multiply(self, out: Floats, x: _Rows, weights: Matrix, adds: bool) -> None:
+        scratch = self._rows(weights.scratch_width) if weights.scratch_width else None
         room = scratch.array if scratch else None
-        self.last_program.linear(out, x.array, room, weights, adds, is_precise)
+        self.last_program.linear(out, x.array, room, weights, adds)
 
     def add(self, x: _Rows, add_to: _Rows) -> _Rows:
         self.last_program.add(add_to.array, x.array)

@@ -104,13 +104,13 @@ def test_what_is_not_finite_shows_in_its_own_row_and_output(backend, kind, bad):
     assert torch.equal(probe(backend, x, quantize(weights, kind))((0, 0, 3)).isfinite(), expected)
 
 
-def test_logits_keep_more_bits_of_their_inputs(backend):
+def test_logits_keep_more_bits_of_inputs_beside_an_outlier(backend):
     x, weights = randn(90, 300), coded("Q6_K", 50, 300)
     x[:, 5] *= 100
     matrix, expected = backend.matrix(weights), x @ weights.dequantize().T
     precise = Probe(backend, x, lambda ops, rows: ops.logits(rows, matrix))
     found, rough = precise((0, 0, 90)), probe(backend, x, weights)((0, 0, 90))
-    assert (found - expected).norm() < (rough - expected).norm() / 100
+    assert (found - expected).norm() < (rough - expected).norm() / 10
     for count in (1, 7):
         assert torch.equal(precise((0, 40, count)), found[40 : 40 + count])
 

@@ -41,15 +41,17 @@ INLINE void dot_lines(Ints (&dots)[kRows][kMatmulVecs], const float* const (&x)[
   }
 }
 
-// Adds a span's products to `out`. Meanwhile it fetches `ahead_stride` bytes for each block.
+// Adds the products of a span's blocks from `block` to `end` to `out`. Meanwhile it fetches
+// `ahead_stride` bytes for each.
 template <class Dots, int kRows, int kShortLines, int kGroup, class Blocks>
 __attribute__((noinline)) void multiply_span(float* out, Rows rows, const Spans& spans,
-                                             Blocks codes, uintptr_t ahead, int ahead_stride) {
+                                             Blocks codes, int block, int end, uintptr_t ahead,
+                                             int ahead_stride) {
   constexpr int kGroupLines = kGroup / 4, kLines = kShortLines ? kShortLines : kGroupLines;
   const float* x[kRows];
   UNROLL
-  for (int r = 0; r < kRows; ++r) x[r] = rows[r];
-  for (int block = 0, end = spans.num_blocks; block < end; ++block, ahead += ahead_stride) {
+  for (int r = 0; r < kRows; ++r) x[r] = rows[r] + block * kSummedBlockWords;
+  for (; block < end; ++block, ahead += ahead_stride) {
     fetch(ahead, ahead_stride);
     UNROLL
     for (int first = 0; first < kBlockLines; first += kGroupLines) {
@@ -67,14 +69,20 @@ __attribute__((noinline)) void multiply_span(float* out, Rows rows, const Spans&
       const int group = (block * kBlockLines + first) / kGroupLines;
       const int sum = kGroup == kBlockInputs ? offsetof(SummedBlock, minus_sum) / 4
                                              : offsetof(SummedBlock, minus_sums) / 4 + first / 4;
+      Vec weights[2][kMatmulVecs];  // their scales, and their offsets
+      UNROLL
+      for (int v = 0; v < kMatmulVecs; ++v) {
+        weights[0][v] = load(spans.scales[group] + v * kLanes);
+        weights[1][v] = load(spans.offsets[group] + v * kLanes);
+      }
       UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Vec scale = splat(x[r][offsetof(SummedBlock, scale) / 4]), less = splat(x[r][sum]);
         UNROLL
         for (int v = 0; v < kMatmulVecs; ++v) {
           float* total = out + r * kPanelWidth + v * kLanes;
-          const Vec so_far = fma(load(spans.offsets[group] + v * kLanes), less, load(total));
-          const Vec factor = scale * load(spans.scales[group] + v * kLanes);
+          const Vec so_far = fma(weights[1][v], less, load(total));
+          const Vec factor = scale * weights[0][v];
           store(total, fma(__builtin_convertvector(dots[r][v], Vec), factor, so_far));
         }
       }
@@ -136,9 +144,17 @@ void multiply_integer_codes(float* out, Rows x, int num_rows, const Matrix& matr
     const uintptr_t ahead = reinterpret_cast<uintptr_t>(spans.codes) + kLookaheadBytes;
     tiles.for_each([&](int tile, int first, auto rows) {
       multiply_span<Dots, rows.value, kShortLines, kGroup>(
-          out + first * kPanelWidth, {own[first], 0, own.stride}, spans, codes,
+          out + first * kPanelWidth, {own[first], 0, own.stride}, spans, codes, 0, spans.num_blocks,
           ahead + tile * spans.num_blocks * share, share);
     });
+    for (int row = 0; matrix.has_fine_inputs && row < num_rows; ++row) {
+      const Rows rest{own[row] + x.width / 2, 0, 0};
+      for (int block = 0; block < spans.num_blocks; ++block) {
+        if (rest[0][block * kSummedBlockWords + offsetof(SummedBlock, scale) / 4] == 0) continue;
+        multiply_span<Dots, 1, kShortLines, kGroup>(out + row * kPanelWidth, rest, spans, codes,
+                                                    block, block + 1, 0, 0);
+      }
+    }
   };
   while (spans.next<kCode>()) {
     if (tiles.count <= (bits_of(kCode) == 4 ? 2 : 1) || kCode == Code::kInt8) {

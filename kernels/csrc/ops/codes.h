@@ -117,47 +117,56 @@ class Spans {
     const int num_groups = num_blocks * kBlockInputs / kGroup;
     const auto& [scale, step, minimum, minimum_step] = coding_.planes;
     constexpr float kFactor = kCode == Code::kFloat4 ? 0.5f : 1.f;
-    read<kGroup>(scale, num_groups,
-                 [&](int g, int i, Vec v) { store(scales[g] + i, v * kFactor); });
-    read<kGroup>(step, num_groups,
-                 [&](int g, int i, Vec v) { store(scales[g] + i, load(scales[g] + i) * v); });
-    read<kGroup>(minimum, num_groups, [&](int g, int i, Vec v) { store(offsets[g] + i, v); });
-    read<kGroup>(minimum_step, num_groups,
-                 [&](int g, int i, Vec v) { store(offsets[g] + i, load(offsets[g] + i) * v); });
-    if (zero_ != 0 || !minimum.exists()) add_zero(num_groups, minimum.exists());
+    const Vec zero = splat(zero_);
+    read<kGroup>(scale, step, num_groups, kFactor, [&](int group, int i, Vec own) {
+      store(scales[group] + i, own);
+      store(offsets[group] + i, own * zero);
+    });
+    if (minimum.exists()) {
+      read<kGroup>(minimum, minimum_step, num_groups, 1.f, [&](int group, int i, Vec own) {
+        store(offsets[group] + i, load(offsets[group] + i) + own);
+      });
+    }
     codes = end_;
     end_ += num_blocks * CodeBlocks<kCode>::kBytes;
     return true;
   }
 
  private:
+  // Calls `take(group, column, vector)` with the products of a plane, its steps and `factor`.
   template <int kGroup, class Take>
-  INLINE void read(const Plane& plane, int num_groups, const Take& take) {
-    if (!plane.exists()) return;
-    const int shift = std::countr_zero(static_cast<unsigned>(plane.inputs / kGroup));
-    with_constant<kNumNumbers>(static_cast<int>(plane.type), [&](auto number) {
-      constexpr auto kType = static_cast<Number>(number.value);
-      constexpr int kSize = bytes_of(kType);
-      const uint8_t* start = end_;
-      for (int group = 0; group < num_groups; ++group) {
-        UNROLL
-        for (int i = 0; i < kPanelWidth; i += kLanes) {
-          take(group, i, load_numbers(kType, start + ((group >> shift) * kPanelWidth + i) * kSize));
-        }
-      }
-      end_ += (((num_groups - 1) >> shift) + 1) * kPanelWidth * kSize;
-    });
-  }
-
-  INLINE void add_zero(int num_groups, bool has_offsets) {
-    const Vec zero = splat(zero_);
-    for (int group = 0; group < num_groups; ++group) {
+  INLINE void read(Plane plane, Plane steps, int num_groups, float factor, const Take& take) {
+    const auto shift_of = [](Plane one) { return std::countr_zero(unsigned(one.inputs / kGroup)); };
+    const int shift = shift_of(plane), step_shift = shift_of(steps), last = num_groups - 1;
+    const uint8_t* numbers = end_;
+    end_ += ((last >> shift) + 1) * kPanelWidth * bytes_of(plane.type);
+    const auto* bytes = reinterpret_cast<const int8_t*>(end_);
+    if (steps.exists()) end_ += ((last >> step_shift) + 1) * kPanelWidth;
+    // ggml's K types have one half for the span, and a step for each group.
+    if (plane.type == Number::kFloat16 && plane.inputs == kSpanInputs && steps.exists() &&
+        step_shift == 0 && num_groups == kSpanInputs / kGroup) {
       UNROLL
       for (int i = 0; i < kPanelWidth; i += kLanes) {
-        const Vec so_far = has_offsets ? load(offsets[group] + i) : Vec{};
-        store(offsets[group] + i, fma(load(scales[group] + i), zero, so_far));
+        const Vec own = load_numbers(Number::kFloat16, numbers + 2 * i) * factor;
+        UNROLL
+        for (int group = 0; group < kSpanInputs / kGroup; ++group) {
+          take(group, i, own * load(bytes + group * kPanelWidth + i));
+        }
       }
+      return;
     }
+    with_constant<kNumNumbers>(static_cast<int>(plane.type), [&](auto number) {
+      constexpr auto kType = static_cast<Number>(number.value);
+      for (int group = 0; group < num_groups; ++group) {
+        const uint8_t* entry = numbers + (group >> shift) * kPanelWidth * bytes_of(kType);
+        UNROLL
+        for (int i = 0; i < kPanelWidth; i += kLanes) {
+          const Vec own = load_numbers(kType, entry + i * bytes_of(kType)) * factor;
+          take(group, i,
+               steps.exists() ? own * load(bytes + (group >> step_shift) * kPanelWidth + i) : own);
+        }
+      }
+    });
   }
 
   const Coding coding_;

@@ -201,18 +201,11 @@ struct Blocking {
 template <class Dots>
 void multiply_block(Rows out, Rows x, int first, int end, const Matrix& matrix, int panel,
                     bool add_to_out, Commit& commit) {
-  alignas(64) float block_sums[2 * Blocking::kMaxTiles * kMatmulRows * kPanelWidth];
+  alignas(64) float block_sums[Blocking::kMaxTiles * kMatmulRows * kPanelWidth];
   const int column = panel * (matrix.gated ? kPanelWidth / 2 : kPanelWidth);
   for (int row = first; row < end; ++row) __builtin_prefetch(out[row] + column, 0, 2);
   const Rows own{x[first], x.width, x.stride};
-  if (matrix.has_fine_inputs) {
-    const Rows pairs{x[2 * first], x.width, x.stride};
-    multiply_coded_panel<Dots>(block_sums, pairs, 2 * (end - first), matrix, panel);
-    for (int i = 0; i < (end - first) * kPanelWidth; i += kLanes) {
-      const float* pair = block_sums + i + i / kPanelWidth * kPanelWidth;
-      store(block_sums + i, load(pair) + load(pair + kPanelWidth));
-    }
-  } else if (matrix.has_codes()) {
+  if (matrix.has_codes()) {
     multiply_coded_panel<Dots>(block_sums, own, end - first, matrix, panel);
   } else {
     with_format(matrix.format, [&](auto format) {

@@ -94,32 +94,39 @@ void quantize_row(float* to, const float* x, int width, Format format) {
   }
 }
 
-// Rounds what `rounded`, a row of SummedBlocks, has lost of `x`.
-void quantize_remainder(float* to, const float* rounded, const float* x, int width) {
-  for (int first = 0; first < width; first += kBlockInputs) {
-    const auto block = load_bytes<SummedBlock>(rounded + first / kBlockInputs * kSummedBlockWords);
+// Follows a row of SummedBlocks with another, which has what they have lost of `x`. Most of that is
+// lost in the few blocks with outliers. The others get a scale of zero, and are never multiplied.
+void quantize_remainder(float* row, const float* x, int width) {
+  constexpr int kScale = offsetof(SummedBlock, scale) / 4;
+  const int num_blocks = ceil_div(width, kBlockInputs);
+  float total = 0;
+  for (int index = 0; index < num_blocks; ++index) total += row[index * kSummedBlockWords + kScale];
+  for (int index = 0; index < num_blocks; ++index) {
+    const auto block = load_bytes<SummedBlock>(row + index * kSummedBlockWords);
+    float* to = row + (num_blocks + index) * kSummedBlockWords;
+    to[kScale] = 0;
+    if (!(block.scale > 1.5f * total / num_blocks)) continue;
     const auto* levels = reinterpret_cast<const int8_t*>(block.words);
     float rest[kBlockInputs] = {};
-    for (int i = 0; i < std::min(kBlockInputs, width - first); ++i) {
+    for (int i = 0, first = index * kBlockInputs; i < std::min(kBlockInputs, width - first); ++i) {
       rest[i] = x[first + i] - block.scale * levels[i];
     }
-    round_to_bytes<SummedBlock>(to + first / kBlockInputs * kSummedBlockWords, rest);
+    round_to_bytes<SummedBlock>(to, rest);
   }
 }
 
 // Each thread rounds a few rows for itself, which is quicker than waiting for another to do it.
 Rows quantize_rows(Member& team, int num_rows, Rows out, Rows x, const Matrix& matrix) {
-  const int copies = 1 + matrix.has_fine_inputs;
   const auto quantize = [&](int row) {
-    quantize_row(out[copies * row], x[row], x.width, matrix.format);
-    if (copies == 2) quantize_remainder(out[2 * row + 1], out[2 * row], x[row], x.width);
+    quantize_row(out[row], x[row], x.width, matrix.format);
+    if (matrix.has_fine_inputs) quantize_remainder(out[row], x[row], x.width);
   };
   if (num_rows > kRowsPerTask) {
     for_each_row(team, num_rows, quantize);
     return out;
   }
   static thread_local std::vector<float> own;
-  own.resize(std::max<size_t>(own.size(), copies * num_rows * out.stride));
+  own.resize(std::max<size_t>(own.size(), num_rows * out.stride));
   out.data = own.data();
   for (int row = 0; row < num_rows; ++row) quantize(row);
   return out;

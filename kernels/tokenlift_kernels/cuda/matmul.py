@@ -36,12 +36,15 @@ class TritonLinear:
         self._num_programs = 2 * device.num_processors  # that keep the memory busy
 
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if isinstance(matrix.weights, Tensor):
-            out = functional.linear(x, matrix.weights, matrix.bias)
+        if isinstance(codes := matrix.weights, Tensor):
+            out = functional.linear(x, codes, matrix.bias)
         elif len(x) > MOST_TRITON_ROWS or x.dtype == torch.float32:
-            out = _widen_and_multiply(x, matrix.weights, matrix.bias)
+            out = _widen_and_multiply(x, codes, matrix.bias)
         else:
-            return self._multiply(x.contiguous(), matrix.weights, matrix)
+            # Only int8 with one scale for a tile leaves registers for gates beside their values.
+            if codes.code == "int8" and codes.group >= TILE_INPUTS and codes.factors.shape[2] == 1:
+                return self._multiply(x.contiguous(), codes, matrix)
+            out = self._multiply(x.contiguous(), codes, matrix._replace(gated=False, gelu=False))
         return activate(out, matrix.gated, matrix.gelu) if matrix.gated or matrix.gelu else out
 
     def grid(self, num_rows: int, num_outputs: int, num_inputs: int) -> Grid:
@@ -59,13 +62,10 @@ class TritonLinear:
         grid, kind = self.grid(num_rows, num_outputs, num_inputs), (matrix.gated, matrix.gelu)
         if grid.num_splits > 1:
             parts = x.new_empty(grid.num_splits, num_rows, codes.shape[0], dtype=torch.float32)
-        # Scaling each weight of two tiles takes more registers than four warps have beside 64 rows.
-        is_plain = codes.group >= TILE_INPUTS and codes.factors.shape[2] == 1
-        num_warps = 4 if is_plain or not matrix.gated or num_rows <= 16 else 8
         _multiply[grid](
             out, parts, x, codes.data, codes.factors, codes.factors.stride(0), matrix.bias,
             num_rows, num_outputs, num_inputs, *coding_of(codes), *kind, _tile_rows(num_rows),
-            num_warps=num_warps, num_stages=4, maxnreg=255,
+            num_stages=4, maxnreg=255,
         )  # fmt: skip
         if parts is not None:
             _sum_parts[num_rows, triton.cdiv(num_outputs, _SUMMED_AT_ONCE.value)](
