@@ -52,6 +52,8 @@ def save(folder, scheme, family="llama", pattern=r"(proj|w\d)\.weight$", **chang
             stored |= {name.removesuffix("weight") + key: value for key, value in own.items()}
         else:
             stored[name] = weight
+    for name in [name for name in stored if scheme == "gptq" and name.endswith("qweight")]:
+        stored.setdefault(name.replace("qweight", "bias"), torch.zeros(stored[name].shape[1]))
     for where, tensors in ((folder, dense), (copy, stored)):
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
         save_file(tensors, where / "model.safetensors", {"format": "pt"})

@@ -20,7 +20,7 @@ from tokenlift.engine.start import start_engine
 from tokenlift.models.checkpoint.find import find_checkpoint
 from tokenlift.models.checkpoint.gguf_files.blocks import unpack
 from tokenlift.models.checkpoint.gguf_files.checkpoint import KEPT_TYPES
-from tokenlift.models.checkpoint.gguf_files.tokenizer import build_tokenizer
+from tokenlift.models.checkpoint.gguf_files.tokenizer import build_tokenizer, end_tokens
 from tokenlift.planner.model_spec import find_spec
 from tokenlift.protocol.errors import SetupError
 from tokenlift.text.tokenizer import Tokenizer
@@ -30,9 +30,12 @@ from tokenlift_kernels.reference import ReferenceBackend
 # A file can't say that only some of Qwen2's layers have a window, nor Gemma's own query scale.
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE},
-    "qwen2": {"use_sliding_window": False},
+    "qwen2": {
+        "use_sliding_window": False,
+        "metadata": {"qwen2.rope.scaling.yarn_attn_factor": 0.878},
+    },
     "qwen3_moe": {"moe_intermediate_size": 64, "mlp_only_layers": []},
-    "granitemoe": {},
+    "granitemoe": {"metadata": {"granitemoe.attention.head_count_kv": [2, 2]}},
     "phi3": {"num_attention_heads": 16},
     "gemma3_text": {
         "query_pre_attn_scalar": 32,
@@ -161,6 +164,21 @@ def test_the_tokenizer_template_and_stop_tokens_come_from_the_file(tmp_path):
         (0, 2),
         {"temperature": 0.7},
     )
+
+
+def test_gemmas_bos_and_end_of_turn_hold_whatever_the_file_says():
+    spellings = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<turn|>", "a", "b", "ab"]
+    metadata = {
+        "general.architecture": "gemma4",
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.tokens": spellings,
+        "tokenizer.ggml.token_type": [3] * 5 + [1] * 4,
+        "tokenizer.ggml.merges": ["a b"],
+        "tokenizer.ggml.bos_token_id": 2,
+        "tokenizer.ggml.add_bos_token": False,
+    }
+    assert build_tokenizer(metadata).encode("ab<turn|>") == [2, 8, 5]
+    assert end_tokens(metadata) == {1, 5}
 
 
 def test_smollms_digits_and_markers_of_any_script_are_split_as_its_makers_do(smol_model):

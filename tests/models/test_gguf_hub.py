@@ -67,6 +67,14 @@ def test_a_missing_or_ambiguous_type_gets_the_choices(listed, tag, complaint):
         find_gguf(f"some/model:{tag}", None)
 
 
+def test_a_cached_variant_does_not_hide_the_type_that_was_asked_for(listed, monkeypatch, tmp_path):
+    monkeypatch.setattr(hub, "cached_snapshots", lambda *_: [tmp_path])
+    for name in ("m-UD-Q4_K_M.gguf", "m-UD-Q2_K_XL.gguf"):
+        (tmp_path / name).touch()
+    assert find_gguf("some/model:Q4_K_M", None).names == ("m-Q4_K_M.gguf",)
+    assert find_gguf("some/model:Q2_K_XL", None).commit == tmp_path.name
+
+
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         files, path = self.server.files, self.path.partition("?")[0]

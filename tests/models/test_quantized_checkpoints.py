@@ -95,6 +95,12 @@ def test_missing_scales_are_named_and_the_planner_knows_the_size(tmp_path):
         config_of(folder)
 
 
+def test_a_config_that_names_no_dtype_gets_16_bits(tmp_path):
+    file = quantized_writer.save(tmp_path, "mxfp4", "gpt_oss") / "config.json"
+    file.write_text(file.read_text().replace('"dtype": "float32", ', ""))
+    assert config_of(file.parent).model.weight_dtype == "bfloat16"
+
+
 def test_the_fallback_takes_no_quantized_weights(tmp_path):
     quantized_writer.set_config(variants.save(tmp_path, "gpt_neox"), CONFIGS["awq"])
     with pytest.raises(SetupError, match=r"for the native families.*gpt_neox"):

@@ -54,7 +54,7 @@ def read_config(
         config = _read_native(folder, stored)
     except NotNative as why:
         config = _read_for_fallback(folder, stored, shapes, is_trusted, str(why))
-    return config._replace(spec=replace(config.spec, weight_dtype=_stored_dtype(stored)))
+    return config._replace(spec=replace(config.spec, weight_dtype=stored_dtype(stored)))
 
 
 def spec_of_keys(keys: Mapping[str, Any]) -> ModelSpec:
@@ -88,13 +88,13 @@ def read_as_llama(folder: Path) -> ModelSpec:
         raise Unservable(f"it is not built like Llama: its config has no {error.name!r}") from None
     except (ValueError, TypeError, ZeroDivisionError) as error:
         raise InvalidConfig(f"its config.json is not valid ({error})") from None
-    return replace(spec, weight_dtype=_stored_dtype(stored))
+    return replace(spec, weight_dtype=stored_dtype(stored))
 
 
-def _stored_dtype(stored: Mapping[str, Any]) -> str:
+def stored_dtype(stored: Mapping[str, Any], otherwise: str = "float32") -> str:
     configs = stored, stored.get("text_config") or {}
     dtypes = (one.get(key) for one in configs for key in ("dtype", "torch_dtype"))
-    return str(next(filter(None, dtypes), "float32"))
+    return str(next(filter(None, dtypes), otherwise))
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import safe_open
 
 from tokenlift.models.checkpoint.base import Checkpoint, Index, Tensors
-from tokenlift.models.checkpoint.config_json import Unservable, read_config, read_json
+from tokenlift.models.checkpoint.config_json import Unservable, read_config, read_json, stored_dtype
 from tokenlift.models.checkpoint.files import ModelFiles, TensorHeader, find_model, refuse_changed
 from tokenlift.models.checkpoint.generation_config import read_generation_config
 from tokenlift.models.checkpoint.quantization_config import (
@@ -119,6 +119,8 @@ def find_safetensors(
         # Whether two stored tables differ shows only when they are read, so both get room.
         spec, stored_names, _ = locate_tensors(spec, headers, files.location, scheme)
         spec = replace(spec, tied_embeddings=not stores_both_tables(spec, stored_names))
+        if scheme:  # gpt-oss's config names no dtype
+            spec = replace(spec, weight_dtype=stored_dtype(stored, otherwise="bfloat16"))
     return SafetensorsCheckpoint(
         spec,
         files.identity(),

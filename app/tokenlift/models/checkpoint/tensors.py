@@ -77,6 +77,9 @@ def locate_tensors(
     unused = headers.keys() - found.values()
     if scheme:
         unused -= {name for one in quantized.values() for name in one.tensors}
+        # AutoGPTQ saves a bias for every matrix, even where the model has none.
+        of_gptq = (one.codes for one in quantized.values() if one.layout == "gptq")
+        unused -= {name.removesuffix("qweight") + "bias" for name in of_gptq}
         unused = {name for name in unused if not SPARE_SCALES.search(name)}
         spec = spec.with_stored_types(
             {k: v.stored_as(scheme, headers) for k, v in quantized.items()}

@@ -66,12 +66,17 @@ def config_keys(header: Header) -> _Keys:
 def _like_llama(get: Metadata, model_type: str, **keys: Any) -> _Keys:
     return {
         "model_type": model_type,
-        "intermediate_size": get("feed_forward_length", 0),
-        "num_key_value_heads": get("attention.head_count_kv", get("attention.head_count")),
+        "intermediate_size": _shared(get("feed_forward_length", 0)),
+        "num_key_value_heads": _shared(get("attention.head_count_kv", get("attention.head_count"))),
         "head_dim": get.head_size,
         "rms_norm_eps": get("attention.layer_norm_rms_epsilon"),
         "rope_parameters": _rope(get),
     } | keys
+
+
+def _shared(value: Any) -> Any:
+    """A file may give a size for each layer, though all are equal."""
+    return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
 
 
 def _rope(get: Metadata) -> _Keys:
@@ -83,6 +88,8 @@ def _rope(get: Metadata) -> _Keys:
     factor = get("rope.scaling.factor", get("rope.scale_linear", 0))
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise Unservable(f"its RoPE scaling is {kind}")
+    if get("rope.scaling.attn_factor", 1) != 1 and "rope_factors_long.weight" not in get.tensors:
+        raise Unservable("its RoPE has an attn_factor")
     if kind in ("none", "longrope") or not factor:
         return rope
     if kind == "yarn":
@@ -94,8 +101,7 @@ def _rope(get: Metadata) -> _Keys:
             "beta_slow": get("rope.scaling.yarn_beta_slow", 1.0),
             "truncate": get("rope.scaling.yarn_truncate", get.architecture != "gpt-oss"),
         }
-        if gain := get("rope.scaling.yarn_attn_factor", 0):
-            rope["attention_factor"] = gain
+        # Like llama.cpp, this leaves out `yarn_attn_factor`, which has had two meanings.
         if share := get("rope.scaling.yarn_log_multiplier", 0):
             rope |= {"mscale": 1.0, "mscale_all_dim": share}
     return rope | {"rope_type": kind, "factor": factor}
@@ -137,6 +143,8 @@ def _smollm3(get: Metadata) -> _Keys:
 
 
 def _granite(get: Metadata) -> _Keys:
+    if not get("rope.scaling.finetuned", True):  # which is how its files turn RoPE off
+        raise Unservable("it is a Granite without RoPE")
     keys = {
         "attention_multiplier": get("attention.scale", get.head_size**-0.5),
         "embedding_multiplier": get("embedding_scale", 1.0),

@@ -97,20 +97,39 @@ def find_gguf(name: str, revision: str | None) -> GgufFiles:
             raise SetupError(f"model.revision is for hub ids, and {name} is a file: remove it.")
         # The hub's cache links each part to a blob, so the link itself is kept.
         return GgufFiles(_parts_of(str(Path(name).parent.resolve() / Path(name).name)))
-    for folder in hub.cached_snapshots(repo, revision):
-        cached = (str(file.relative_to(folder)) for file in folder.rglob("*"))
-        if len(found := _matching(cached, tag)) == 1:
-            files = GgufFiles(_parts_of(found[0]), repo, folder.name)
-            if all((folder / part).exists() for part in files.names):
-                return files
-    names = hub.list_files(repo, revision)
+    # A cached UD-Q4_K_M stands for Q4_K_M only if the hub has no other, or can't be asked.
+    cached = _cached(repo, revision, tag)
+    if cached and not _is_variant(cached.names[0], tag):
+        return cached
+    try:
+        names = hub.list_files(repo, revision)
+    except SetupError:
+        if cached:
+            return cached
+        raise
     if len(found := _matching(names, tag)) != 1:
         offered = ", ".join(found or _models(names)) or "none"
         raise SetupError(
             f"model.id: {repo} has {len(found) or 'no'} GGUF files of the type {tag}. After the "
             f"colon, give a type or a file's whole name. It has {offered}."
         )
+    if cached and cached.names[0] == found[0]:
+        return cached
     return GgufFiles(_parts_of(found[0]), repo, hub.commit_of(repo, found[0], revision))
+
+
+def _cached(repo: str, revision: str | None, tag: str) -> GgufFiles | None:
+    for folder in hub.cached_snapshots(repo, revision):
+        names = (str(file.relative_to(folder)) for file in folder.rglob("*"))
+        if len(found := _matching(names, tag)) == 1:
+            files = GgufFiles(_parts_of(found[0]), repo, folder.name)
+            if all((folder / part).exists() for part in files.names):
+                return files
+    return None
+
+
+def _is_variant(name: str, tag: str) -> bool:
+    return f"ud-{tag.lower()}" in name.lower()
 
 
 def _parts_of(name: str) -> tuple[str, ...]:
@@ -137,4 +156,4 @@ def _matching(names: Iterable[str], tag: str) -> list[str]:
         return exact
     pattern = re.compile(rf"(^|[-._]){word}($|[-.])", re.IGNORECASE)
     found = [one for one in models if pattern.search(PurePosixPath(_stem(one)).name)]
-    return [one for one in found if not re.search(f"UD-{word}", one, re.IGNORECASE)] or found
+    return [one for one in found if not _is_variant(one, tag)] or found

@@ -82,7 +82,8 @@ def build_tokenizer(metadata: _Metadata) -> Any:
         **{name: tokens[token][0] for name, token in ids.items() if token is not None},
     )
     adds_bos = kind != "gpt2" or metadata.get("tokenizer.ggml.pre") in _ADDS_BOS
-    tokenizer.add_bos_token = metadata.get("tokenizer.ggml.add_bos_token", adds_bos)
+    adds_bos = metadata.get("tokenizer.ggml.add_bos_token", adds_bos)
+    tokenizer.add_bos_token = adds_bos or kind == "gemma4"  # its first files wrongly say no
     return tokenizer
 
 
@@ -90,7 +91,11 @@ def _tokens(metadata: _Metadata) -> list[tuple[str, int]]:
     """Each spelling and its type, without those that pad the vocabulary to the model's size."""
     spellings = metadata.get("tokenizer.ggml.tokens", [])
     kinds = metadata.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(spellings)
-    tokens = list(zip(spellings, kinds, strict=False))
+    # Some conversions have left an end of turn as ordinary text.
+    tokens = [
+        (one, TokenType.CONTROL if one in _ENDS else kind)
+        for one, kind in zip(spellings, kinds, strict=False)
+    ]
     while (
         tokens and tokens[-1][1] != TokenType.NORMAL and tokens[-1][0] == f"[PAD{len(tokens) - 1}]"
     ):
