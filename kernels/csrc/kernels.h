@@ -24,8 +24,8 @@ constexpr int kNotFinite = -1, kNoneAllowed = -2;  // in place of a sample's tok
 // Pairs, int8 and int16 hold several of a column's weights in each 32-bit word, for instructions
 // that multiply them all at once. A column is padded with zeros to whole blocks of inputs. In int8
 // each weight has 128 added, and each group of blocks starts with a word that holds its scale. In
-// int16 the column starts with its one scale, and no group's norm is above kMaxWeightNorm. The last
-// two have a Coding, and the layout that ops/codes.h describes.
+// int16 the column starts with its one scale, and no group's norm is above kMaxWeightNorm.
+// The two formats of codes have a Coding, and the layout that ops/codes.h describes.
 enum class Format {
   kFloat32,
   kFloat16,
@@ -36,7 +36,7 @@ enum class Format {
   kIntegerCodes,
   kFloatCodes
 };
-constexpr int kNumFormats = 6;  // without those two
+constexpr int kNumFormats = 6;  // without those of codes
 constexpr int kBlockInputs = 32, kGroupBlocks = 4, kGroupInputs = kGroupBlocks * kBlockInputs;
 // A dot product is at most the product of two norms, so a group's sum of int16 products fits in 32
 // bits. Rounding adds less than 6 to either norm.

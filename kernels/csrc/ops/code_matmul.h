@@ -147,6 +147,7 @@ void multiply_integer_codes(float* out, Rows x, int num_rows, const Matrix& matr
           out + first * kPanelWidth, {own[first], 0, own.stride}, spans, codes, 0, spans.num_blocks,
           ahead + tile * spans.num_blocks * share, share);
     });
+    // This branches on inputs, which is safe in a repeated task: no address depends on them.
     for (int row = 0; matrix.has_fine_inputs && row < num_rows; ++row) {
       const Rows rest{own[row] + x.width / 2, 0, 0};
       for (int block = 0; block < spans.num_blocks; ++block) {

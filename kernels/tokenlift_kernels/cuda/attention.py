@@ -13,10 +13,7 @@ from tokenlift_kernels.cuda import step as steps
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.step import MAX_SHORT_TOKENS, Attend, Step, Table
 from tokenlift_kernels.cuda.tiles import Tiling
-from tokenlift_kernels.int8_cache import (
-    KvCache,
-    keys_and_values,
-)
+from tokenlift_kernels.int8_cache import KvCache, keys_and_values
 from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.state import ForwardBatch
 

@@ -4,10 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenlift_kernels.int8_cache import (
-    KvCache,
-    keys_and_values,
-)
+from tokenlift_kernels.int8_cache import KvCache, keys_and_values
 from tokenlift_kernels.row_ops import NormParts
 
 _GATES_AT_ONCE = tl.constexpr(1024)

@@ -62,10 +62,8 @@ def rotate_and_store(
     rotated.copy_(rotate(rotated, cos_sin.index_select(0, positions).unsqueeze(1)))
     if not stores:
         return
-    new, (stored, scales) = (
-        heads[:, -2 * count :].unflatten(1, (2, count)).transpose(0, 1),
-        levels_and_scales(cache),
-    )
+    stored, scales = levels_and_scales(cache)
+    new = heads[:, -2 * count :].unflatten(1, (2, count)).transpose(0, 1)
     if scales is not None:
         new, new_scales = round_heads(new)
         scales.flatten(1, 2).index_copy_(1, slots, new_scales)
@@ -120,9 +118,8 @@ class GatheredAttention:
             first_page = max(0, start - MAX_DRAFTS + 1 - window) // PAGE_SIZE if window else 0
             pages = step.page_table[row, first_page : -(-(start + count) // PAGE_SIZE)]
             num_skipped = first_page * PAGE_SIZE
-            stored = (
-                cache[:, pages].to(queries.dtype).flatten(1, 2)[:, : start + count - num_skipped]
-            )
+            gathered = cache[:, pages].to(queries.dtype)
+            stored = gathered.flatten(1, 2)[:, : start + count - num_skipped]
             # A slot that no query sees may hold NaN, which a weight of zero doesn't hide.
             last = step.positions[first + count - 1 : first + count] - num_skipped
             is_unseen = ~is_seen(last, stored.shape[1], window and window + count - 1)
