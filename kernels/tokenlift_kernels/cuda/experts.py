@@ -38,11 +38,9 @@ def triton_matmul(x: Tensor, stack: Stack, ends: Tensor) -> Tensor:
         data, factors, coding = weights.data, weights.factors, coding_of(weights)
         strides = factors.stride(0), factors.stride(1)
     assert isinstance(data, Tensor)
-    num_experts, out, is_float32 = (
-        len(data),
-        x.new_empty(len(x), num_outputs),
-        x.dtype == torch.float32,
-    )
+    num_experts = len(data)
+    out = x.new_empty(len(x), num_outputs)
+    is_float32 = x.dtype == torch.float32
     tile_rows = 16 if len(x) <= 16 * num_experts or is_float32 else 64
     most_tiles = min(num_experts, len(x)) + len(x) // tile_rows
     _multiply[most_tiles, triton.cdiv(num_outputs, _OUTPUTS.value)](

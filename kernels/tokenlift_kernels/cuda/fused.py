@@ -145,10 +145,8 @@ def _rotate_and_store(
     slot = tl.load(slots + token) * num_kv_heads
     key, value = slot + heads - first_key, slot + heads - first_value
     is_key, is_value = ~is_query & ~is_value, is_value & (heads < num_heads)
-    first, second = (
-        tl.where(is_value, a, a * cos - b * sin),
-        tl.where(is_value, b, b * cos + a * sin),
-    )
+    first = tl.where(is_value, a, a * cos - b * sin)
+    second = tl.where(is_value, b, b * cos + a * sin)
     _store_halves(own, first, second, is_there & is_query, HALF)
     if key_scales is not None:
         peaks = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1, keep_dims=True)

@@ -200,10 +200,8 @@ def _widen(
 ) -> None:
     tile = tl.program_id(0)
     outputs = tl.program_id(1).to(tl.int64) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None]
-    own, inputs = (
-        first + tl.minimum(outputs, num_outputs - 1),
-        tile * TILE + tl.arange(0, TILE)[None, :],
-    )
+    own = first + tl.minimum(outputs, num_outputs - 1)
+    inputs = tile * TILE + tl.arange(0, TILE)[None, :]
     wide = tile_weights(
         data, factors, group_stride, own, tile, NUM_INPUTS, CODE, GROUP, NUM_FACTORS
     )

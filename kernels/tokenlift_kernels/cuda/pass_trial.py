@@ -96,10 +96,8 @@ class PassTrial(Bench):
         experts, states = self._experts(backend), None
         if shape := self._shape.recurrent:
             layer = self._recurrent_weights(backend.constant)
-            into, out_of = (
-                matrix(sum(shape.parts), hidden),
-                matrix(hidden, shape.parts[2], gain=0.5),
-            )
+            into = matrix(sum(shape.parts), hidden)
+            out_of = matrix(hidden, shape.parts[2], gain=0.5)
             (states,) = backend.state_caches(
                 StateCacheShape(1, _NUM_PAGES, PAGE_SIZE, shape, self._dtype)
             )

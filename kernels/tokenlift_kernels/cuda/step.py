@@ -71,10 +71,8 @@ class Step:
         self.logit_lengths[logits].sub_(by_logit_row)
         outputs = self.output_offsets[logits]
         outputs.sub_(by_logit_row * (outputs != self.state.spare_word))
-        pages, within = (
-            self.state.device_page_tables[:, rows, positions // PAGE_SIZE],
-            positions % PAGE_SIZE,
-        )
+        pages = self.state.device_page_tables[:, rows, positions // PAGE_SIZE]
+        within = positions % PAGE_SIZE
         for slots, own in zip(self.slots_by_group, pages.long(), strict=True):
             torch.add(within, own, alpha=PAGE_SIZE, out=slots[tokens])
 

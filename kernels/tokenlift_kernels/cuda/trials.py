@@ -173,17 +173,13 @@ class Trials(Bench):
             floats[:, owned, past % PAGE_SIZE] = self._random(2, len(past), *size[3:]).to(
                 self._dtype
             )
-        qkv, cos_sin = (
-            self._random(batch.num_tokens, shape.qkv_width),
-            self._rotations(shape.head_size),
-        )
+        qkv = self._random(batch.num_tokens, shape.qkv_width)
+        cos_sin = self._rotations(shape.head_size)
         qkv[:, : shape.num_heads * shape.head_size] *= 2  # a few keys decide, so a lost one shows
 
         step = self._step(state, batch, attention or Kernels().prompt_attention)
-        heads, (cache, stored) = (
-            self._there(qkv).unflatten(1, (-1, shape.head_size)),
-            self._caches(floats),
-        )
+        heads = self._there(qkv).unflatten(1, (-1, shape.head_size))
+        cache, stored = self._caches(floats)
         rotations = self._there(cos_sin, torch.float32)
         kernels.rotate_and_store(heads, rotations, step.positions, step.slots, stored, True)
         sinks = 3 + self._random(shape.num_heads, scale=2) if shape.has_sinks else None

@@ -80,8 +80,8 @@ class ModelFiles:
             return hub.remote_header(self.location, file)
         if not file.is_file():
             raise SetupError(
-                f"model.id: {file} is missing: fetch it. Pickled weights are not "
-                "read, so convert those. For a GGUF file, give the file itself."
+                f"model.id: {file} is missing: fetch it. Only safetensors are read from a folder, "
+                "so convert pickled weights. For a GGUF file, give the file itself."
             )
         try:
             with safe_open(file, framework="numpy") as tensors:

@@ -109,10 +109,8 @@ def _rope(get: Metadata) -> _Keys:
 
 def _windows(get: Metadata, period: int) -> _Keys:
     """Without a list of the layers that have a window, the last of each period has none."""
-    window, pattern = (
-        get("attention.sliding_window", 0),
-        get("attention.sliding_window_pattern", period),
-    )
+    window = get("attention.sliding_window", 0)
+    pattern = get("attention.sliding_window_pattern", period)
     if isinstance(pattern, int):
         pattern = [(index + 1) % pattern for index in range(get.num_layers)]
     types = ["sliding_attention" if window and has else "full_attention" for has in pattern]
@@ -200,10 +198,8 @@ def _gemma4(get: Metadata) -> _Keys:
         return value if isinstance(value := get(key), list) else [value] * get.num_layers
 
     windows, sizes = _windows(get, 6), each_layer("feed_forward_length")
-    kv_heads, full = (
-        each_layer("attention.head_count_kv"),
-        windows["layer_types"].index("full_attention"),
-    )
+    kv_heads = each_layer("attention.head_count_kv")
+    full = windows["layer_types"].index("full_attention")
     keys = {
         "intermediate_size": sizes[0],
         "use_double_wide_mlp": sizes[-1] != sizes[0],

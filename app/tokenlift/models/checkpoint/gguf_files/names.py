@@ -80,10 +80,8 @@ class _Names:
                 down=self.matrix(extra.down, "proj"),
                 output_norm=_norm(extra.output_norm, "post_norm"),
             )
-        block, before = (
-            spec.feed_forward,
-            "ffn_norm" if self._has("ffn_norm") else "post_attention_norm",
-        )
+        block = spec.feed_forward
+        before = "ffn_norm" if self._has("ffn_norm") else "post_attention_norm"
         block = replace(
             block,
             input_norm=_norm(block.input_norm, before),

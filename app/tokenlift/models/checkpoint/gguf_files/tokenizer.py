@@ -152,10 +152,8 @@ def _sentencepiece(metadata: _Metadata, spellings: list[str]) -> Tokenizer:
     if metadata.get("tokenizer.ggml.add_space_prefix", True):
         encoding.insert(0, normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", left=1))
-    backend.normalizer, backend.decoder = (
-        normalizers.Sequence(encoding),
-        decoders.Sequence(decoding),
-    )
+    backend.normalizer = normalizers.Sequence(encoding)
+    backend.decoder = decoders.Sequence(decoding)
     return backend
 
 
