@@ -35,7 +35,12 @@ def server(tiny_model):
 
 
 def workers(server):
-    return [p for p in server.processes("raylet/raylet ") if "--head" not in p.cmdline()]
+    found = []
+    for process in server.processes("raylet/raylet "):
+        with contextlib.suppress(psutil.NoSuchProcess):  # a node may end while it is looked at
+            if "--head" not in process.cmdline():
+                found.append(process)
+    return found
 
 
 def decoders_so_far(server):
