@@ -42,8 +42,7 @@ constexpr int kBlockInputs = 32, kGroupBlocks = 4, kGroupInputs = kGroupBlocks *
 // bits. Rounding adds less than 6 to either norm.
 constexpr int kMaxWeightNorm = 65000, kMaxInputNorm = 32700;
 static_assert(int64_t{kMaxWeightNorm + 6} * (kMaxInputNorm + 6) <= INT32_MAX);
-constexpr int kBlockWords = kBlockInputs / 4 + 2;   // of activations that are rounded to bytes
-constexpr int kSummedBlockWords = kBlockWords + 2;  // of those that multiply integer codes
+constexpr int kBlockWords = kBlockInputs / 4 + 3;  // of activations that are rounded to bytes
 constexpr int kSpanInputs = 256;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -85,6 +84,8 @@ struct Coding {
   Code code = Code::kInt8;
   int zero = 0;
   Plane planes[kNumPlanes] = {};  // in the formula's order
+
+  bool has_minimums() const { return planes[2].exists(); }
 };
 
 template <class T>
@@ -145,10 +146,9 @@ struct Matrix {
   }
   // The words that one row of quantized activations takes.
   int scratch_width() const {
-    if (format == Format::kIntegerCodes)
-      return (1 + has_fine_inputs) * num_blocks() * kSummedBlockWords;
+    if (format == Format::kInt8 || format == Format::kIntegerCodes)
+      return (1 + has_fine_inputs) * num_blocks() * kBlockWords;
     if (format == Format::kInt16) return num_pairs() + num_groups();
-    if (format == Format::kInt8) return num_blocks() * kBlockWords;
     return format == Format::kBFloat16Pairs ? num_pairs() : 0;
   }
   // The words of a row of activations, in the form in which it is multiplied.

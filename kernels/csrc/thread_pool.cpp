@@ -37,6 +37,8 @@ bool spin_until(const Ready& ready, Clock::duration limit) {
 
 }  // namespace
 
+int Member::team_size() const { return pool_.num_threads_; }
+
 void Member::share(int total, bool repeatable, const void* task, Call call) {
   const int num_threads = pool_.num_threads_;
   std::atomic<uint64_t>* states = pool_.task_states_.data();

@@ -55,6 +55,8 @@ class Member {
     });
   }
 
+  int team_size() const;
+
  private:
   friend class ThreadPool;
   using Call = void (*)(const void*, int, Commit&);

@@ -29,6 +29,37 @@ struct HeadCache {
   }
 };
 
+// Fetches the keys and values of some neighbouring heads, a little at a time and in the order of
+// their addresses. Memory gives long runs much faster than one head's part of each page.
+class CacheFetcher {
+ public:
+  CacheFetcher() = default;
+  CacheFetcher(const Cache& cache, int row, int first_head, int num_heads, int first, int end)
+      : start_(cache.pages.data + first_head * cache.head_bytes()),
+        page_stride_(cache.pages.stride),
+        run_bytes_(num_heads * cache.head_bytes()),
+        page_(cache.page_table[row] + first / cache.page_size),
+        end_(cache.page_table[row] + ceil_div(end, cache.page_size)) {}
+
+  INLINE void step(int num_bytes) {
+    if (page_ >= end_) return;
+    const auto run = reinterpret_cast<uintptr_t>(start_ + *page_ * page_stride_);
+    const int end = std::min(run_bytes_, offset_ + num_bytes);
+    for (int byte = offset_; byte < end; byte += 64) fetch_line<false>(run + byte);
+    offset_ = end == run_bytes_ ? 0 : end;
+    page_ += end == run_bytes_;
+  }
+  void finish() {
+    while (page_ < end_) step(run_bytes_);
+  }
+
+ private:
+  const uint8_t* start_ = nullptr;
+  std::ptrdiff_t page_stride_ = 0;
+  int run_bytes_ = 0, offset_ = 0;
+  const int32_t *page_ = nullptr, *end_ = nullptr;
+};
+
 template <class Body>
 INLINE void with_head_cache(const Cache& cache, const int32_t* pages, int head, const Body& body) {
   if (cache.format == Format::kFloat32) {

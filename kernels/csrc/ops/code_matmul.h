@@ -3,14 +3,7 @@
 // A few rows wait for memory, so they unpack each code in registers. More rows share one unpacked
 // copy of the span, which stays in the first-level cache.
 
-// Some processors sum pairs of products in 16 bits. This many lines of codes fit in those.
-template <class Dots>
-constexpr int lines_in_16_bits(Code code) {
-  if (!requires { &Dots::byte_pairs; } || code == Code::kInt8) return 0;
-  return code == Code::kInt4 ? 8 : code == Code::kInt6 ? 2 : 4;
-}
-
-// The exact products of `kLines` lines of codes with each row's inputs.
+// Adds the exact products of `kLines` lines of codes with each row's inputs to `dots`.
 template <class Dots, int kShortLines, int kLines, int kRows, class Blocks>
 INLINE void dot_lines(Ints (&dots)[kRows][kMatmulVecs], const float* const (&x)[kRows],
                       Blocks codes, int block, int first) {
@@ -26,95 +19,86 @@ INLINE void dot_lines(Ints (&dots)[kRows][kMatmulVecs], const float* const (&x)[
         Dots::byte_pairs(dots[r], w, inputs, i == 0);
       } else {
         UNROLL
-        for (int v = 0; v < kMatmulVecs; ++v) {
-          dots[r][v] = Dots::bytes(i ? dots[r][v] : Ints{}, w[v], inputs);
-        }
+        for (int v = 0; v < kMatmulVecs; ++v) dots[r][v] = Dots::bytes(dots[r][v], w[v], inputs);
       }
-    }
-  }
-  if constexpr (kShortLines > 0) {
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      UNROLL
-      for (int v = 0; v < kMatmulVecs; ++v) dots[r][v] = Dots::sum_pairs(dots[r][v]);
     }
   }
 }
 
-// Adds the products of a span's blocks from `block` to `end` to `out`. Meanwhile it fetches
-// `ahead_stride` bytes for each.
-template <class Dots, int kRows, int kShortLines, int kGroup, class Blocks>
-__attribute__((noinline)) void multiply_span(float* out, Rows rows, const Spans& spans,
-                                             Blocks codes, int block, int end, uintptr_t ahead,
-                                             int ahead_stride) {
-  constexpr int kGroupLines = kGroup / 4, kLines = kShortLines ? kShortLines : kGroupLines;
-  const float* x[kRows];
-  UNROLL
-  for (int r = 0; r < kRows; ++r) x[r] = rows[r] + block * kSummedBlockWords;
-  for (; block < end; ++block, ahead += ahead_stride) {
-    fetch(ahead, ahead_stride);
+// The products of one group of codes, whose first line is `first`. Each row's begin at `start(r)`.
+template <class Dots, int kShortLines, int kGroupLines, int kRows, class Blocks, class Start>
+INLINE void dot_group(Ints (&dots)[kRows][kMatmulVecs], const float* const (&x)[kRows],
+                      Blocks codes, int block, int first, const Start& start) {
+  if constexpr (kShortLines == 0) {
     UNROLL
-    for (int first = 0; first < kBlockLines; first += kGroupLines) {
-      Ints dots[kRows][kMatmulVecs];
-      dot_lines<Dots, kShortLines, kLines>(dots, x, codes, block, first);
-      if constexpr (kLines < kGroupLines) {
-        Ints more[kRows][kMatmulVecs];
-        dot_lines<Dots, kShortLines, kLines>(more, x, codes, block, first + kLines);
+    for (int r = 0; r < kRows; ++r) {
+      UNROLL
+      for (int v = 0; v < kMatmulVecs; ++v) dots[r][v] = start(r);
+    }
+    dot_lines<Dots, 0, kGroupLines>(dots, x, codes, block, first);
+  } else {
+    UNROLL
+    for (int line = 0; line < kGroupLines; line += kShortLines) {
+      Ints pairs[kRows][kMatmulVecs];
+      dot_lines<Dots, kShortLines, kShortLines>(pairs, x, codes, block, first + line);
+      UNROLL
+      for (int r = 0; r < kRows; ++r) {
         UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          UNROLL
-          for (int v = 0; v < kMatmulVecs; ++v) dots[r][v] += more[r][v];
+        for (int v = 0; v < kMatmulVecs; ++v) {
+          dots[r][v] = (line ? dots[r][v] : start(r)) + Dots::sum_pairs(pairs[r][v]);
         }
       }
-      const int group = (block * kBlockLines + first) / kGroupLines;
-      const int sum = kGroup == kBlockInputs ? offsetof(SummedBlock, minus_sum) / 4
-                                             : offsetof(SummedBlock, minus_sums) / 4 + first / 4;
-      Vec weights[2][kMatmulVecs];  // their scales, and their offsets
+    }
+  }
+}
+
+template <int kRows>
+INLINE void to_next_block(const float* (&x)[kRows]) {
+  UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    x[r] += kBlockWords;
+    asm("" : "+r"(x[r]));  // or GCC keeps an offset for each word of each row, on the stack
+  }
+}
+
+// Adds the products of a span's blocks from `block` to `end` to `out`.
+template <class Dots, int kRows, int kShortLines, int kGroup, bool kHasMinimums, class Blocks>
+__attribute__((noinline)) void multiply_span(float* out, Rows rows, const Spans& spans,
+                                             Blocks codes, int block, int end, Prefetcher ahead) {
+  constexpr int kGroupLines = kGroup / 4;
+  const float* x[kRows];
+  UNROLL
+  for (int r = 0; r < kRows; ++r) x[r] = rows[r] + block * kBlockWords;
+  for (; block < end; ++block) {
+    ahead.step();
+    UNROLL
+    for (int part = 0; part < kBlockInputs / kGroup; ++part) {
+      const auto offset = [&](int r) { return splat(x[r][kOffsetWord + part]); };
+      Ints dots[kRows][kMatmulVecs];
+      dot_group<Dots, kShortLines, kGroupLines>(
+          dots, x, codes, block, part * kGroupLines,
+          [&](int r) { return kHasMinimums ? Ints{} : (Ints)offset(r); });
+      const int group = block * (kBlockInputs / kGroup) + part;
+      Vec scales[kMatmulVecs], offsets[kMatmulVecs];
       UNROLL
       for (int v = 0; v < kMatmulVecs; ++v) {
-        weights[0][v] = load(spans.scales[group] + v * kLanes);
-        weights[1][v] = load(spans.offsets[group] + v * kLanes);
+        scales[v] = load(spans.scales[group] + v * kLanes);
+        offsets[v] = load(spans.offsets[group] + v * kLanes);
       }
       UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Vec scale = splat(x[r][offsetof(SummedBlock, scale) / 4]), less = splat(x[r][sum]);
+        const Vec scale = splat(x[r][kScaleWord]), less = offset(r);
         UNROLL
         for (int v = 0; v < kMatmulVecs; ++v) {
           float* total = out + r * kPanelWidth + v * kLanes;
-          const Vec so_far = fma(weights[1][v], less, load(total));
-          const Vec factor = scale * weights[0][v];
-          store(total, fma(__builtin_convertvector(dots[r][v], Vec), factor, so_far));
+          const Vec so_far = kHasMinimums ? fma(offsets[v], less, load(total)) : load(total);
+          store(total, fma(__builtin_convertvector(dots[r][v], Vec), scale * scales[v], so_far));
         }
       }
     }
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      x[r] += kSummedBlockWords;
-      asm("" : "+r"(x[r]));  // or GCC keeps an offset for each word of each row, on the stack
-    }
+    to_next_block(x);
   }
 }
-
-// A block of rows, in tiles of nearly equal height.
-template <int kMaxRows>
-struct Tiles {
-  const int count, height, num_taller;
-
-  explicit Tiles(int num_rows)
-      : count(ceil_div(num_rows, kMaxRows)),
-        height(num_rows / count),
-        num_taller(num_rows % count) {}
-
-  // Calls `body(index, first_row, rows)`, with the last as a compile-time constant.
-  template <class Body>
-  INLINE void for_each(const Body& body) const {
-    for (int index = 0, first = 0; index < count; ++index) {
-      const int own = height + (index < num_taller);
-      with_constant<kMaxRows>(own, [&](auto rows) { body(index, first, rows); });
-      first += own;
-    }
-  }
-};
 
 template <Code kCode>
 INLINE void unpack_span(uint8_t* to, const Spans& spans) {
@@ -130,39 +114,36 @@ INLINE void unpack_span(uint8_t* to, const Spans& spans) {
   }
 }
 
-template <class Dots, Code kCode>
+template <class Dots, Code kCode, bool kHasMinimums>
 void multiply_integer_codes(float* out, Rows x, int num_rows, const Matrix& matrix, int panel) {
   constexpr int kShortLines = lines_in_16_bits<Dots>(kCode), kGroup = group_inputs(kCode);
   const Tiles<kCodeRows> tiles(num_rows);
-  // Each tile fetches a share of the weights that are soon needed.
-  const int share =
-      ceil_div(kPanelWidth * matrix.column_bytes(), matrix.num_blocks() * tiles.count);
   alignas(64) uint8_t unpacked[kSpanInputs * kPanelWidth];
-  Spans spans(matrix, panel, kShortLines || Dots::kKeepsBias ? 0 : 128);
-  const auto multiply_by = [&](auto codes) {
-    const Rows own{x.data + spans.first_block * kSummedBlockWords, 0, x.stride};
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(spans.codes) + kLookaheadBytes;
-    tiles.for_each([&](int tile, int first, auto rows) {
-      multiply_span<Dots, rows.value, kShortLines, kGroup>(
-          out + first * kPanelWidth, {own[first], 0, own.stride}, spans, codes, 0, spans.num_blocks,
-          ahead + tile * spans.num_blocks * share, share);
+  Spans spans(matrix, panel, zero_of<Dots>(matrix));
+  const auto multiply_by = [&](const uint8_t* start, auto codes) {
+    const Rows own{x.data + spans.first_block * kBlockWords, 0, x.stride};
+    const int num_blocks = spans.num_blocks;
+    tiles.through({start, spans.end()}, num_blocks, [&](int first, auto rows, Prefetcher ahead) {
+      multiply_span<Dots, rows.value, kShortLines, kGroup, kHasMinimums>(
+          out + first * kPanelWidth, {own[first], 0, own.stride}, spans, codes, 0, num_blocks,
+          ahead);
     });
     // This branches on inputs, which is safe in a repeated task: no address depends on them.
     for (int row = 0; matrix.has_fine_inputs && row < num_rows; ++row) {
       const Rows rest{own[row] + x.width / 2, 0, 0};
-      for (int block = 0; block < spans.num_blocks; ++block) {
-        if (rest[0][block * kSummedBlockWords + offsetof(SummedBlock, scale) / 4] == 0) continue;
-        multiply_span<Dots, 1, kShortLines, kGroup>(out + row * kPanelWidth, rest, spans, codes,
-                                                    block, block + 1, 0, 0);
+      for (int block = 0; block < num_blocks; ++block) {
+        if (rest[0][block * kBlockWords + kScaleWord] == 0) continue;
+        multiply_span<Dots, 1, kShortLines, kGroup, kHasMinimums>(
+            out + row * kPanelWidth, rest, spans, codes, block, block + 1, {});
       }
     }
   };
-  while (spans.next<kCode>()) {
+  for (const uint8_t* start = spans.end(); spans.next<kCode>(); start = spans.end()) {
     if (tiles.count <= (bits_of(kCode) == 4 ? 2 : 1) || kCode == Code::kInt8) {
-      multiply_by(CodeBlocks<kCode>{spans.codes});
+      multiply_by(start, CodeBlocks<kCode>{spans.codes});
     } else {
       unpack_span<kCode>(unpacked, spans);
-      multiply_by(CodeBlocks<Code::kInt8>{unpacked});
+      multiply_by(start, CodeBlocks<Code::kInt8>{unpacked});
     }
   }
 }
@@ -187,7 +168,7 @@ INLINE void for_each_float8(const Spans& spans, int block, int end, const Take& 
     take(first + 4 * line + byte, w);
   };
   const uintptr_t ahead = reinterpret_cast<uintptr_t>(spans.codes) + kLookaheadBytes;
-  fetch(ahead + block * codes.kBytes, codes.kBytes + 64);
+  Prefetcher{ahead + block * codes.kBytes, codes.kBytes + 64, false}.step();
   for (int line = 0; line < count / 4; ++line) {
     UNROLL
     for (int byte = 0; byte < 4; ++byte) one(line, byte);
@@ -239,7 +220,7 @@ void multiply_float8_codes(float* out, Rows x, int num_rows, const Matrix& matri
             store(wide + (input - first) * kPanelWidth + v * kLanes, w[v]);
         });
       }
-      tiles.for_each([&](int, int row, auto rows) {
+      tiles.for_each([&](int row, auto rows) {
         Vec sums[rows.value][kMatmulVecs];
         load_tile(sums, out + row * kPanelWidth, kPanelWidth);
         accumulate(sums, x[row] + first, x.stride, depth, WidenedVectors{wide});
@@ -255,8 +236,10 @@ void multiply_coded_panel(float* out, Rows x, int num_rows, const Matrix& matrix
   with_code(matrix.coding.code, [&](auto code) {
     if constexpr (code.value == Code::kFloat8) {
       multiply_float8_codes(out, x, num_rows, matrix, panel);
+    } else if (matrix.coding.has_minimums()) {
+      multiply_integer_codes<Dots, code.value, true>(out, x, num_rows, matrix, panel);
     } else {
-      multiply_integer_codes<Dots, code.value>(out, x, num_rows, matrix, panel);
+      multiply_integer_codes<Dots, code.value, false>(out, x, num_rows, matrix, panel);
     }
   });
 }

@@ -34,7 +34,7 @@ struct CodeBlocks {
     }
   }
 
-  // A 4-bit float comes as twice its value, plus kFloat4Zero.
+  // A 4-bit float comes as twice its value, plus 12.
   INLINE Bits get(int block, int line, int vec) const {
     const auto stored = [&](int index) {
       return load_bytes<Bits>(start + block * kBytes + index * kLineBytes + vec * sizeof(Bits));
@@ -59,7 +59,11 @@ struct CodeBlocks {
   }
 };
 
-constexpr float kFloat4Zero = 12;
+// What `get` gives for a weight of zero.
+INLINE int stored_zero(const Coding& coding) {
+  constexpr int kFloat4Zero = 12;
+  return coding.code == Code::kFloat4 ? kFloat4Zero : coding.zero;
+}
 
 // One byte of each word, as an 8-bit float. Its bits, moved into a float's fields, are its value
 // over kFloat8Factor.
@@ -98,13 +102,13 @@ class Spans {
   const uint8_t* codes = nullptr;
   int first_block = 0, num_blocks = 0;
 
-  // `bias` is what the caller's products take off each code.
-  Spans(const Matrix& matrix, std::ptrdiff_t panel, float bias = 0)
+  // `zero` is the code that the offsets take off.
+  Spans(const Matrix& matrix, std::ptrdiff_t panel, int zero = 0)
       : coding_(matrix.coding),
         end_(static_cast<const uint8_t*>(matrix.panels) +
              panel * kPanelWidth * matrix.column_bytes()),
         total_blocks_(matrix.num_blocks()),
-        zero_((coding_.code == Code::kFloat4 ? kFloat4Zero : coding_.zero) - bias) {}
+        zero_(static_cast<float>(zero)) {}
 
   const uint8_t* end() const { return end_; }
 
@@ -222,7 +226,8 @@ template <class Take>
 void read_coded_column(const Matrix& matrix, int index, const Take& take) {
   const int column = index % kPanelWidth;
   with_code(matrix.coding.code, [&](auto code) {
-    for (Spans spans(matrix, index / kPanelWidth); spans.next<code.value>();) {
+    for (Spans spans(matrix, index / kPanelWidth, stored_zero(matrix.coding));
+         spans.next<code.value>();) {
       const CodeBlocks<code.value> blocks{spans.codes};
       const int first = spans.first_block * kBlockInputs;
       for (int k = 0; k < std::min(kSpanInputs, matrix.num_inputs - first); ++k) {

@@ -96,7 +96,7 @@ void run_experts(Member& team, int num_rows, Rows out, Rows x, Rows scores, cons
     const float* input = x[row];
     if (has_quantized_inputs(up)) {
       input = room.inputs[choices_of(row)[0].row];
-      quantize_row(room.inputs[choices_of(row)[0].row], x[row], x.width, up);
+      quantize_row<Dots>(room.inputs[choices_of(row)[0].row], x[row], x.width, experts.up[0]);
     }
     for (const Choice& choice : choices_of(row).subspan(has_quantized_inputs(up))) {
       std::copy_n(input, room.inputs.width, room.inputs[choice.row]);
@@ -104,10 +104,10 @@ void run_experts(Member& team, int num_rows, Rows out, Rows x, Rows scores, cons
   });
 
   multiply_by_experts<Dots>(team, assignment, room.units, room.inputs, experts.up);
-  const Rows units =
-      has_quantized_inputs(down)
-          ? quantize_rows(team, num_rows * num_chosen, room.scratch, room.units, experts.down[0])
-          : room.units;
+  const Rows units = has_quantized_inputs(down)
+                         ? quantize_rows<Dots>(team, num_rows * num_chosen, room.scratch,
+                                               room.units, experts.down[0])
+                         : room.units;
   multiply_by_experts<Dots>(team, assignment, room.outputs, units, experts.down);
 
   for_each_row(team, num_rows, [&](int row) {

@@ -1,60 +1,5 @@
 // Linear layers over packed weights, with the residual sum or the gated activation fused in.
 
-// A block's products are summed exactly in integers, and then scaled into the floats.
-template <class Dots, int kRows>
-INLINE void accumulate_block(Vec (&sums)[kRows][kMatmulVecs], Rows x, Panel<Format::kInt8> panel,
-                             int first_line) {
-  Vec w[kMatmulVecs];
-  Ints dots[kRows][kMatmulVecs];
-  UNROLL
-  for (int line = 0; line < kBlockInputs / 4; ++line) {
-    panel.get(first_line + line, w);
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Ints inputs = (Ints)splat(x[r][line]);
-      const Ints start =
-          Dots::kKeepsBias ? (Ints)splat(x[r][offsetof(ByteBlock, offset) / 4]) : Ints{};
-      UNROLL
-      for (int v = 0; v < kMatmulVecs; ++v) {
-        dots[r][v] = Dots::bytes(line ? dots[r][v] : start, (Ints)w[v], inputs);
-      }
-    }
-  }
-  UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    const Vec scale = splat(x[r][offsetof(ByteBlock, scale) / 4]);
-    UNROLL
-    for (int v = 0; v < kMatmulVecs; ++v) {
-      sums[r][v] = fma(__builtin_convertvector(dots[r][v], Vec), scale, sums[r][v]);
-    }
-  }
-}
-
-// The registers hold a block's and a group's sums, so the totals stay in `out`.
-template <class Dots, int kRows>
-INLINE void multiply_bytes(float* out, Rows x, Panel<Format::kInt8> panel) {
-  const int num_blocks = x.width / kBlockWords;
-  Vec sums[kRows][kMatmulVecs], scales[kMatmulVecs];
-  clear_tile(sums);
-  store_tile(out, kPanelWidth, sums);
-  for (int block = 0, line = 0; block < num_blocks;) {
-    const int end = std::min(num_blocks, block + kGroupBlocks);
-    panel.get(line++, scales);
-    clear_tile(sums);
-    for (; block < end; ++block, line += kBlockInputs / 4) {
-      accumulate_block<Dots>(sums, {x.data + block * kBlockWords, 0, x.stride}, panel, line);
-    }
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      UNROLL
-      for (int v = 0; v < kMatmulVecs; ++v) {
-        float* total = out + r * kPanelWidth + v * kLanes;
-        store(total, fma(sums[r][v], scales[v], load(total)));
-      }
-    }
-  }
-}
-
 // Each group of `x` is a scale and pairs of int16. Its products are summed exactly, in integers.
 template <class Dots, int kRows>
 INLINE void multiply_shorts(float* out, Rows x, Panel<Format::kInt16> panel) {
@@ -113,9 +58,7 @@ struct Floats {};  // in place of the dot products, for the formats that need no
 template <class Dots, int kRows, Format kFormat>
 __attribute__((noinline)) void multiply_tile(float* out, Rows x, Panel<kFormat> panel) {
   if constexpr (kRows > kMaxStreamedRows) panel.is_streamed = false;  // so its loop has no branch
-  if constexpr (kFormat == Format::kInt8) {
-    multiply_bytes<Dots, kRows>(out, x, panel);
-  } else if constexpr (kFormat == Format::kInt16) {
+  if constexpr (kFormat == Format::kInt16) {
     multiply_shorts<Dots, kRows>(out, x, panel);
   } else {
     Vec sums[kRows][kMatmulVecs];
@@ -134,21 +77,16 @@ __attribute__((noinline)) void multiply_tile(float* out, Rows x, Panel<kFormat> 
 // a little ahead of itself.
 template <class Dots, Format kFormat>
 void multiply_panel(float* out, Rows x, int num_rows, const Matrix& matrix, int index) {
-  constexpr int kMaxRows = kFormat == Format::kInt8 ? kByteRows : kMatmulRows;
   auto panel = Panel<kFormat>::of(matrix, index);
-  const int num_tiles = ceil_div(num_rows, kMaxRows);
+  const int num_tiles = ceil_div(num_rows, kMatmulRows);
   const uintptr_t panel_bytes = static_cast<uintptr_t>(matrix.num_lines()) * panel.kBytesPerLine;
   panel.upcoming = reinterpret_cast<uintptr_t>(panel.weights);
   panel.upcoming += num_tiles == 1 ? kLookaheadBytes : panel_bytes;
   panel.upcoming_stride = ceil_div(panel.kBytesPerLine, num_tiles);
-#if defined(__x86_64__)
-  // That makes a step of one row a tenth faster on Zen 5, and as much slower on Zen 4.
-  panel.is_streamed = num_rows <= kMaxStreamedRows && __builtin_cpu_is("amd") &&
-                      !__builtin_cpu_is("amdfam17h") && !__builtin_cpu_is("amdfam19h");
-#endif
+  panel.is_streamed = num_rows <= kMaxStreamedRows && gains_by_streaming();
   for (int tile = 0; tile < num_tiles; ++tile) {
     const int first = num_rows * tile / num_tiles, end = num_rows * (tile + 1) / num_tiles;
-    with_constant<kMaxRows>(end - first, [&](auto rows) {
+    with_constant<kMatmulRows>(end - first, [&](auto rows) {
       multiply_tile<Dots, rows.value>(out + first * kPanelWidth, {x[first], x.width, x.stride},
                                       panel);
     });
@@ -209,7 +147,9 @@ void multiply_block(Rows out, Rows x, int first, int end, const Matrix& matrix, 
     multiply_coded_panel<Dots>(block_sums, own, end - first, matrix, panel);
   } else {
     with_format(matrix.format, [&](auto format) {
-      if constexpr (kMultiplies<Dots, format.value>) {
+      if constexpr (format.value == Format::kInt8) {
+        multiply_int8_panel<Dots>(block_sums, own, end - first, matrix, panel);
+      } else if constexpr (kMultiplies<Dots, format.value>) {
         using Used = std::conditional_t<has_quantized_inputs(format.value), Dots, Floats>;
         multiply_panel<Used, format.value>(block_sums, own, end - first, matrix, panel);
       }
@@ -235,7 +175,8 @@ void multiply_block(Rows out, Rows x, int first, int end, const Matrix& matrix, 
 template <class Dots>
 void linear(Member& team, int num_rows, Rows out, Rows x, Rows scratch, const Matrix& matrix,
             bool add_to_out) {
-  if (has_quantized_inputs(matrix.format)) x = quantize_rows(team, num_rows, scratch, x, matrix);
+  if (has_quantized_inputs(matrix.format))
+    x = quantize_rows<Dots>(team, num_rows, scratch, x, matrix);
   const Blocking blocking(num_rows, x.width);
   const int num_panels = ceil_div(matrix.num_columns(), kPanelWidth);
   team.for_each_repeatable(blocking.num_blocks * num_panels, [&](int task, Commit& commit) {

@@ -65,8 +65,8 @@ struct Panel {
     const char* at = weights + k * kBytesPerLine;
     UNROLL
     for (int byte = 0; byte < kBytesPerLine; byte += 64) {
-      const void* ahead = reinterpret_cast<const void*>(upcoming + k * upcoming_stride + byte);
-      is_streamed ? __builtin_prefetch(ahead, 0, 0) : __builtin_prefetch(ahead, 0, 2);
+      const uintptr_t ahead = upcoming + k * upcoming_stride + byte;
+      is_streamed ? fetch_line<true>(ahead) : fetch_line<false>(ahead);
     }
     UNROLL
     for (int v = 0; v < kMatmulVecs; ++v) {

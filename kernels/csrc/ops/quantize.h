@@ -6,47 +6,57 @@ constexpr float kRoundsToInteger = 0x1.8p23f;  // adding it leaves an integer in
 // larger than the rest, so one scale for a whole row would lose the others.
 struct ByteBlock {
   int32_t words[kBlockInputs / 4];
-  float scale;     // NaN if an input isn't finite
-  int32_t offset;  // takes out what the 128 in each stored weight adds to a sum
+  float scale;  // not finite if an input isn't
+  // A weight's code is offset from its value, which adds a multiple of the inputs' sum to a dot
+  // product. These take that out, for each group of codes in the block. If the matrix has minimums,
+  // they are floats that hold minus the sum. Otherwise they are what the integer products start at.
+  int32_t offsets[2];
 };
 static_assert(sizeof(ByteBlock) == 4 * kBlockWords);
+constexpr int kScaleWord = offsetof(ByteBlock, scale) / 4;
+constexpr int kOffsetWord = offsetof(ByteBlock, offsets) / 4;
 
-// The same for integer codes, whose groups have offsets. Those multiply sums of the rounded inputs.
-struct SummedBlock {
-  int32_t words[kBlockInputs / 4];
-  float scale;
-  float minus_sum, minus_sums[2];  // of the block, and of each half
-};
-static_assert(sizeof(SummedBlock) == 4 * kSummedBlockWords);
+// Some processors sum pairs of products in 16 bits. This many lines of codes fit in those.
+template <class Dots>
+constexpr int lines_in_16_bits(Code code) {
+  if (!requires { &Dots::byte_pairs; } || code == Code::kInt8) return 0;
+  return code == Code::kInt4 ? 8 : code == Code::kInt6 ? 2 : 4;
+}
 
-template <class Block>
-INLINE void round_to_bytes(float* to, const float* from) {
-  Vec peaks = splat(1e-30f), zeros = {}, sums[2] = {};
+// What a weight of zero counts as in this processor's dot products.
+template <class Dots>
+int zero_of(const Matrix& matrix) {
+  const Code code = matrix.coding.code;
+  const int stored = !matrix.has_codes() ? 128 : stored_zero(matrix.coding);
+  return Dots::kKeepsBias || lines_in_16_bits<Dots>(code) ? stored : stored - 128;
+}
+
+INLINE void round_to_bytes(float* to, const float* from, const Coding& coding, int zero) {
+  // As integers, the sizes of floats keep their order, and NaN is the largest.
+  Ints sizes = (Ints)splat(1e-30f), sums[2] = {};
   UNROLL
   for (int i = 0; i < kBlockInputs; i += kLanes) {
-    peaks = max((Vec)((Bits)load(from + i) & 0x7fffffffu), peaks);
-    zeros += load(from + i) * 0.f;
+    sizes = max((Ints)load(from + i) & 0x7fffffff, sizes);
   }
-  const float peak = max_of(peaks), factor = 127 / peak;
-  uint32_t levels[kBlockInputs];
+  const float peak = std::bit_cast<float>(max_of(sizes)), factor = 127 / peak;
+  int32_t levels[kBlockInputs];
   UNROLL
   for (int i = 0; i < kBlockInputs; i += kLanes) {
-    const Vec scaled = load(from + i) * factor;
-    const Vec shifted = (scaled == scaled ? scaled : Vec{}) + kRoundsToInteger;
-    std::memcpy(levels + i, &shifted, sizeof shifted);
-    sums[2 * i / kBlockInputs] += shifted - kRoundsToInteger;
+    const Ints own = (Ints)((Bits)(load(from + i) * factor + kRoundsToInteger) << 24) >> 24;
+    std::memcpy(levels + i, &own, sizeof own);
+    sums[2 * i / kBlockInputs] += own;
   }
   // GCC vectorizes this loop, and not a conversion of vectors.
-  for (int i = 0; i < kBlockInputs; ++i) reinterpret_cast<unsigned char*>(to)[i] = levels[i];
-  const float scale = to[offsetof(Block, scale) / 4] = peak / 127 + sum_of(zeros);
-  if constexpr (std::is_same_v<Block, ByteBlock>) {
-    const int32_t offset = -128 * static_cast<int32_t>(sum_of(sums[0] + sums[1]));
-    std::memcpy(to + offsetof(Block, offset) / 4, &offset, sizeof offset);
-  } else {
-    const float first = sum_of(sums[0]), second = sum_of(sums[1]);
-    const float all[] = {-scale * (first + second), -scale * first, -scale * second};
-    std::memcpy(to + offsetof(Block, minus_sum) / 4, all, sizeof all);
-  }
+  for (int i = 0; i < kBlockInputs; ++i) reinterpret_cast<int8_t*>(to)[i] = levels[i];
+  const float scale = to[kScaleWord] = peak / 127;
+  const auto store_offset = [&](int group, int sum) {
+    const float offset = coding.has_minimums() ? -scale * static_cast<float>(sum)
+                                               : std::bit_cast<float>(-zero * sum);
+    std::memcpy(to + kOffsetWord + group, &offset, sizeof offset);
+  };
+  if (group_inputs(coding.code) == kBlockInputs) return store_offset(0, sum_of(sums[0] + sums[1]));
+  store_offset(0, sum_of(sums[0]));
+  store_offset(1, sum_of(sums[1]));
 }
 
 INLINE void round_to_pairs(float* to, const float* from) {
@@ -71,7 +81,11 @@ INLINE void round_to_shorts(float* to, const float* from, int count) {
   }
 }
 
-void quantize_row(float* to, const float* x, int width, Format format) {
+template <class Dots>
+void quantize_row(float* to, const float* x, int width, const Matrix& matrix) {
+  const Format format = matrix.format;
+  const Coding coding = matrix.coding;
+  const int zero = zero_of<Dots>(matrix);
   const int size = format == Format::kInt16 ? kGroupInputs : kBlockInputs;
   for (int first = 0; first < width; first += size) {
     const float* from = x + first;
@@ -82,10 +96,8 @@ void quantize_row(float* to, const float* x, int width, Format format) {
       std::fill(std::copy(from, from + count, padded), padded + whole, 0.f);
       from = padded;
     }
-    if (format == Format::kInt8) {
-      round_to_bytes<ByteBlock>(to + first / kBlockInputs * kBlockWords, from);
-    } else if (format == Format::kIntegerCodes) {
-      round_to_bytes<SummedBlock>(to + first / kBlockInputs * kSummedBlockWords, from);
+    if (format == Format::kInt8 || format == Format::kIntegerCodes) {
+      round_to_bytes(to + first / kBlockInputs * kBlockWords, from, coding, zero);
     } else if (format == Format::kInt16) {
       round_to_shorts(to + first / 2 + first / kGroupInputs, from, whole);
     } else {
@@ -94,32 +106,33 @@ void quantize_row(float* to, const float* x, int width, Format format) {
   }
 }
 
-// Follows a row of SummedBlocks with another, which has what they have lost of `x`. Most of that is
+// Follows a row of ByteBlocks with another, which has what they have lost of `x`. Most of that is
 // lost in the few blocks with outliers. The others get a scale of zero, and are never multiplied.
-void quantize_remainder(float* row, const float* x, int width) {
-  constexpr int kScale = offsetof(SummedBlock, scale) / 4;
+template <class Dots>
+void quantize_remainder(float* row, const float* x, int width, const Matrix& matrix) {
   const int num_blocks = ceil_div(width, kBlockInputs);
   float total = 0;
-  for (int index = 0; index < num_blocks; ++index) total += row[index * kSummedBlockWords + kScale];
+  for (int index = 0; index < num_blocks; ++index) total += row[index * kBlockWords + kScaleWord];
   for (int index = 0; index < num_blocks; ++index) {
-    const auto block = load_bytes<SummedBlock>(row + index * kSummedBlockWords);
-    float* to = row + (num_blocks + index) * kSummedBlockWords;
-    to[kScale] = 0;
+    const auto block = load_bytes<ByteBlock>(row + index * kBlockWords);
+    float* to = row + (num_blocks + index) * kBlockWords;
+    to[kScaleWord] = 0;
     if (!(block.scale > 1.5f * total / num_blocks)) continue;
     const auto* levels = reinterpret_cast<const int8_t*>(block.words);
     float rest[kBlockInputs] = {};
     for (int i = 0, first = index * kBlockInputs; i < std::min(kBlockInputs, width - first); ++i) {
       rest[i] = x[first + i] - block.scale * levels[i];
     }
-    round_to_bytes<SummedBlock>(to, rest);
+    round_to_bytes(to, rest, matrix.coding, zero_of<Dots>(matrix));
   }
 }
 
 // Each thread rounds a few rows for itself, which is quicker than waiting for another to do it.
+template <class Dots>
 Rows quantize_rows(Member& team, int num_rows, Rows out, Rows x, const Matrix& matrix) {
   const auto quantize = [&](int row) {
-    quantize_row(out[row], x[row], x.width, matrix.format);
-    if (matrix.has_fine_inputs) quantize_remainder(out[row], x[row], x.width);
+    quantize_row<Dots>(out[row], x[row], x.width, matrix);
+    if (matrix.has_fine_inputs) quantize_remainder<Dots>(out[row], x[row], x.width, matrix);
   };
   if (num_rows > kRowsPerTask) {
     for_each_row(team, num_rows, quantize);

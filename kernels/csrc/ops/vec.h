@@ -16,14 +16,27 @@ INLINE Vec load(const float* from) { return load_bytes(from); }
 INLINE Vec load(const int8_t* from) { return __builtin_convertvector(load_signed(from), Vec); }
 INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
-// The address is an integer, because it may point past an array.
-INLINE void fetch(uintptr_t address, int num_bytes) {
-  for (int byte = 0; byte < num_bytes; byte += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, 2);
-  }
+// Streamed lines pass the outer caches by. The address is an integer, because it may point past an
+// array.
+template <bool kIsStreamed>
+INLINE void fetch_line(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kIsStreamed ? 0 : 2);
 }
 
-INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+// Streaming makes a step of one row a tenth faster on Zen 5, and as much slower on Zen 4.
+INLINE bool gains_by_streaming() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") && !__builtin_cpu_is("amdfam17h") &&
+         !__builtin_cpu_is("amdfam19h");
+#else
+  return false;
+#endif
+}
+
+template <class V>
+INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
 // NaN stays NaN.
 INLINE Vec clamp(Vec v, float low, float high) {
   v = max(splat(low), v);
@@ -36,19 +49,20 @@ INLINE Ints lane_numbers() {
 }
 
 // Folds the lanes pairwise, always in the same order.
-template <bool kMax>
-INLINE float fold_lanes(Vec v) {
-  using Quad = float __attribute__((vector_size(16)));
+template <bool kMax, class V>
+INLINE auto fold_lanes(V v) {
+  using Lane = std::remove_cvref_t<decltype(v[0])>;
+  typedef Lane Quad __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
   std::memcpy(quads, &v, sizeof v);
   Quad q = quads[0];
   UNROLL
-  for (int i = 1; i < kLanes / 4; ++i) q = kMax ? (q > quads[i] ? q : quads[i]) : q + quads[i];
-  const float a = q[0], b = q[1], c = q[2], d = q[3];
+  for (int i = 1; i < kLanes / 4; ++i) q = kMax ? max(q, quads[i]) : q + quads[i];
+  const Lane a = q[0], b = q[1], c = q[2], d = q[3];
   return kMax ? std::max(std::max(a, b), std::max(c, d)) : (a + b) + (c + d);
 }
-INLINE float sum_of(Vec v) { return fold_lanes<false>(v); }
-INLINE float max_of(Vec v) { return fold_lanes<true>(v); }
+INLINE auto sum_of(auto v) { return fold_lanes<false>(v); }
+INLINE auto max_of(auto v) { return fold_lanes<true>(v); }
 
 // Each lane's sum begins at `start`.
 INLINE float sum_of_squares(const float* values, int count, float start = 0) {
