@@ -62,20 +62,25 @@ struct PackedMatrix {
   Matrix matrix;
 
   // With a coding, `weights` has a byte for each code, and `planes` the bytes of its planes.
+  // `given` is the format of `weights`. It differs from `format` only if that is int16.
   PackedMatrix(Processor& processor, Dense<uint8_t, 1> into, Dense<const uint8_t, 2> weights,
-               Format format, int num_inputs, bool gated, bool gelu,
+               Format given, Format format, int num_inputs, bool gated, bool gelu,
                Dense<const float, 1> padded_bias, const Coding& coding,
                std::array<Dense<const uint8_t, 2>, kNumPlanes> planes)
       : memory(into),
         bias(padded_bias),
         matrix{into.data(), format, num_inputs, extent(weights, 0) / (gated ? 2 : 1), gated, gelu,
                bias.data(), {},     coding} {
-    require(num_inputs > 0 &&
-                extent(weights, 1) == (matrix.has_codes() ? num_inputs : matrix.column_bytes()),
+    const bool rounds = format == Format::kInt16;
+    require(rounds ? bytes_of(given) == 2 : given == format, "the weights can't take that format");
+    const int width = rounds               ? 2 * num_inputs
+                      : matrix.has_codes() ? num_inputs
+                                           : matrix.column_bytes();
+    require(num_inputs > 0 && extent(weights, 1) == width,
             "a column has the wrong size for its format");
     require(format != Format::kBFloat16Pairs || processor.kernels.takes_pairs,
             "this instruction set doesn't multiply pairs");
-    require(format != Format::kInt16 || processor.kernels.takes_int16,
+    require(!rounds || processor.kernels.takes_int16,
             "this instruction set doesn't multiply int16");
     require(!bias.is_valid() || extent(bias, 0) == processor.padded(matrix.num_columns()),
             "a bias is padded to whole panels");
@@ -87,7 +92,9 @@ struct PackedMatrix {
     nb::gil_scoped_release released;
     processor.pool.run([&](Member& team) {
       if (matrix.has_codes()) return processor.kernels.pack_codes(team, matrix, coded);
-      processor.kernels.pack(team, matrix, weights.data());
+      if (!rounds) return processor.kernels.pack(team, matrix, weights.data());
+      processor.kernels.pack_int16(team, matrix, given,
+                                   reinterpret_cast<const uint16_t*>(weights.data()));
     });
   }
 

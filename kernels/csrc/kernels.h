@@ -339,6 +339,8 @@ struct Kernels {
 
   // `weights` is [column][line]; a gated matrix has all its gates first.
   void (*pack)(Member&, const Matrix& out, const void* weights);
+  // Rounds weights of a 16-bit format, [column][input], for a matrix in int16.
+  void (*pack_int16)(Member&, const Matrix& out, Format given, const uint16_t* weights);
   void (*pack_codes)(Member&, const Matrix& out, const CodedWeights&);
   void (*embed)(Member&, const Step&, Rows out, const Matrix& table, float scale);
   void (*add_positions)(Member&, const Step&, Rows out, const Matrix& table);

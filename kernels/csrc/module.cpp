@@ -318,16 +318,12 @@ NB_MODULE(_native, module) {
   nb::class_<Plane>(module, "Plane").def(nb::init<Number, int>());
   nb::class_<Coding>(module, "Coding")
       .def(nb::init<>())
-      .def("__init__",
-           [](Coding* self, Code code, int zero, std::array<Plane, kNumPlanes> planes) {
-             std::ranges::copy(planes, (new (self) Coding{code, zero})->planes);
-           })
-      .def("column_bytes", [](const Coding& self, int num_inputs) {
-        return Matrix{nullptr, Format::kIntegerCodes, num_inputs, 0, false, false, nullptr, {},
-                      self}
-            .column_bytes();
+      .def("__init__", [](Coding* self, Code code, int zero, std::array<Plane, kNumPlanes> planes) {
+        std::ranges::copy(planes, (new (self) Coding{code, zero})->planes);
       });
-  module.attr("MAX_WEIGHT_NORM") = kMaxWeightNorm;
+  module.def("column_bytes", [](Format format, const Coding& coding, int num_inputs) {
+    return Matrix{nullptr, format, num_inputs, 0, false, false, nullptr, {}, coding}.column_bytes();
+  });
   module.attr("SPAN_INPUTS") = kSpanInputs;
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>())
@@ -335,10 +331,10 @@ NB_MODULE(_native, module) {
       .def_prop_ro("takes_int16", [](const Processor& self) { return self.kernels.takes_int16; })
       .def("padded", &Processor::padded);
   nb::class_<PackedMatrix>(module, "Matrix")
-      .def(nb::init<Processor&, Dense<uint8_t, 1>, Dense<const uint8_t, 2>, Format, int, bool, bool,
-                    Dense<const float, 1>, const Coding&,
+      .def(nb::init<Processor&, Dense<uint8_t, 1>, Dense<const uint8_t, 2>, Format, Format, int,
+                    bool, bool, Dense<const float, 1>, const Coding&,
                     std::array<Dense<const uint8_t, 2>, kNumPlanes>>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg().none(), nb::arg(), nb::arg())
       .def_prop_ro("scratch_width",
                    [](const PackedMatrix& self) { return self.matrix.scratch_width(); })

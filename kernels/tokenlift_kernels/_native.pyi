@@ -10,7 +10,6 @@ _Floats = NDArray[np.float32]
 _Ints = NDArray[np.int32]
 
 SPAN_INPUTS: int
-MAX_WEIGHT_NORM: int
 
 def instruction_sets() -> list[str]: ...
 
@@ -48,7 +47,8 @@ class Coding:
     def __init__(self) -> None: ...
     @overload
     def __init__(self, code: Code, zero: int, planes: Sequence[Plane], /) -> None: ...
-    def column_bytes(self, num_inputs: int, /) -> int: ...
+
+def column_bytes(format: Format, coding: Coding, num_inputs: int, /) -> int: ...
 
 class Processor:
     def __init__(self, instruction_set: str, num_threads: int, /) -> None: ...
@@ -64,6 +64,7 @@ class Matrix:
         processor: Processor,
         into: _Bytes,
         weights: _Bytes,
+        given: Format,
         format: Format,
         num_inputs: int,
         gated: bool,

@@ -101,13 +101,12 @@ class CpuBackend(HostBackend):
         gelu: bool,
         bias: torch.Tensor | None,
     ) -> _native.Matrix:
-        kind, source, coding, planes = columns
+        kind, source, coding, planes, given = columns
         num_columns = self._processor.padded(len(source))
-        column_bytes = coding.column_bytes(num_inputs) if coding else source.shape[1]
-        into = self._allocate(num_columns * column_bytes)
+        into = self._allocate(num_columns * _native.column_bytes(kind, coding, num_inputs))
         padded = None if bias is None else np.pad(bias.numpy(), (0, num_columns - len(bias)))
-        options = gated, gelu, padded, coding or _native.Coding(), planes
-        return _native.Matrix(self._processor, into, source, kind, num_inputs, *options)
+        options = num_inputs, gated, gelu, padded, coding, planes
+        return _native.Matrix(self._processor, into, source, given or kind, kind, *options)
 
     def caches(self, shape: CacheShape) -> list[_native.Cache]:
         # A page's layers lie together, so that a new page touches one huge page, not one a layer.

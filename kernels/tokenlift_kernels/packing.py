@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from tokenlift_kernels import _native
 from tokenlift_kernels.weight_types import BLOCK_INPUTS, TILE_INPUTS
-from tokenlift_kernels.weights import Quantized, fp32_chunks, in_groups
+from tokenlift_kernels.weights import Quantized, in_groups
 
 FORMATS = {
     torch.float32: _native.Format.float32,
@@ -19,7 +19,7 @@ FORMATS = {
     torch.bfloat16: _native.Format.bfloat16,
     torch.int8: _native.Format.int8,
 }
-_NO_PLANE = np.empty((0, 0), np.uint8)
+_NO_PLANE, _NO_CODING = np.empty((0, 0), np.uint8), _native.Coding()
 
 
 class Columns(NamedTuple):
@@ -27,8 +27,9 @@ class Columns(NamedTuple):
 
     format: _native.Format
     weights: NDArray[np.uint8]
-    coding: _native.Coding | None = None
+    coding: _native.Coding = _NO_CODING
     planes: tuple[NDArray[np.uint8], ...] = (_NO_PLANE,) * 4
+    given: _native.Format | None = None  # that of the bytes, if packing rounds them to `format`
 
 
 def as_stored(weights: Tensor) -> Columns:
@@ -42,17 +43,7 @@ def in_pairs(weights: Tensor) -> Columns:
 
 
 def in_int16(weights: Tensor) -> Columns:
-    """Scales are powers of two, so most bf16 weights stay exact."""
-    num_outputs, num_inputs = weights.shape
-    width = num_inputs + -num_inputs % BLOCK_INPUTS
-    columns = torch.empty(num_outputs, 2 + width, dtype=torch.int16)
-    for own, wide in fp32_chunks(weights, TILE_INPUTS):
-        by_norm = torch.linalg.vector_norm(wide, dim=2).amax(1) / _native.MAX_WEIGHT_NORM
-        by_peak = wide.abs().amax((1, 2)) / torch.iinfo(torch.int16).max
-        scales = by_norm.maximum(by_peak).clamp_(min=1e-30).log2_().ceil_().exp2_().unsqueeze(1)
-        columns[own, :2] = scales.view(torch.int16)
-        columns[own, 2:] = wide.flatten(1).div_(scales).round_()[:, :width]
-    return Columns(_native.Format.int16, _as_bytes(columns))
+    return Columns(_native.Format.int16, _as_bytes(weights), given=FORMATS[weights.dtype])
 
 
 def as_quantized(weights: Quantized) -> Columns:

@@ -145,6 +145,18 @@ def test_attention_has_the_same_bits_however_it_is_chunked(make_native, chunk):
     assert torch.equal(torch.cat(parts), whole)
 
 
+@pytest.mark.parametrize("num_drafts", [0, 4, 20])
+def test_heads_that_share_a_task_have_the_same_bits_as_alone(make_native, num_drafts):
+    """One thread takes several heads at once. Many threads need a task for each."""
+
+    def beside_a_prompt(num_threads):
+        probe = attention_probe(make_native(num_threads), 14, 7, 16, torch.float16)
+        probe((0, 0, 300), (1, 0, 20))
+        return probe((0, 300, 1 + num_drafts), (1, 20, 1), (2, 0, 70))
+
+    assert torch.equal(beside_a_prompt(1), beside_a_prompt(8))
+
+
 def test_a_later_nan_does_not_reach_earlier_tokens(make_native):
     inputs = randn(20, 48)
     clean = attention_probe(make_native(), 1, 1, 16, torch.float16, inputs=inputs)((0, 0, 20))

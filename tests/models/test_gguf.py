@@ -24,6 +24,7 @@ from tokenlift.models.checkpoint.gguf_files.tokenizer import build_tokenizer, en
 from tokenlift.planner.model_spec import find_spec
 from tokenlift.protocol.errors import SetupError
 from tokenlift.text.tokenizer import Tokenizer
+from tokenlift_kernels import _native
 from tokenlift_kernels.packing import as_quantized
 from tokenlift_kernels.reference import ReferenceBackend
 
@@ -64,7 +65,8 @@ def test_each_type_is_unpacked_exactly_and_kept_at_about_its_size(kind):
     weights, kept = unpack(kind, torch.from_numpy(data), torch.float32), KEPT_TYPES[kind]
     assert torch.equal(weights.dequantize(), torch.from_numpy(gguf.dequantize(data, kind)))
     assert (weights.code, weights.group, bool(weights.minimums)) == kept[1:4]
-    column_bytes = as_quantized(weights).coding.column_bytes(512)
+    columns = as_quantized(weights)
+    column_bytes = _native.column_bytes(columns.format, columns.coding, 512)
     assert 512 * kept.bytes_per_weight() == column_bytes < 1.03 * data.shape[1]
 
 

@@ -33,8 +33,25 @@
 //   row.
 template <class Dots>
 constexpr Kernels kernels_with(const char* name) {
-  return {name,          kPanelWidth, kHasPairs<Dots>, kHasShorts<Dots>,  kRowOps,        pack,
-          pack_codes,    embed,       add_positions,   rms_norm,          layer_norm,     apply,
-          add,           multiply,    linear<Dots>,    run_experts<Dots>, rope_and_store, attend,
-          run_recurrent, sample};
+  return {name,
+          kPanelWidth,
+          kHasPairs<Dots>,
+          kHasShorts<Dots>,
+          kRowOps,
+          pack,
+          pack_int16,
+          pack_codes,
+          embed,
+          add_positions,
+          rms_norm,
+          layer_norm,
+          apply,
+          add,
+          multiply,
+          linear<Dots>,
+          run_experts<Dots>,
+          rope_and_store,
+          attend,
+          run_recurrent,
+          sample};
 }

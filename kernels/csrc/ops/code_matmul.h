@@ -114,6 +114,13 @@ INLINE void unpack_span(uint8_t* to, const Spans& spans) {
   }
 }
 
+template <class Dots, Code kCode>
+INLINE bool shares_unpacking(int num_tiles) {
+  // Zen 5 unpacks nibbles in the pipes that its dot products leave idle.
+  if (kCode == Code::kInt4 && !lines_in_16_bits<Dots>(kCode) && is_zen5_or_later()) return false;
+  return kCode != Code::kInt8 && num_tiles > (bits_of(kCode) == 4 ? 2 : 1);
+}
+
 template <class Dots, Code kCode, bool kHasMinimums>
 void multiply_integer_codes(float* out, Rows x, int num_rows, const Matrix& matrix, int panel) {
   constexpr int kShortLines = lines_in_16_bits<Dots>(kCode), kGroup = group_inputs(kCode);
@@ -139,7 +146,7 @@ void multiply_integer_codes(float* out, Rows x, int num_rows, const Matrix& matr
     }
   };
   for (const uint8_t* start = spans.end(); spans.next<kCode>(); start = spans.end()) {
-    if (tiles.count <= (bits_of(kCode) == 4 ? 2 : 1) || kCode == Code::kInt8) {
+    if (!shares_unpacking<Dots, kCode>(tiles.count)) {
       multiply_by(start, CodeBlocks<kCode>{spans.codes});
     } else {
       unpack_span<kCode>(unpacked, spans);

@@ -1,7 +1,5 @@
 // Rounds activations to what a dot-product instruction takes: bytes, int16, or pairs of bf16.
 
-constexpr float kRoundsToInteger = 0x1.8p23f;  // adding it leaves an integer in the low bits
-
 // A run of one row's inputs, as bytes with a scale of their own. A few inputs are hundreds of times
 // larger than the rest, so one scale for a whole row would lose the others.
 struct ByteBlock {

@@ -5,6 +5,7 @@ using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLargest = std::numeric_limits<float>::max(), kLargestHalf = 65504.f;
+constexpr float kRoundsToInteger = 0x1.8p23f;  // adding it leaves an integer in the low bits
 
 template <class V = Vec>
 INLINE V load_bytes(const void* from) {
@@ -23,8 +24,7 @@ INLINE void fetch_line(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kIsStreamed ? 0 : 2);
 }
 
-// Streaming makes a step of one row a tenth faster on Zen 5, and as much slower on Zen 4.
-INLINE bool gains_by_streaming() {
+INLINE bool is_zen5_or_later() {
 #if defined(__x86_64__)
   return __builtin_cpu_is("amd") && !__builtin_cpu_is("amdfam17h") &&
          !__builtin_cpu_is("amdfam19h");
@@ -32,6 +32,9 @@ INLINE bool gains_by_streaming() {
   return false;
 #endif
 }
+
+// Streaming makes a step of one row a tenth faster on Zen 5, and as much slower on Zen 4.
+INLINE bool gains_by_streaming() { return is_zen5_or_later(); }
 
 template <class V>
 INLINE V max(V a, V b) {
@@ -76,9 +79,8 @@ constexpr float kLn2Low = -2.12194440e-4f;
 
 // e^x for x up to 88. Zero below -80, which keeps slow subnormal numbers out of later products.
 INLINE Vec exp(Vec x) {
-  constexpr float kRound = 0x1.8p23f;  // adding it leaves an integer in the low bits
-  const Vec shifted = fma(x, splat(1.44269504f), splat(kRound));
-  const Vec twos = shifted - kRound;
+  const Vec shifted = fma(x, splat(1.44269504f), splat(kRoundsToInteger));
+  const Vec twos = shifted - kRoundsToInteger;
   const Vec rest = fma(twos, splat(-kLn2Low), fma(twos, splat(-kLn2High), x));
   Vec series = splat(1.f / 720);
   UNROLL
