@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokenlift.protocol.starting import long_lived_objects
+
 __all__ = ["build", "prepare_worker"]
 
 
@@ -15,6 +17,7 @@ def build(args: Mapping[str, Any]) -> Any:
 
 def prepare_worker() -> None:
     """Ray calls this first in each of Serve's processes, because serve_config.yaml names it."""
-    from tokenlift.deployments.ray_internals import make_haproxy_folders_private
+    with long_lived_objects():
+        from tokenlift.deployments.ray_internals import make_haproxy_folders_private
 
     make_haproxy_folders_private()

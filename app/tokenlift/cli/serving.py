@@ -16,6 +16,7 @@ from tokenlift.cli.ports import private_serve
 from tokenlift.config.machine import this_machine
 from tokenlift.config.settings import parse_settings
 from tokenlift.protocol.errors import SetupError
+from tokenlift.protocol.starting import long_lived_objects
 
 if TYPE_CHECKING:
     from tokenlift.frontend.served import ServedModel
@@ -36,8 +37,13 @@ def serve(
         os.environ.update(private)
         # Serve reads its variables when it is imported, and its handles here must match it.
         os.environ.update({k: v for k, v in serve_mode(file).items() if k.startswith("RAY_SERVE_")})
-        from tokenlift.deployments.config_checks import check_address, parse_config, variables_of
-        from tokenlift.deployments.local import serve_until_interrupted
+        with long_lived_objects():
+            from tokenlift.deployments.config_checks import (
+                check_address,
+                parse_config,
+                variables_of,
+            )
+            from tokenlift.deployments.local import serve_until_interrupted
 
         parsed = parse_config(file)
         if len(parsed.applications) > 1:

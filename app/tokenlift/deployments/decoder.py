@@ -19,9 +19,11 @@ from tokenlift.deployments.messages import Advice, Cancel, Whereabouts
 from tokenlift.deployments.scheduler_client import link_to_scheduler
 from tokenlift.deployments.shards import Followers
 from tokenlift.engine.hardware import Hardware, Share, Utilization
+from tokenlift.models.torchless import torch_hidden
 from tokenlift.protocol.metrics import MetricsSnapshot, RequestTimeline
 from tokenlift.protocol.request import Request
 from tokenlift.protocol.scheduling import HEARTBEAT_S, Report
+from tokenlift.protocol.starting import long_lived_objects
 from tokenlift.telemetry.store import Snapshotter
 
 if TYPE_CHECKING:
@@ -44,7 +46,9 @@ class _Open(NamedTuple):
 class Decoder:
     async def __init__(self, config: ServerConfig) -> None:  # type: ignore[misc]
         # Imported here, so that torch stays out of the process that builds the application.
-        from tokenlift.engine.loop import SWITCH_INTERVAL_S, EngineLoop
+        with long_lived_objects():
+            _import_transformers(config)
+            from tokenlift.engine.loop import SWITCH_INTERVAL_S, EngineLoop
 
         log_as_replica()
         self._id, self._replica = ray_internals.own_replica_id(), ray_internals.OwnReplica()
@@ -209,6 +213,13 @@ class Decoder:
                 if sent is not snapshot:
                     ingress.send(snapshot)
                     self._sent_snapshots[ingress] = snapshot
+
+
+def _import_transformers(config: ServerConfig) -> None:
+    """Unless a model runs on its modules, only its tokenizers are needed, which load faster."""
+    if not any(spec and spec.why_fallback for spec in (config.model, config.draft_model)):
+        with torch_hidden():
+            from transformers import AutoTokenizer  # noqa: F401
 
 
 def _die(reason: str) -> NoReturn:

@@ -1,10 +1,12 @@
 """Runs the application on a Ray of its own, which ends with this process."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
 import time
+from collections.abc import Iterator
 
 import ray
 from ray.exceptions import RayError
@@ -26,11 +28,16 @@ def serve_until_interrupted(config: ServeDeploySchema, grace_s: float) -> None:
     log_to_terminal()
     (application,) = config.applications
     os.environ.pop("RAY_ADDRESS", None)  # Ray's own processes inherit it, and could follow it
+    # Each of our processes has a runtime_env, so Ray could use none that it started in advance.
+    os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
     try:
         ray.init(address="local")
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's own
-        _start_proxy(config)
+        with _starting_the_proxy(config):
+            wait_for_proxy = ray_internals.start_serve(config)
         ray_internals.deploy(config)
+        with _starting_the_proxy(config):
+            wait_for_proxy()
         _wait_until_running(application.name)
         while True:
             time.sleep(3600)
@@ -45,10 +52,11 @@ def serve_until_interrupted(config: ServeDeploySchema, grace_s: float) -> None:
         ray.shutdown()
 
 
-def _start_proxy(config: ServeDeploySchema) -> None:
+@contextlib.contextmanager
+def _starting_the_proxy(config: ServeDeploySchema) -> Iterator[None]:
     http = config.http_options
     try:
-        ray_internals.start_serve(config)
+        yield
     except (RayError, TimeoutError, ValueError) as error:
         cause = cause_in(str(getattr(error, "cause", error)))
         raise SetupError(

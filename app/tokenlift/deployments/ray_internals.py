@@ -21,10 +21,11 @@ import ray
 from ray import serve
 from ray._private.worker import global_worker
 from ray.serve._private import constants
+from ray.serve._private.api import _coerce_controller_options, _create_controller_and_proxy_refs
 from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.common import RequestMetadata
 from ray.serve.config import AutoscalingContext, HTTPOptions
-from ray.serve.context import _get_global_client
+from ray.serve.context import _get_global_client, _set_global_client
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
@@ -143,16 +144,21 @@ def controller_runtime_env(config: ServeDeploySchema) -> Any:
     return config.controller_options and config.controller_options.runtime_env
 
 
-def start_serve(config: ServeDeploySchema) -> None:
-    """Start the controller and the proxy, with the options of a config file."""
-    serve.start(
-        proxy_location=config.proxy_location,
-        http_options=config.http_options.model_dump(),
-        grpc_options=config.grpc_options.model_dump(),
-        logging_config=config.logging_config,
-        tracing_config=config.tracing_config,
-        controller_options=config.controller_options,
+def start_serve(config: ServeDeploySchema) -> Callable[[], object]:
+    """Start the controller and the proxy, with the options of a config file.
+
+    Unlike `serve.start`, this returns before the proxy is ready. Its result waits for that.
+    """
+    controller, proxies = _create_controller_and_proxy_refs(
+        config.http_options.model_dump(),
+        config.grpc_options.model_dump(),
+        config.logging_config,
+        config.tracing_config,
+        _coerce_controller_options(config.controller_options),
+        config.proxy_location,
     )
+    _set_global_client(ServeControllerClient(controller))
+    return partial(ray.get, proxies, timeout=constants.HTTP_PROXY_TIMEOUT)
 
 
 async def stop_serve() -> None:

@@ -20,7 +20,7 @@ async def announce(config: ServerConfig) -> None:
     """Logs the address once the application runs, or what is left if its deploy fails."""
     name = ray_internals.own_app_name()
     while True:
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(0.2)
         application = await _application()
         if application and application.status == "RUNNING":
             url = await asyncio.to_thread(_url, name)
