@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
-CXX_SOURCES := $(shell find kernels/csrc tests -name '*.cpp' -o -name '*.h')
+CXX_SOURCES := $(shell find kernels/csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 
 # Ray brings HAProxy only on Linux. Elsewhere the same settings run behind Serve's own proxy.
 CONFIG := $(if $(filter Linux,$(shell uname -s)),serve_config.yaml,build/serve_config.yaml)
@@ -48,9 +48,9 @@ build/clients/.installed: tests/clients/requirements.txt
 	$(@D)/bin/pip install -r $<
 	touch $@
 
-# The figures of docs/performance.md, one measurement at a time. It takes about 90 minutes, on an
+# The figures of docs/performance.md, one measurement at a time. It takes about 100 minutes, on an
 # otherwise idle machine. Needs Linux, perf and chromium. A failure doesn't stop the rest.
-BENCHMARKS ?= speed accuracy speculation steering overload large_requests faults overhead simulated_gpu
+BENCHMARKS ?= speed comparison accuracy speculation steering overload large_requests faults overhead simulated_gpu
 benchmarks: $(INSTALLED)
 	@failed=; for name in $(BENCHMARKS); do \
 		$(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; \
