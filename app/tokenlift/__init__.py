@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenlift.protocol.starting import long_lived_objects
+from tokenlift.starting import long_lived_objects
 
 __all__ = ["build", "prepare_worker"]
 

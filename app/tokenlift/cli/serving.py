@@ -16,7 +16,7 @@ from tokenlift.cli.ports import private_serve
 from tokenlift.config.machine import this_machine
 from tokenlift.config.settings import parse_settings
 from tokenlift.protocol.errors import SetupError
-from tokenlift.protocol.starting import long_lived_objects
+from tokenlift.starting import long_lived_objects
 
 if TYPE_CHECKING:
     from tokenlift.frontend.served import ServedModel

@@ -23,7 +23,7 @@ from tokenlift.models.torchless import torch_hidden
 from tokenlift.protocol.metrics import MetricsSnapshot, RequestTimeline
 from tokenlift.protocol.request import Request
 from tokenlift.protocol.scheduling import HEARTBEAT_S, Report
-from tokenlift.protocol.starting import long_lived_objects
+from tokenlift.starting import long_lived_objects
 from tokenlift.telemetry.store import Snapshotter
 
 if TYPE_CHECKING:
