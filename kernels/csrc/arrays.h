@@ -142,8 +142,8 @@ struct PackedExperts {
                        num_kept,   biases.data(), factors.data()};
     for (int i = 0; i < count; ++i) {
       const Matrix &in = up[i].matrix, &out = down[i].matrix, &first = up[0].matrix;
-      require(in.gated && !out.gated && in.format == first.format &&
-                  out.format == down[0].matrix.format && in.num_inputs == first.num_inputs &&
+      require(in.gated && !out.gated && in.rounds_inputs_like(first) &&
+                  out.rounds_inputs_like(down[0].matrix) && in.num_inputs == first.num_inputs &&
                   out.num_outputs == first.num_inputs && in.num_outputs == first.num_outputs &&
                   out.num_inputs == first.num_outputs,
               "all experts must have one shape and one type of weights");

@@ -151,6 +151,10 @@ struct Matrix {
     if (format == Format::kInt16) return num_pairs() + num_groups();
     return format == Format::kBFloat16Pairs ? num_pairs() : 0;
   }
+  bool rounds_inputs_like(const Matrix& other) const {
+    return format == other.format && coding.code == other.coding.code &&
+           coding.zero == other.coding.zero && coding.has_minimums() == other.coding.has_minimums();
+  }
   // The words of a row of activations, in the form in which it is multiplied.
   int input_width() const { return has_quantized_inputs(format) ? scratch_width() : num_inputs; }
 };

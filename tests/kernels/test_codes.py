@@ -1,5 +1,6 @@
 """Quantized weights and the int8 cache on each instruction set, against the same sums in torch."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -151,6 +152,17 @@ def test_experts_differ_by_the_rounding_of_their_inputs_alone(make_native, kind,
         for one in (make_native(), ReferenceBackend())
     )
     assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < bound
+
+
+def test_experts_with_different_zeros_are_an_error_not_a_wrong_sum(make_native):
+    """A token's inputs are rounded once for all its experts, and hold the zero's share."""
+    zeros = itertools.count()
+
+    def typed(weights):
+        return replace(quantize(weights, INT4), zero=next(zeros) % 16)
+
+    with pytest.raises(ValueError, match="one type of weights"):
+        experts_probe(make_native(), EXPERTS["clamped"], randn(9, HIDDEN), typed)
 
 
 def test_a_plane_of_the_wrong_size_is_an_error_not_a_crash(backend):
