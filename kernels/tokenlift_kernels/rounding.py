@@ -21,17 +21,18 @@ def quantize(weights: Tensor, kind: WeightType = INT8) -> Quantized:
     return Quantized(kind.code, codes, zero, Plane(scales, kind.group))
 
 
-def _peaks(groups: Tensor) -> Tensor:
-    return groups.abs().amax(2, keepdim=True).clamp_(min=_TINY)
+def _scales(groups: Tensor, largest_level: float) -> Tensor:
+    # A GPU divides by a plain number through its reciprocal, and would round other than a CPU.
+    return groups.abs().amax(2, keepdim=True).clamp_(min=_TINY) / groups.new_full((), largest_level)
 
 
 def _to_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
-    scales = _peaks(groups) / 127
+    scales = _scales(groups, 127)
     return groups.div_(scales).round_().add_(128), scales
 
 
 def _to_fp8(groups: Tensor) -> tuple[Tensor, Tensor]:
-    scales = _peaks(groups) / LARGEST_FP8
+    scales = _scales(groups, LARGEST_FP8)
     return groups.div_(scales).to(torch.float8_e4m3fn).view(torch.uint8), scales
 
 
