@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction
 from tokenlift_kernels.cuda import experts, fused, recurrent, sampling
 from tokenlift_kernels.cuda.attention import TritonAttention
 from tokenlift_kernels.cuda.codes import lay_out
+from tokenlift_kernels.cuda.dependent_launch import starts_early
 from tokenlift_kernels.cuda.matmul import TritonLinear
 from tokenlift_kernels.cuda.matrix import Experts, Matrix, Stack
 from tokenlift_kernels.experts import Router
@@ -102,8 +103,10 @@ def launch_everything(dtype, device):
     ]:
         bias = meta(outputs, dtype=dtype) if has_bias else None
         # The other types differ only in how a tile is read, so the two largest matrices will do.
-        for kind in TYPES if dtype == torch.bfloat16 and inputs >= 4096 else [INT8]:
-            matrix = Matrix(codes(kind, outputs, inputs, dtype), gated, False, bias, dtype)
+        for kind in [None, *TYPES] if dtype == torch.bfloat16 and inputs >= 4096 else [INT8]:
+            dense = meta(outputs, inputs, dtype=dtype)
+            weights = codes(kind, outputs, inputs, dtype) if kind else dense
+            matrix = Matrix(weights, gated, False, bias, dtype)
             for rows in (8, 40, 500):
                 TritonLinear(device)(meta(rows, inputs, dtype=dtype), matrix)
     for size in VOCAB_SIZES:
@@ -200,6 +203,7 @@ def main(architectures):
             get_current_stream=lambda device: 0,
         )
         triton.runtime.driver.set_active(driver)
+        starts_early.cache_clear()
         device = SimpleNamespace(num_processors=132, generation=architecture // 10)
         for dtype in DTYPES:
             launch_everything(dtype, device)

@@ -15,6 +15,7 @@ from tokenlift_kernels.cuda import flash, fused, matmul, plain
 from tokenlift_kernels.cuda.backend import Choice, CudaBackend
 from tokenlift_kernels.cuda.bench import Bench, Mismatch
 from tokenlift_kernels.cuda.check import check
+from tokenlift_kernels.cuda.codes import Codes
 from tokenlift_kernels.cuda.kernels import Kernels, candidates, ops_of
 from tokenlift_kernels.cuda.pass_trial import PassTrial
 from tokenlift_kernels.cuda.plain import GatheredAttention
@@ -119,24 +120,30 @@ def test_flash_attention_takes_the_long_chunks_of_a_step(heads, monkeypatch):
 
 
 @pytest.mark.parametrize(("gated", "has_bias"), [(True, False), (False, True)])
-@pytest.mark.parametrize("num_rows", [2, 257], ids=["split inputs", "dequantize in pieces"])
-def test_int8_in_parts_gives_the_whole_product(monkeypatch, gated, has_bias, num_rows):
+@pytest.mark.parametrize(
+    ("num_rows", "typed"),
+    [(2, quantize), (40, quantize), (257, quantize), (2, torch.clone)],
+    ids=["split inputs", "a tall tile", "dequantize in pieces", "dense split inputs"],
+)
+def test_a_matmul_in_parts_gives_the_whole_product(monkeypatch, gated, has_bias, num_rows, typed):
     monkeypatch.setattr(matmul, "_WIDENED_WEIGHTS", 7 * 1700)
     device, dice = CountingDevice(), torch.Generator().manual_seed(0)
     device.num_processors = 132
     x, weights, bias = (torch.randn(n, generator=dice) for n in [(num_rows, 1700), (20, 1700), 20])
     backend = CudaBackend(device, torch.float16, {})
-    matrix = backend.matrix(quantize(weights / 40), gated, bias=bias if has_bias else None)
+    matrix = backend.matrix(typed(weights / 40), gated, bias=bias if has_bias else None)
     linear, x = matmul.TritonLinear(device), x.to(device.torch_device, torch.float16)
-    assert linear.grid(2, 20, 1700).num_splits == 3
+    assert linear.tile(x[:2], matrix).num_splits == 3
     torch.testing.assert_close(linear(x, matrix), plain.linear(x, matrix), atol=5e-3, rtol=5e-3)
 
 
-@pytest.mark.parametrize("num_rows", [1, 16, 64, 128, 256])
-@pytest.mark.parametrize("size", [(6144, 4096), (4096, 4096), (14_336, 4096), (4096, 14_336)])
+@pytest.mark.parametrize("num_rows", [1, 16, matmul.MOST_TRITON_ROWS])
+@pytest.mark.parametrize("size", [(6144, 4096), (4096, 4096), (28_672, 4096), (4096, 14_336)])
 def test_each_int8_matrix_of_an_8b_model_fills_an_h100(size, num_rows):
-    grid = matmul.TritonLinear(SimpleNamespace(num_processors=132)).grid(num_rows, *size)
-    assert math.prod(grid) >= 132
+    linear = matmul.TritonLinear(SimpleNamespace(num_processors=132, generation=9))
+    x = torch.empty(num_rows, size[1], dtype=torch.bfloat16, device="meta")
+    tile = linear.tile(x, SimpleNamespace(weights=Codes(None, None, "int8", 128, size)))
+    assert math.ceil(size[0] / tile.num_outputs) * tile.num_splits >= 132
 
 
 def test_decoding_beside_a_prompt_keeps_its_narrow_tiles():
@@ -295,7 +302,7 @@ def test_the_device_follows_drafts_as_the_host_does(rows):
 def test_one_long_context_is_split_over_a_large_device():
     device = CountingDevice()
     cache = torch.zeros(2, 41, PAGE_SIZE, 1, 64, dtype=torch.float16, device=device.torch_device)
-    device.num_processors = 5
+    device.num_processors = 14
     # The last part starts inside the tile, so that its first rows see none of that part's keys.
     chunks = [(0, 19 * 128 - 2, 4, 1)]
     step = attend_both_ways("triton", "decode_attention", cache, range(40), chunks, device)

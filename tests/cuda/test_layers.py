@@ -59,8 +59,9 @@ class TestTritonMatchesTheReference:
 
 
 @pytest.mark.parametrize("kind", EXPERTS)
-def test_torchs_grouped_matmul_runs_the_experts(kind):
+def test_torchs_grouped_matmul_runs_the_experts(kind, monkeypatch):
     """On a CPU it has another kernel behind the same call, which takes any dtype."""
+    monkeypatch.setattr("tokenlift_kernels.cuda.experts._MOST_TRITON_ROWS", 0)
     shape = shape_with(experts=EXPERTS[kind])
     kernel = candidates("experts", "triton", shape, torch.bfloat16)["grouped_mm"](None)
     dtype = torch.bfloat16 if ON_A_GPU else torch.float32

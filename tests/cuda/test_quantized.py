@@ -66,20 +66,25 @@ def _int4pack_mm(x, data, group, factors):
     return (x.float() @ ((codes - 8) * scales + zeros).T).to(x.dtype)
 
 
-@pytest.mark.parametrize(("kind", "source"), [(INT4, "int4pack_mm"), (FP8, "scaled_mm")])
-def test_torchs_matmuls_take_the_steps_that_they_are_made_for(monkeypatch, kind, source):
-    """Without a GPU, int4 has a stand-in, and FP8 has another kernel behind the same call."""
-    name, rows = {"int4pack_mm": "_weight_int4pack_mm"}.get(source, "_scaled_mm"), []
-    op = _int4pack_mm if kind == INT4 and not ON_A_GPU else getattr(torch, name)
-    monkeypatch.setattr(torch, name, lambda x, *a, **k: rows.append(len(x)) or op(x, *a, **k))
-    shape, device = Shape(128, 16, 0, 1, 1, 16, weight_types=(kind,)), CountingDevice()
-    kernel = candidates("linear", "triton", shape, torch.bfloat16)[source](device)
-    Trials(device, torch.bfloat16 if ON_A_GPU else torch.float16, shape).run("linear", kernel)
-    assert set(rows) == {3 if kind == INT4 else 257}
-    others = candidates(
-        "linear", "triton", shape, torch.float16 if kind == INT4 else torch.bfloat16, 8, False
+def test_torchs_int4_matmul_takes_the_steps_that_it_is_made_for(monkeypatch):
+    """Without a GPU, it has a stand-in."""
+    op, rows = torch._weight_int4pack_mm if ON_A_GPU else _int4pack_mm, []
+    monkeypatch.setattr(
+        torch, "_weight_int4pack_mm", lambda x, *rest: rows.append(len(x)) or op(x, *rest)
     )
-    assert list(others) == ["triton", "torch"]
+    shape, device = Shape(128, 16, 0, 1, 1, 16, weight_types=(INT4,)), CountingDevice()
+    kernel = candidates("linear", "triton", shape, torch.bfloat16)["int4pack_mm"](device)
+    Trials(device, torch.bfloat16 if ON_A_GPU else torch.float16, shape).run("linear", kernel)
+    assert set(rows) == {3}
+    assert list(candidates("linear", "triton", shape, torch.float16)) == ["triton", "torch"]
+
+
+def test_fp8_weights_leave_the_activations_unrounded_in_a_step_of_any_size():
+    """The trial's tolerance is that of the dtype, and FP8's rounding is far past it."""
+    shape, device = Shape(128, 16, 0, 1, 1, 16, weight_types=(FP8,)), CountingDevice()
+    first_choice, *_ = candidates("linear", "triton", shape, torch.bfloat16).values()
+    dtype = torch.bfloat16 if ON_A_GPU else torch.float16
+    Trials(device, dtype, shape).run("linear", first_choice(device))
 
 
 @pytest.mark.parametrize("source", ["triton", "torch"])

@@ -54,7 +54,7 @@ def other_ops(
             shape._replace(expert_types=(kind,)) if kind and not any(shape.expert_types) else shape
         )
         for op in _ops_of(shape):
-            makers = candidates(op, preference, shape, dtype, device.generation, device.has_fp8)
+            makers = candidates(op, preference, shape, dtype, device.generation)
             for source, make in makers.items():
                 row: Row = {"model": model, "op": op, "source": source}
                 try:

@@ -10,6 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenlift_kernels.cuda import step as steps
+from tokenlift_kernels.cuda.dependent_launch import (
+    follow_previous,
+    let_next_start,
+    starts_early,
+    wait_for_previous,
+)
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.step import MAX_SHORT_TOKENS, Attend, Step, Table
 from tokenlift_kernels.cuda.tiles import Tiling
@@ -44,10 +50,8 @@ def tile_for(head_size: int, dtype: torch.dtype, generation: int, is_wide: bool)
         return Tile(32 if is_wide else 16, 16, 8, 3)
     if is_wide:
         is_roomy = head_size <= (128 if generation == 9 else 64)
-        return Tile(
-            64, 64 if is_roomy else 32, 4 if head_size <= 128 else 8, 3 if generation == 9 else 5
-        )
-    return Tile(16, 64 if head_size <= 128 else 32, 4, 5)
+        return Tile(64, 64 if is_roomy else 32, 4 if head_size <= 128 else 8, 5)
+    return Tile(16, 64 if head_size <= 64 else 32, 4, 5)
 
 
 def _cut(
@@ -60,9 +64,10 @@ def _cut(
         tile = tile._replace(num_keys=tile.num_keys // 2)
     if group > tile.num_rows:
         raise ValueError(f"a group of {group} query heads doesn't fit a tile")
-    num_waves = 2 if is_long else 8
+    # Splitting costs a merge, which takes longer for a wide tile's many tokens.
+    num_waves, least_keys = (2, 512) if is_long else (3, 128)
     num_shares = -(-num_waves * device.num_processors // shape.num_kv_heads)
-    return tile, Tiling(tile.num_rows // group, num_shares, least, most)
+    return tile, Tiling(tile.num_rows // group, num_shares, least, most, least_keys)
 
 
 class TritonAttention:
@@ -144,11 +149,12 @@ class TritonAttention:
             queries.stride(0), step.page_table.stride(0), num_kv_heads, group,
             bool(window), bool(softcap), head_size, width, tile.num_rows, tile.num_keys,
             num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=255,
+            launch_pdl=starts_early(),
         )  # fmt: skip
         if len(merges):
             _merge[min(len(merges), _MERGING_PROGRAMS), num_heads](
                 out, parts, log_sums, merges, len(merges), num_kv_heads, group,
-                tile.num_rows, head_size, width,
+                tile.num_rows, head_size, width, launch_pdl=starts_early(),
             )  # fmt: skip
 
 
@@ -183,9 +189,12 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    let_next_start()
     item, kv_head = items + tl.program_id(0) // num_kv_heads * 6, tl.program_id(0) % num_kv_heads
     num_tokens = tl.load(item + 1).to(tl.int32)
     if num_tokens == 0:
+        if tl.program_id(0) == 0:  # a graph's launch may have no items at all
+            wait_for_previous()
         return
     first_token, pages = tl.load(item), page_table + tl.load(item + 2) * table_stride
     position, part = tl.load(positions + first_token).to(tl.int32), tl.load(item + 5)
@@ -194,6 +203,7 @@ def _attend(
     if HAS_WINDOW:
         begin = tl.maximum(begin, tl.maximum(position + 1 - window, 0) // KEYS * KEYS)
 
+    wait_for_previous()
     rows, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)
     tokens, heads = rows // group, kv_head * group + rows % group
     is_real = (tokens < num_tokens)[:, None] & (dims < HEAD_SIZE)[None, :]
@@ -301,6 +311,7 @@ def _merge(
     HEAD_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    follow_previous()
     head, lanes, dims = tl.program_id(1), tl.arange(0, _MERGED_AT_ONCE), tl.arange(0, WIDTH)
     index = tl.program_id(0)
     num_parts = tl.load(merges + 4 * index + 3).to(tl.int32)

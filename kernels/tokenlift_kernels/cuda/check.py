@@ -56,7 +56,7 @@ def check(
             trials.run(op, kernel := make(device))
             return kernel
 
-        makers = candidates(op, preference, shape, dtype, device.generation, device.has_fp8)
+        makers = candidates(op, preference, shape, dtype, device.generation)
         attempts = {source: partial(try_out, make) for source, make in makers.items()}
         kernels = kernels.with_kernel(op, _first_to_pass(device, op, attempts, on_verdict))
 

@@ -20,7 +20,6 @@ class Device:
     torch_device = torch.device("cpu")
     num_processors = 2
     generation = 9  # the major number of the compute capability
-    has_fp8 = True  # in its tensor cores
 
     def staging(self, *size: int, dtype: torch.dtype) -> Tensor:
         """Host memory for one copy that doesn't block."""
@@ -54,7 +53,6 @@ class Gpu(Device):
         self.uuid = str(properties.uuid)
         self.num_processors = properties.multi_processor_count
         self.generation = properties.major
-        self.has_fp8 = (properties.major, properties.minor) >= (8, 9)
         # Graphs share their memory, since one runs at a time and none keeps a result there.
         self._pool = torch.cuda.graph_pool_handle()
         # None is dropped: torch can't go on with a pool whose last graph has gone.

@@ -13,9 +13,12 @@ from torch.nn import functional
 
 from tokenlift_kernels.cuda.code_tiles import TILE, coding_of, tile_product
 from tokenlift_kernels.cuda.codes import Codes
+from tokenlift_kernels.cuda.dependent_launch import follow_previous, starts_early
 from tokenlift_kernels.cuda.fused import activation
 from tokenlift_kernels.cuda.matrix import Experts, Stack
 
+# For each expert. Our matmul is faster than torch's while memory sets the pace.
+_MOST_TRITON_ROWS = 16
 _OUTPUTS = tl.constexpr(64)
 _AT_ONCE = tl.constexpr(512)  # choices, or columns
 _LOWEST = tl.constexpr(-3e38)
@@ -27,6 +30,8 @@ GroupedMatmul = Callable[[Tensor, Stack, Tensor], Tensor]
 def torch_matmul(x: Tensor, stack: Stack, ends: Tensor) -> Tensor:
     """It stays on the device only in bfloat16, on Hopper and Blackwell."""
     assert isinstance(stack.weights, Tensor)
+    if len(x) <= _MOST_TRITON_ROWS * len(stack.weights):
+        return triton_matmul(x, stack, ends)
     return functional.grouped_mm(x, stack.weights.transpose(1, 2), offs=ends)
 
 
@@ -47,6 +52,7 @@ def triton_matmul(x: Tensor, stack: Stack, ends: Tensor) -> Tensor:
         out, x, data, factors, data.stride(0), *strides, ends, num_experts, num_outputs, num_inputs,
         *coding, triton.next_power_of_2(num_experts), tile_rows,
         num_warps=8 if is_float32 else 4, num_stages=1 if is_float32 else 3, maxnreg=255,
+        launch_pdl=starts_early(),
     )  # fmt: skip
     return out
 
@@ -64,20 +70,25 @@ def run_experts(matmul: GroupedMatmul, x: Tensor, routed_by: Tensor, experts: Ex
     _route[(num_rows,)](
         chosen, weights, scores, router.choice_bias, router.scales, *routing,
         triton.next_power_of_2(routing.num_experts), triton.next_power_of_2(num_chosen),
+        launch_pdl=starts_early(),
     )  # fmt: skip
     places, sources, owners = (integers(num_choices) for _ in range(3))
     ends = integers(routing.num_experts)
-    _sort[(routing.num_experts,)](places, sources, owners, ends, chosen, num_choices, num_chosen)
+    _sort[(routing.num_experts,)](
+        places, sources, owners, ends, chosen, num_choices, num_chosen, launch_pdl=starts_early()
+    )
 
     gates_and_values = matmul(x.index_select(0, sources), experts.up, ends)
     units = x.new_empty(num_choices, size)
     _activate[num_choices, triton.cdiv(size, _AT_ONCE.value)](
-        units, gates_and_values, experts.up.bias, owners, size, gelu, *clamp or (0.0, 0.0)
-    )
+        units, gates_and_values, experts.up.bias, owners, size, gelu, *clamp or (0.0, 0.0),
+        launch_pdl=starts_early(),
+    )  # fmt: skip
     outputs, out = matmul(units, experts.down, ends), x.new_empty(x.shape)
     _combine[num_rows, triton.cdiv(hidden, _AT_ONCE.value)](
-        out, outputs, experts.down.bias, chosen, weights, places, hidden, num_chosen
-    )
+        out, outputs, experts.down.bias, chosen, weights, places, hidden, num_chosen,
+        launch_pdl=starts_early(),
+    )  # fmt: skip
     return out
 
 
@@ -98,6 +109,7 @@ def _route(
     CHOICES: tl.constexpr,
 ) -> None:
     """A graph's padding may hold NaN. Even then, the chosen experts exist and differ."""
+    follow_previous()
     row, experts, choices = tl.program_id(0), tl.arange(0, WIDTH), tl.arange(0, CHOICES)
     exists = experts < NUM_EXPERTS
     scores = tl.load(all_scores + row * NUM_EXPERTS + experts, exists, other=-float("inf"))
@@ -162,6 +174,7 @@ def _sort(
 
     It gives each choice its place, and each place its token and its expert.
     """
+    follow_previous()
     expert, lanes, end = tl.program_id(0), tl.arange(0, _AT_ONCE), 0
     for first in range(0, num_choices, _AT_ONCE):
         chosen = tl.load(all_chosen + first + lanes, first + lanes < num_choices, other=expert)
@@ -197,6 +210,7 @@ def _multiply(
     ROWS: tl.constexpr,
 ) -> None:
     """Each expert's rows are cut into tiles. A program takes one tile, if there are that many."""
+    follow_previous()
     tile, experts = tl.program_id(0), tl.arange(0, WIDTH)
     ends = tl.load(all_ends + experts, experts < num_experts, other=0)
     begins = tl.load(all_ends + experts - 1, (experts > 0) & (experts < num_experts), other=0)
@@ -242,6 +256,7 @@ def _activate(
     LIMIT: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
+    follow_previous()
     row, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1) * _AT_ONCE + tl.arange(0, _AT_ONCE)
     is_there, own = lanes < size, inputs + 2 * row * size + lanes
     gates = tl.load(own, is_there, other=0.0).to(tl.float32)
@@ -270,6 +285,7 @@ def _combine(
     size: tl.tensor,
     NUM_CHOSEN: tl.constexpr,
 ) -> None:
+    follow_previous()
     row, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1) * _AT_ONCE + tl.arange(0, _AT_ONCE)
     is_there, sums = lanes < size, tl.zeros([_AT_ONCE], tl.float32)
     for index in tl.static_range(NUM_CHOSEN):

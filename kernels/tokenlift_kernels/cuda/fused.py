@@ -4,6 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenlift_kernels.cuda.dependent_launch import (
+    follow_previous,
+    let_next_start,
+    starts_early,
+    wait_for_previous,
+)
 from tokenlift_kernels.int8_cache import KvCache, keys_and_values
 from tokenlift_kernels.row_ops import NormParts
 
@@ -17,8 +23,9 @@ def add_and_norm(
     out, size = delta.new_empty(delta.shape), delta.shape[1]
     width = triton.next_power_of_2(size)
     _add_and_norm[(len(out),)](
-        out, residual, delta, weight, bias, epsilon, size, width, num_warps=_num_warps(width)
-    )
+        out, residual, delta, weight, bias, epsilon, size, width, num_warps=_num_warps(width),
+        launch_pdl=starts_early(),
+    )  # fmt: skip
     return out
 
 
@@ -26,8 +33,9 @@ def norm_parts(op: NormParts, x: Tensor, positions: Tensor) -> None:
     (num_parts, size), parts = op.weights.shape, x[:, op.first_column :]
     width = triton.next_power_of_2(size)
     _norm_parts[len(x), num_parts](
-        parts, op.weights, op.epsilon, x.stride(0), size, width, num_warps=_num_warps(width)
-    )
+        parts, op.weights, op.epsilon, x.stride(0), size, width, num_warps=_num_warps(width),
+        launch_pdl=starts_early(),
+    )  # fmt: skip
 
 
 def _num_warps(width: int) -> int:
@@ -37,7 +45,9 @@ def _num_warps(width: int) -> int:
 def activate(x: Tensor, gated: bool = True, gelu: bool = False) -> Tensor:
     num_rows, size = len(x), x.shape[1] // (2 if gated else 1)
     out = x.new_empty(num_rows, size)
-    _activate[num_rows, triton.cdiv(size, _GATES_AT_ONCE.value)](out, x, size, gated, gelu)
+    _activate[num_rows, triton.cdiv(size, _GATES_AT_ONCE.value)](
+        out, x, size, gated, gelu, launch_pdl=starts_early()
+    )
     return out
 
 
@@ -52,7 +62,7 @@ def rotate_and_store(
     (num_tokens, num_heads, head_size), num_kv_heads = heads.shape, cache.shape[3] * stores
     _rotate_and_store[num_tokens, triton.cdiv(num_heads, _HEADS_AT_ONCE.value)](
         heads, cos_sin, positions, slots, *keys_and_values(cache), num_heads, num_kv_heads,
-        head_size // 2, triton.next_power_of_2(head_size // 2),
+        head_size // 2, triton.next_power_of_2(head_size // 2), launch_pdl=starts_early(),
     )  # fmt: skip
 
 
@@ -67,14 +77,17 @@ def _add_and_norm(
     size: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
+    let_next_start()
     start, lanes = tl.program_id(0).to(tl.int64) * size, tl.arange(0, WIDTH)
     is_there = lanes < size
+    gains = tl.load(weight + lanes, is_there, other=0.0)
+    wait_for_previous()
     x = tl.load(residual + start + lanes, is_there, other=0.0)
     x += tl.load(delta + start + lanes, is_there, other=0.0).to(tl.float32)
     tl.store(residual + start + lanes, x, is_there)
     if bias is not None:
         x = tl.where(is_there, x - tl.sum(x, 0) / size, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x, 0) / size + epsilon) * tl.load(weight + lanes, is_there, other=0.0)
+    x *= tl.rsqrt(tl.sum(x * x, 0) / size + epsilon) * gains
     if bias is not None:
         x += tl.load(bias + lanes, is_there, other=0.0)
     tl.store(out + start + lanes, x.to(out.dtype.element_ty), is_there)
@@ -89,6 +102,7 @@ def _norm_parts(
     size: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
+    follow_previous()
     is_there, lanes = tl.arange(0, WIDTH) < size, tl.program_id(1) * size + tl.arange(0, WIDTH)
     own = rows + tl.program_id(0).to(tl.int64) * row_stride + lanes
     x = tl.load(own, is_there, other=0.0).to(tl.float32)
@@ -100,6 +114,7 @@ def _norm_parts(
 def _activate(
     out: tl.tensor, inputs: tl.tensor, size: tl.tensor, GATED: tl.constexpr, GELU: tl.constexpr
 ) -> None:
+    follow_previous()
     start = tl.program_id(0).to(tl.int64) * size
     lanes = tl.program_id(1) * _GATES_AT_ONCE + tl.arange(0, _GATES_AT_ONCE)
     is_there, own = lanes < size, inputs + (2 if GATED else 1) * start + lanes
@@ -130,19 +145,21 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    let_next_start()
     token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     heads = tl.program_id(1) * _HEADS_AT_ONCE + tl.arange(0, _HEADS_AT_ONCE)[:, None]
     is_there = (heads < num_heads) & (dims < HALF)
     own = all_heads + (token * num_heads + heads) * 2 * HALF + dims
-    a = tl.load(own, is_there, other=0.0).to(tl.float32)
-    b = tl.load(own + HALF, is_there, other=0.0).to(tl.float32)
     angles = cos_sin + tl.load(positions + token) * 2 * HALF + dims
     cos, sin = tl.load(angles, dims < HALF, 0.0), tl.load(angles + HALF, dims < HALF, 0.0)
+    slot = tl.load(slots + token) * num_kv_heads
+    wait_for_previous()
+    a = tl.load(own, is_there, other=0.0).to(tl.float32)
+    b = tl.load(own + HALF, is_there, other=0.0).to(tl.float32)
 
     first_value = num_heads - num_kv_heads
     first_key = first_value - num_kv_heads
     is_query, is_value = heads < first_key, heads >= first_value
-    slot = tl.load(slots + token) * num_kv_heads
     key, value = slot + heads - first_key, slot + heads - first_value
     is_key, is_value = ~is_query & ~is_value, is_value & (heads < num_heads)
     first = tl.where(is_value, a, a * cos - b * sin)

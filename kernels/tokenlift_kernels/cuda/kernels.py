@@ -69,9 +69,8 @@ def candidates(
     shape: Shape,
     dtype: torch.dtype,
     generation: int = 9,
-    has_fp8: bool = True,
 ) -> dict[str, Maker]:
-    """The kernels for an op, by source, in order of trial. The last two are the device's."""
+    """The kernels for an op, by source, in order of trial. `generation` is the device's."""
 
     def module(name: str) -> Any:
         return import_module(f"{__package__}.{name}")
@@ -98,12 +97,14 @@ def candidates(
         is_plain = is_plain and shape.head_size <= 256 and not shape.has_int8_cache
         if op == "experts" and _has_grouped_mm(shape, dtype, generation):
             found["grouped_mm"] = lambda _: experts_with("torch_matmul")
-        if op == "linear" and (source := _torch_matmul_for(shape, dtype, has_fp8)):
-            found[source] = lambda device: module("torch_matmul").TorchLinear(device)
-        if op == "prompt_attention" and is_plain and dtype != torch.float32:
-            found["flash"] = lambda device: module("flash").FlashAttention(shape, dtype, device)
+        if op == "linear" and _has_int4pack_mm(shape, dtype):
+            found["int4pack_mm"] = lambda device: module("torch_matmul").TorchLinear(device)
         if op not in ROW_OPS or _may_be_fused(op):
             found["triton"] = own
+        if op == "prompt_attention" and is_plain and dtype != torch.float32:
+            # torch's FlashAttention doesn't use Hopper's tensor cores fully, and ours does.
+            flash = {"flash": lambda device: module("flash").FlashAttention(shape, dtype, device)}
+            found = found | flash if generation == 9 else flash | found
         # xformers' op compiles for each size that is no graph's.
         if op == "decode_attention" and is_plain and not shape.is_eager:
             other = {"xformers": lambda device: module("splitk").XformersAttention(shape, device)}
@@ -118,18 +119,9 @@ def _has_grouped_mm(shape: Shape, dtype: torch.dtype, generation: int) -> bool:
     return is_aligned and is_dense and dtype == torch.bfloat16 and generation in (9, 10)
 
 
-def _torch_matmul_for(shape: Shape, dtype: torch.dtype, has_fp8: bool) -> str | None:
-    """The name of torch's op for the model's quantized weights, if it has one."""
-    kinds = {(one.code, one.group == WHOLE_OUTPUT) for one in shape.weight_types}
-    if dtype != torch.bfloat16 or (("fp8", True) in kinds and not has_fp8):
-        return None
-    return (
-        "int4pack_mm"
-        if ("int4", False) in kinds
-        else "scaled_mm"
-        if ("fp8", True) in kinds
-        else None
-    )
+def _has_int4pack_mm(shape: Shape, dtype: torch.dtype) -> bool:
+    is_grouped = (one.code == "int4" and one.group != WHOLE_OUTPUT for one in shape.weight_types)
+    return dtype == torch.bfloat16 and any(is_grouped)
 
 
 def _may_be_fused(row_op: str) -> bool:

@@ -1,5 +1,6 @@
-"""Linear layers: cuBLAS, or a Triton matmul that widens quantized weights in registers."""
+"""Linear layers: a Triton matmul for steps that wait for memory, and cuBLAS for larger ones."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,72 +11,93 @@ from torch.nn import functional
 
 from tokenlift_kernels.cuda.code_tiles import TILE, coding_of, tile_product, tile_weights
 from tokenlift_kernels.cuda.codes import Codes
+from tokenlift_kernels.cuda.dependent_launch import follow_previous, starts_early
 from tokenlift_kernels.cuda.device import Device
 from tokenlift_kernels.cuda.fused import activate, activation
 from tokenlift_kernels.cuda.matrix import Matrix
 from tokenlift_kernels.weight_types import TILE_INPUTS
 
-# Our kernel widens the weights once for each tile of rows. Past this many rows, it should be
-# faster to widen them once, in memory, for cuBLAS.
-MOST_TRITON_ROWS = 256
+# Past this many rows cuBLAS is faster, even where weights must first be widened in memory.
+MOST_TRITON_ROWS = 64
 _WIDENED_WEIGHTS = 1 << 27  # at once, which bounds that memory
-_MOST_SPLITS, _LEAST_SPLIT_TILES = 8, 4
+_MOST_SPLITS, _LEAST_SPLIT_INPUTS = 8, 512
 _OUTPUTS, _SUMMED_AT_ONCE = tl.constexpr(64), tl.constexpr(512)
 
 
-class Grid(NamedTuple):
-    """A program takes a tile of rows and outputs, and one split of the inputs."""
+class Tile(NamedTuple):
+    """A program takes all rows and so many outputs, over one split of the inputs."""
 
-    num_row_tiles: int
-    num_output_tiles: int
+    num_rows: int  # with padding
+    num_outputs: int  # a gated matrix's gates and values both count
+    num_inputs: int  # at once
     num_splits: int
+    num_warps: int
+    num_stages: int
 
 
 class TritonLinear:
     def __init__(self, device: Device) -> None:
-        self._num_programs = 2 * device.num_processors  # that keep the memory busy
+        self._num_processors = device.num_processors
+        self._is_hopper = device.generation == 9  # the only kind that its dense tiles are tuned on
 
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if isinstance(codes := matrix.weights, Tensor):
-            out = functional.linear(x, codes, matrix.bias)
-        elif len(x) > MOST_TRITON_ROWS or x.dtype == torch.float32:
-            out = _widen_and_multiply(x, codes, matrix.bias)
+        if tile := self.tile(x, matrix):
+            return _in_tiles(x.contiguous(), matrix, tile)
+        if isinstance(matrix.weights, Tensor):
+            out = functional.linear(x, matrix.weights, matrix.bias)
         else:
-            # Only int8 with one scale for a tile leaves registers for gates beside their values.
-            if codes.code == "int8" and codes.group >= TILE_INPUTS and codes.factors.shape[2] == 1:
-                return self._multiply(x.contiguous(), codes, matrix)
-            out = self._multiply(x.contiguous(), codes, matrix._replace(gated=False, gelu=False))
+            out = _widen_and_multiply(x, matrix.weights, matrix.bias)
         return activate(out, matrix.gated, matrix.gelu) if matrix.gated or matrix.gelu else out
 
-    def grid(self, num_rows: int, num_outputs: int, num_inputs: int) -> Grid:
-        """The inputs are split where the tiles alone would leave processors idle."""
-        tiles = (
-            triton.cdiv(num_rows, _tile_rows(num_rows)),
-            triton.cdiv(num_outputs, _OUTPUTS.value),
-        )
-        most = min(_MOST_SPLITS, num_inputs // (_LEAST_SPLIT_TILES * TILE_INPUTS))
-        return Grid(*tiles, max(1, min(most, self._num_programs // (tiles[0] * tiles[1]))))
+    def tile(self, x: Tensor, matrix: Matrix) -> Tile | None:
+        """None for cuBLAS. The inputs are split where the outputs alone would leave SMs idle."""
+        if not 0 < len(x) <= MOST_TRITON_ROWS or x.dtype == torch.float32:
+            return None
+        (num_outputs, num_inputs), num_rows = matrix.weights.shape, 16 if len(x) <= 16 else 64
 
-    def _multiply(self, x: Tensor, codes: Codes, matrix: Matrix) -> Tensor:
-        (num_rows, num_inputs), num_outputs = x.shape, codes.shape[0] // (1 + matrix.gated)
-        out, parts = x.new_empty(num_rows, num_outputs), None
-        grid, kind = self.grid(num_rows, num_outputs, num_inputs), (matrix.gated, matrix.gelu)
-        if grid.num_splits > 1:
-            parts = x.new_empty(grid.num_splits, num_rows, codes.shape[0], dtype=torch.float32)
-        _multiply[grid](
-            out, parts, x, codes.data, codes.factors, codes.factors.stride(0), matrix.bias,
-            num_rows, num_outputs, num_inputs, *coding_of(codes), *kind, _tile_rows(num_rows),
-            num_stages=4, maxnreg=255,
+        def tiles_per_sm(width: int) -> float:
+            return math.ceil(num_outputs / width) / self._num_processors
+
+        def num_splits(width: int, programs_per_sm: int) -> int:
+            most = min(_MOST_SPLITS, num_inputs // _LEAST_SPLIT_INPUTS)
+            return max(1, min(most, int(programs_per_sm / tiles_per_sm(width))))
+
+        if isinstance(matrix.weights, Codes):
+            if num_rows == 16:  # many small programs hide the time of widening
+                return Tile(16, 32, TILE_INPUTS, num_splits(32, 8), 2, 4)
+            return Tile(64, 64, TILE_INPUTS, num_splits(64, 2), 4, 4)
+        if not self._is_hopper:
+            return None
+        # The fewer programs an SM gets, the more weights each must keep in flight.
+        if tiles_per_sm(64) <= 1:
+            return Tile(num_rows, 64, 128, num_splits(64, 1), 4, 6)
+        if tiles_per_sm(64) >= 3:
+            return Tile(num_rows, 64, 64, 1, 4, 5 if num_rows == 16 else 3)
+        return Tile(16, 32, 256, 1, 4, 3) if num_rows == 16 else None
+
+
+def _in_tiles(x: Tensor, matrix: Matrix, tile: Tile) -> Tensor:
+    weights, kind = matrix.weights, (matrix.gated, matrix.gelu)
+    (num_rows, num_inputs), num_outputs = x.shape, weights.shape[0] // (1 + matrix.gated)
+    out, parts = x.new_empty(num_rows, num_outputs), None
+    if tile.num_splits > 1:
+        parts = x.new_empty(tile.num_splits, num_rows, weights.shape[0], dtype=torch.float32)
+    data, factors, coding = weights, None, ("dense", 0, 0)
+    if isinstance(weights, Codes):
+        data, factors, coding = weights.data, weights.factors, coding_of(weights)
+    group_stride = 0 if factors is None else factors.stride(0)
+    _multiply[triton.cdiv(weights.shape[0], tile.num_outputs), tile.num_splits](
+        out, parts, x, data, factors, group_stride, matrix.bias, num_rows, num_outputs, num_inputs,
+        *coding, *kind, tile.num_rows, tile.num_outputs, tile.num_inputs,
+        num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=255,
+        launch_pdl=starts_early(),
+    )  # fmt: skip
+    if parts is not None:
+        _sum_parts[num_rows, triton.cdiv(num_outputs, _SUMMED_AT_ONCE.value)](
+            out, parts, matrix.bias, num_outputs, tile.num_splits, *kind,
+            launch_pdl=starts_early(),
         )  # fmt: skip
-        if parts is not None:
-            _sum_parts[num_rows, triton.cdiv(num_outputs, _SUMMED_AT_ONCE.value)](
-                out, parts, matrix.bias, num_outputs, grid.num_splits, *kind
-            )
-        return out
-
-
-def _tile_rows(num_rows: int) -> int:
-    return 16 if num_rows <= 16 else 64
+    return out
 
 
 def _widen_and_multiply(x: Tensor, codes: Codes, bias: Tensor | None) -> Tensor:
@@ -111,33 +133,42 @@ def _multiply(
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
 ) -> None:
     """Computes `weights @ x.T`: Hopper's tensor cores take only the left side from registers."""
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-    outputs = tl.program_id(1).to(tl.int64) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None]
-    # Past the last output, a tile reads that one again and stores nothing.
-    own = tl.minimum(outputs, num_outputs - 1)
-    split, num_tiles = tl.program_id(2), tl.cdiv(NUM_INPUTS, TILE)
-    begin = split * num_tiles // tl.num_programs(2)
-    end = (split + 1) * num_tiles // tl.num_programs(2)
+    follow_previous()
+    rows = tl.arange(0, ROWS)[None, :]
+    # The first half of a gated tile is gates, and the second their values. Past the last output, a
+    # tile reads that one again and stores nothing.
+    SIZE: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    first, lanes = tl.program_id(0).to(tl.int64) * SIZE, tl.arange(0, OUTPUTS)[:, None]
+    own = tl.minimum(first + lanes % SIZE, num_outputs - 1) + lanes // SIZE * num_outputs
+    split, num_tiles = tl.program_id(1), tl.cdiv(NUM_INPUTS, INPUTS)
+    begin = split * num_tiles // tl.num_programs(1)
+    end = (split + 1) * num_tiles // tl.num_programs(1)
 
-    sums, values = tl.zeros((_OUTPUTS, ROWS), tl.float32), tl.zeros((_OUTPUTS, ROWS), tl.float32)
+    sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for tile in range(begin, end):
-        inputs = tile * TILE + tl.arange(0, TILE)[:, None]
-        is_there = (rows < num_rows) & (inputs < NUM_INPUTS)
-        columns = tl.load(x + rows * NUM_INPUTS + inputs, is_there, other=0.0)
-        sums += tile_product(
-            data, factors, group_stride, own, tile, columns, NUM_INPUTS, CODE, GROUP, NUM_FACTORS
-        )
-        if GATED:
-            values += tile_product(
-                data, factors, group_stride, own + num_outputs, tile, columns,
+        inputs = tile * INPUTS + tl.arange(0, INPUTS)
+        is_input = inputs < NUM_INPUTS
+        is_there = (rows < num_rows) & is_input[:, None]
+        columns = tl.load(x + rows * NUM_INPUTS + inputs[:, None], is_there, other=0.0)
+        if factors is None:
+            block = tl.load(data + own * NUM_INPUTS + inputs[None, :], is_input[None, :], other=0.0)
+            sums = tl.dot(block, columns, sums)
+        else:
+            sums += tile_product(
+                data, factors, group_stride, own, tile, columns,
                 NUM_INPUTS, CODE, GROUP, NUM_FACTORS,
             )  # fmt: skip
 
+    outputs, values = first + tl.arange(0, SIZE)[:, None], sums
+    if GATED:
+        sums, values = tl.split(tl.permute(tl.reshape(sums, (2, SIZE, ROWS)), (1, 2, 0)))
     is_real = (rows < num_rows) & (outputs < num_outputs)
     if parts is None:
-        finished = _finish(sums, values, bias, own, GATED, GELU)
+        finished = _finish(sums, values, bias, tl.minimum(outputs, num_outputs - 1), GATED, GELU)
         tl.store(out + rows * num_outputs + outputs, finished.to(out.dtype.element_ty), is_real)
     else:
         part = parts + (split * num_rows + rows) * (2 if GATED else 1) * num_outputs + outputs
@@ -172,6 +203,7 @@ def _sum_parts(
     GATED: tl.constexpr,
     GELU: tl.constexpr,
 ) -> None:
+    follow_previous()
     row, num_rows = tl.program_id(0), tl.num_programs(0)
     outputs = tl.program_id(1) * _SUMMED_AT_ONCE + tl.arange(0, _SUMMED_AT_ONCE)
     is_there = outputs < num_outputs

@@ -26,7 +26,8 @@ from tokenlift_kernels.ops import Forward, Pending, Result, Sampler
 from tokenlift_kernels.state import SAMPLE, ForwardBatch, Masks
 
 # A step is padded to the next of these. A larger one hides the time of its launches anyway.
-GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1025, 64))
+_MOST_DECODED = 512  # tokens, in a graph that has logits for each
 _FREE_LOGIT_ROWS = 64  # they take no longer than reading the output layer does
 _SAMPLE_WORDS = SAMPLE.itemsize // 4
 _EMPTY_BATCH = ForwardBatch()
@@ -57,13 +58,15 @@ class DevicePass:
         self._state = state
         self._samples = state.words.new_zeros(max_tokens, _SAMPLE_WORDS)
         self._sizes = sorted({min(size, max_tokens) for size in GRAPH_SIZES})
+        self._most_decoded = min(_MOST_DECODED, max_tokens)
         self._graphs: dict[tuple[Attention, int], _Graph] = {}
 
     def capture(self) -> None:
         """Graphs share their memory, so each leaves its logits in one buffer outside it."""
         attention = self._kernels.decode_attention
         trial = self._logits(self._new_step(_EMPTY_BATCH, Size(1, 1, True), attention), attention)
-        logits = trial.new_empty(self._sizes[-1], trial.shape[1])
+        num_logits = (self._graph_size(*one).num_logits for one in self._wanted_graphs())
+        logits = trial.new_empty(max(num_logits, default=0), trial.shape[1])
         for attention, count in self._wanted_graphs():
             step = self._new_step(
                 _EMPTY_BATCH, size := self._graph_size(attention, count), attention
@@ -78,7 +81,7 @@ class DevicePass:
             return lambda masks=None: Result(np.zeros(0, SAMPLE))
         num_tokens, num_logits = batch.num_tokens, batch.num_logits
         # xformers compiles for each number of tokens, so it gets none that no graph has.
-        is_short = batch.counts.max() <= MAX_SHORT_TOKENS and num_tokens <= self._sizes[-1]
+        is_short = batch.counts.max() <= MAX_SHORT_TOKENS and num_tokens <= self._most_decoded
         attention = self._kernels.decode_attention if is_short else self._kernels.prompt_attention
         count = next((size for size in self._sizes if size >= num_tokens), num_tokens)
 
@@ -123,7 +126,7 @@ class DevicePass:
         for count in reversed(self._sizes):
             if self._kernels.prompt_attention.is_capturable and count > MAX_SHORT_TOKENS:
                 yield self._kernels.prompt_attention, count
-            if self._kernels.decode_attention.is_capturable:
+            if self._kernels.decode_attention.is_capturable and count <= self._most_decoded:
                 yield self._kernels.decode_attention, count
 
     def _new_step(self, batch: ForwardBatch, size: Size, attention: Attention) -> Step:

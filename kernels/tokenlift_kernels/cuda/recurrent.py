@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tokenlift_kernels import recurrent as declared
 from tokenlift_kernels.cuda import step as steps
+from tokenlift_kernels.cuda.dependent_launch import follow_previous, starts_early
 from tokenlift_kernels.cuda.step import Step
 from tokenlift_kernels.recurrent import Recurrent, StateCache
 
@@ -27,7 +28,7 @@ def recurrent(x: Tensor, layer: Recurrent, cache: StateCache, step: Step) -> Ten
     mixed, out = x.new_empty(len(x), shape.num_channels), x.new_empty(len(x), shape.parts[2])
     _convolve[len(x), triton.cdiv(shape.num_channels, _CHANNELS.value)](
         mixed, x, layer.taps, cache.inputs, table, step.rows, step.positions, step.slots,
-        x.stride(0), table.stride(0), shape.num_channels, conv_width,
+        x.stride(0), table.stride(0), shape.num_channels, conv_width, launch_pdl=starts_early(),
     )  # fmt: skip
     # The outputs are small before their norm, too small for float16.
     heads = torch.empty_like(out, dtype=torch.float32)
@@ -39,12 +40,12 @@ def recurrent(x: Tensor, layer: Recurrent, cache: StateCache, step: Step) -> Ten
                 cache.updates, cache.log_decays, table, chunks, step.positions, x.stride(0),
                 table.stride(0), num_key_heads, num_heads, key_size, value_size,
                 triton.next_power_of_2(key_size), _COLUMNS, _BLOCK.value if is_long else 1,
-                num_warps=8 if is_long else 4, num_stages=1, maxnreg=255,
+                num_warps=8 if is_long else 4, num_stages=1, maxnreg=255, launch_pdl=starts_early(),
             )  # fmt: skip
     _gated_norm[(len(x),)](
         out, heads, x[:, shape.num_channels :], layer.norm, layer.epsilon, x.stride(0), num_heads,
         value_size, triton.next_power_of_2(num_heads), triton.next_power_of_2(value_size),
-        num_warps=8,
+        num_warps=8, launch_pdl=starts_early(),
     )  # fmt: skip
     return out
 
@@ -64,6 +65,7 @@ def _convolve(
     num_channels: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
+    follow_previous()
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * _CHANNELS + tl.arange(0, _CHANNELS)
     row, position = tl.load(rows + token), tl.load(positions + token)
@@ -132,6 +134,7 @@ def _delta_rule(
     TOKENS: tl.constexpr,
 ) -> None:
     """A program takes one chunk, and some columns of one head's state, `TOKENS` at a time."""
+    follow_previous()
     chunk, head = chunks + 3 * tl.program_id(0), tl.program_id(1)
     count = tl.load(chunk + 1).to(tl.int32)
     if count == 0:
@@ -266,6 +269,7 @@ def _gated_norm(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    follow_previous()
     token = tl.program_id(0).to(tl.int64)
     rows, dims = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
     within, is_there = rows * SIZE + dims, (rows < NUM_HEADS) & (dims < SIZE)

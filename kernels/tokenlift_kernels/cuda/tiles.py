@@ -8,8 +8,6 @@ import numpy as np
 from tokenlift_kernels.cuda.step import PAGE_SIZE, Table, padded, spread
 from tokenlift_kernels.state import ForwardBatch
 
-_LEAST_PART_KEYS = 128
-
 
 class Tiling(NamedTuple):
     """An item is a tile of one chunk's tokens, against a range of that request's keys.
@@ -23,6 +21,7 @@ class Tiling(NamedTuple):
     num_shares: int  # the items that fill the device
     least_count: int = 1  # it takes only the chunks whose tokens lie in this range
     most_count: float = math.inf
+    least_share: int = 128  # a tile with up to this many keys is never split
 
     @property
     def max_parts(self) -> int:
@@ -42,7 +41,7 @@ class Tiling(NamedTuple):
         sizes = np.minimum(counts[chunk] - skipped, self.tile_tokens)
         lengths = starts[chunk] + skipped + sizes
 
-        share = max(_LEAST_PART_KEYS, -(-int(lengths.sum()) // self.num_shares))
+        share = max(self.least_share, -(-int(lengths.sum()) // self.num_shares))
         part_keys = _ceil_div(lengths, _ceil_div(lengths, share) * PAGE_SIZE) * PAGE_SIZE
         num_parts = _ceil_div(lengths, part_keys)
         num_stored = np.where(num_parts > 1, num_parts, 0)

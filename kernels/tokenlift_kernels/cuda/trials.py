@@ -20,13 +20,12 @@ from tokenlift_kernels.ops import Shape
 from tokenlift_kernels.reference import ReferenceOps, rotate
 from tokenlift_kernels.row_ops import EXAMPLE_POSITIONS, ROW_OPS
 from tokenlift_kernels.state import MAX_TOP_LOGPROBS, SAMPLE, ForwardBatch, State
-from tokenlift_kernels.weight_types import LARGEST_FP8
 
 # Starts and counts: first tokens, ends of pages, drafts, and contexts that get split.
 _SHORT_STEP = [(0, 1), (630, 1), (63, 1), (253, 9), (1, 2)]
 _MIXED_STEP = [(500, 1), (0, 70), (563, 21), (64, 3)]
 _LONG_STEP = [(70, 1), (130, 400), (9, 30), (0, 390)]
-_LINEAR_ROWS = 3, 70, 257  # for each height of tile, and for cuBLAS
+_LINEAR_ROWS = 3, 40, 257  # for each height of tile, and for cuBLAS
 _WINDOW = 150  # it begins within a block, and leaves whole parts unseen
 _SAMPLING_RULES: list[dict[str, object]] = [
     {},
@@ -90,11 +89,6 @@ class Trials(Bench):
             stored = on_device(weights, self._device.torch_device, self._dtype)
             matrix = Matrix(stored, gated, gelu, bias, self._dtype)
             x = 4 * random(_LINEAR_ROWS[-1], num_inputs)  # so the activation's tails are tried
-            if kind and kind.code == "fp8":  # a kernel may round inputs to FP8, which holds these
-                x = (16 * x).clamp_(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn).to(
-                    x.dtype
-                ) / 16
-                x[:, 0] = LARGEST_FP8 / 16
             expected = in_fp32(x, matrix).cpu()
             for count in _LINEAR_ROWS:
                 self._compare("the output", kernels.linear(x[:count], matrix), expected[:count])

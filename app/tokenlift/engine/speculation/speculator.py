@@ -15,7 +15,9 @@ _DECAY_PER_STEP = 0.85
 # Where the host has no time to spare, it looks for drafts in one of so many steps, unless recent
 # ones have raised the throughput by this factor.
 _PROBE_INTERVAL, _BOOST_WORTH_HOST_TIME = 8, 1.2
-_MOVE_BACK_S = 0.0001  # a GPU's time for the small launches with which a step follows drafts
+# The small launches with which a step follows drafts. An H200 takes 74 us for one request, and 88
+# for 64.
+_MOVE_BACK_S = 0.0001
 
 
 class Speculator:
