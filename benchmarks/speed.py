@@ -87,17 +87,6 @@ def engine(
     _take_turns(players, model, {name: {} for name in workloads}, quantizations, runs)
 
 
-def large_model(
-    model: str = SMOL_1_7B,
-    quantizations: tuple[str, ...] = _QUANTIZATIONS,
-    runs: int = 3,
-    peer: str = "",
-) -> None:
-    """`solo` and `chat8` on a larger model, with one request a user. `peer` is as in `server`."""
-    workloads = {"solo": {"requests": 1}, "chat8": {"requests": 8}}
-    _take_turns({"server": _on_server, **_peer_player(peer)}, model, workloads, quantizations, runs)
-
-
 def experts(model: str = GRANITE, runs: int = 3, peers: tuple[str, ...] = ("",)) -> None:
     """One user, eight users and a long prompt, with experts. Each peer is as in `server`."""
     _three_loads(model, runs, peers)
@@ -266,7 +255,6 @@ if __name__ == "__main__":
         server,
         share,
         engine,
-        large_model,
         experts,
         hybrid,
         checkpoint,
