@@ -10,6 +10,7 @@ that is launched with `launch_pdl=starts_early()` must keep to these rules:
 from functools import cache
 
 import triton
+import triton.language as tl  # noqa: F401 (the interpreter looks for it beside each function)
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
@@ -40,5 +41,6 @@ def wait_for_previous() -> None:
 @triton.jit
 def follow_previous() -> None:
     """The first line of a kernel that has nothing to do before its inputs are there."""
-    let_next_start()
-    wait_for_previous()
+    if _is_supported():
+        gdc_launch_dependents()
+        gdc_wait()
