@@ -49,9 +49,12 @@ inline const Kernels& kernels_named(const std::string& name) {
 struct Processor {
   const Kernels& kernels;
   ThreadPool pool;
+  std::vector<float> scratch;  // that of every Step, since one program runs at a time
 
   Processor(const std::string& instruction_set, int num_threads)
-      : kernels(kernels_named(instruction_set)), pool(std::max(num_threads, 1)) {}
+      : kernels(kernels_named(instruction_set)),
+        pool(std::max(num_threads, 1)),
+        scratch(std::max(num_threads, 1) * (1 << 18)) {}
 
   int padded(int width) const { return ceil_div(width, kernels.panel_width) * kernels.panel_width; }
 };

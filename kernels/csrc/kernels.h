@@ -293,6 +293,7 @@ struct Step {
 
   Table<int32_t> tokens;
   const SamplingRow* sampling;
+  std::span<float> scratch = {};  // for results that one loop of an op passes to the next
 
   Table<const uint32_t> masks = {};  // if any, a bit a token for each row of logits
   std::vector<Chunk> chunks = {};

@@ -14,6 +14,7 @@
 #include <string>
 
 #include "arrays.h"
+#include "numa.h"
 
 namespace tokenlift {
 namespace {
@@ -26,7 +27,8 @@ class Program {
         kernels_(processor.kernels),
         tokens_(tokens),
         sampling_(sampling),
-        step_{table_of(tokens), reinterpret_cast<const SamplingRow*>(sampling.data())},
+        step_{table_of(tokens), reinterpret_cast<const SamplingRow*>(sampling.data()),
+              processor.scratch},
         max_length_(extent(tokens, 1) - 1) {
     require(sampling.shape(1) == sizeof(SamplingRow), "SAMPLING_ROW differs from SamplingRow");
     require(sampling.shape(0) == tokens.shape(0), "the state's tables must have the same rows");
@@ -291,6 +293,9 @@ NB_MODULE(_native, module) {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
     return names;
+  });
+  module.def("interleave", [](Dense<uint8_t, 1> mapping, const std::vector<unsigned>& nodes) {
+    return interleave(mapping.data(), mapping.size(), nodes);
   });
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::kFloat32)

@@ -12,6 +12,7 @@ _Ints = NDArray[np.int32]
 SPAN_INPUTS: int
 
 def instruction_sets() -> list[str]: ...
+def interleave(mapping: _Bytes, nodes: Sequence[int]) -> bool: ...
 
 class Format(enum.Enum):
     float32 = 0

@@ -66,7 +66,8 @@ Result run(const Kernels& kernels, Format format, Format stored, int chunk_size,
   rules.temperature = rules.repetition_penalty = 1;
   rules.top_p = 0.9f;
   rules.top_k = 50;
-  Step step{{tokens.data(), kLength + 1, 0}, &rules};
+  std::vector<float> scratch(1 << 16);
+  Step step{{tokens.data(), kLength + 1, 0}, &rules, scratch};
 
   std::vector<float> buffers(3 * kLength * kStride);
   const auto rows = [&](int index, int width) {
@@ -222,7 +223,7 @@ int main(int argc, char** argv) {
         format == Format::kFloat16 ? AttentionOptions{40, 3.f} : AttentionOptions{};
     const Result expected = run(*all.back(), format, stored, kLength, 1, options);
     const Result whole = run(chosen, format, stored, kLength, 3, options),
-                 parts = run(chosen, format, stored, 7, 1, options);
+                 parts = run(chosen, format, stored, 7, 2, options);
     int num_far = 0, num_other_tokens = 0;
     for (size_t i = 0; i < whole.logits.size(); ++i) {
       const float error = std::fabs(whole.logits[i] - expected.logits[i]);

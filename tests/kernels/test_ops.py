@@ -157,6 +157,29 @@ def test_heads_that_share_a_task_have_the_same_bits_as_alone(make_native, num_dr
     assert torch.equal(beside_a_prompt(1), beside_a_prompt(8))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+@pytest.mark.parametrize(("window", "has_sinks"), [(0, False), (0, True), (260, True)])
+def test_keys_split_between_threads_give_the_bits_of_one_thread(
+    make_native, dtype, window, has_sinks
+):
+    """Two requests with two cache heads are four tasks, so nine threads split their keys."""
+
+    def outputs(num_threads):
+        backend = make_native(num_threads)
+        (cache,) = backend.caches(CacheShape(1, 2 * 38, 16, 2, 32, dtype))
+        cos_sin, sinks = randn(LENGTH, 32, seed=1), 3 * randn(4, seed=2) if has_sinks else None
+        probe = Probe(
+            backend,
+            randn(2 * LENGTH, 8 * 32),
+            lambda ops, x: ops.attention(x, cos_sin, cache, window, sinks=sinks),
+        )
+        probe((0, 0, 508), (1, 0, 20))
+        # These tokens lie on both sides of a block's start, and so do their windows' starts.
+        return torch.cat([probe((0, 508, 12), (1, 20, 1)), probe((0, 520, 1))])
+
+    assert torch.equal(outputs(9), outputs(1))
+
+
 def test_a_later_nan_does_not_reach_earlier_tokens(make_native):
     inputs = randn(20, 48)
     clean = attention_probe(make_native(), 1, 1, 16, torch.float16, inputs=inputs)((0, 0, 20))

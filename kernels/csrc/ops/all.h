@@ -15,6 +15,7 @@
 #include "experts.h"
 #include "norm.h"
 #include "cache.h"
+#include "key_blocks.h"
 #include "attention.h"
 #include "recurrent.h"
 #include "row_ops.h"

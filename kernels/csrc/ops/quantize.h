@@ -126,13 +126,14 @@ void quantize_remainder(float* row, const float* x, int width, const Matrix& mat
 }
 
 // Each thread rounds a few rows for itself, which is quicker than waiting for another to do it.
+// The more threads there are, the shorter the matmul is, and the fewer rows are worth repeating.
 template <class Dots>
 Rows quantize_rows(Member& team, int num_rows, Rows out, Rows x, const Matrix& matrix) {
   const auto quantize = [&](int row) {
     quantize_row<Dots>(out[row], x[row], x.width, matrix);
     if (matrix.has_fine_inputs) quantize_remainder<Dots>(out[row], x[row], x.width, matrix);
   };
-  if (num_rows > kRowsPerTask) {
+  if (num_rows > ceil_div(16, team.team_size())) {
     for_each_row(team, num_rows, quantize);
     return out;
   }

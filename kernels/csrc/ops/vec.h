@@ -166,12 +166,12 @@ INLINE void with_constant(int count, const Body& body) {
   }
 }
 
-constexpr int kRowsPerTask = 8;  // enough to be worth handing to another thread
-
+// A task takes up to eight rows, and fewer where threads would otherwise have none.
 template <class Body>
 void for_each_row(Member& team, int num_rows, const Body& body) {
-  team.for_each(ceil_div(num_rows, kRowsPerTask), [&](int task) {
-    const int end = std::min(num_rows, (task + 1) * kRowsPerTask);
-    for (int row = task * kRowsPerTask; row < end; ++row) body(row);
+  const int rows_per_task = std::clamp(ceil_div(num_rows, team.team_size()), 1, 8);
+  team.for_each(ceil_div(num_rows, rows_per_task), [&](int task) {
+    const int end = std::min(num_rows, (task + 1) * rows_per_task);
+    for (int row = task * rows_per_task; row < end; ++row) body(row);
   });
 }
