@@ -30,6 +30,7 @@ from harness.memory import watch_peak
 from harness.servers import (
     PLAIN_DECODING,
     STUB_ENGINE,
+    TOKENLIFT_SERVE,
     Connection,
     Server,
     Stream,
@@ -60,14 +61,20 @@ _DECODER_PARTS = {
 }
 
 
-async def start_up(model: str = SMOL_135M) -> None:
-    """The time from `serve run` to the first token, and the idle server's memory."""
-    started = time.perf_counter()
-    with serve(model={"id": model}) as server:
-        async with connect(server) as connection:
-            await connection.start(1, 1).finish()
-        print(f"first token after {time.perf_counter() - started:.0f} s")
-        print(f"idle memory (PSS), Ray included: {server.memory_gib():.2f} GiB")
+async def start_up(model: str = SMOL_135M, runs: int = 5) -> None:
+    """The time from `tokenlift serve` to the first token, and the idle server's memory."""
+    *program, config_flag = TOKENLIFT_SERVE
+    figures = collections.defaultdict(list)
+    for flags in [(), ("--dashboard",)] * runs:
+        started = time.perf_counter()
+        with serve((*program, *flags, config_flag), model={"id": model}) as server:
+            async with connect(server) as connection:
+                await connection.start(1, 1).finish()
+            figures[flags].append((time.perf_counter() - started, server.memory_gib()))
+    for flags, own in figures.items():
+        seconds, gib = map(statistics.median, zip(*own, strict=True))
+        print("tokenlift serve", *flags)
+        print(f"first token after {seconds:.1f} s; idle memory (PSS), Ray included: {gib:.2f} GiB")
 
 
 def loading(model: str = SMOL_1_7B) -> None:

@@ -1,6 +1,7 @@
-"""Speeds up the start of a process."""
+"""Keeps the start of a process short, and its memory small."""
 
 import contextlib
+import ctypes
 import gc
 from collections.abc import Iterator
 
@@ -17,3 +18,9 @@ def long_lived_objects() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def release_freed_memory() -> None:
+    """Returns what loading has freed to the system. glibc would keep it, in case it is needed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -29,6 +29,7 @@ from tokenlift.cli.ports import free_port, private_serve
 
 _BENCHMARKS = Path(__file__).resolve().parents[1]
 _SERVE_RUN = (str(Path(sys.executable).with_name("serve")), "run")
+TOKENLIFT_SERVE = (sys.executable, "-m", "tokenlift", "serve", "--config")
 LOCAL_CLUSTER = (sys.executable, str(_BENCHMARKS.parent / "cluster/local.py"))
 _START_TIMEOUT_S = 1800  # a first start downloads the model
 

@@ -1,6 +1,8 @@
 """`make serve`, on a machine where another Ray already runs."""
 
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import yaml
@@ -60,6 +62,16 @@ def test_route_prefix_and_the_applications_variables_are_honoured(server):
     assert complete(server).status == 200 and f"{server.url}/llm/v1" in server.log
     assert complete(server, key="another-key").status == 401
     assert complete(server, "/v1/completions").status == 404
+
+
+def test_a_plain_file_is_built_without_a_worker_and_rays_agent_misses_no_dashboard(server):
+    assert "GiB of weights" in server.log and "build_serve_application" not in server.log
+    (agent,) = server.processes("DashboardAgent")
+    (log,) = {file.path for file in agent.open_files() if file.path.endswith("dashboard_agent.log")}
+    # It looks each second. The address is set a moment after the agent starts.
+    looks_before = Path(log).read_text().count("Get dashboard http address failed")
+    time.sleep(2.5)
+    assert Path(log).read_text().count("Get dashboard http address failed") == looks_before
 
 
 def test_request_timeout_s_is_honoured(server):

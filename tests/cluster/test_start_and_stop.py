@@ -47,6 +47,25 @@ def test_a_stop_lets_streams_finish_ends_the_rest_aloud_and_leaves_no_process(
         assert ": moving " not in server.log
 
 
+@pytest.mark.parametrize("flags", [[], ["--dashboard"]], ids=["plain", "dashboard"])
+def test_a_deployments_overrides_apply_and_the_dashboard_starts_only_when_asked(tiny_model, flags):
+    def make_command(home, port):
+        config = yaml.safe_load((file := write_config(home, port)).read_text())
+        config["applications"][0]["deployments"] = [{"name": "Ingress", "num_replicas": 2}]
+        file.write_text(yaml.safe_dump(config))
+        return [BIN / "tokenlift", "serve", tiny_model, "--config", file, *flags]
+
+    with launch(make_command) as server:
+        server.wait_for_log("Ready: ")
+        assert server.complete().status == 200
+        assert len(server.processes("tokenlift:Ingress")) == 2
+        for script in ("dashboard/dashboard.py", "/monitor.py"):
+            assert bool(server.processes(script)) == bool(flags)
+        if flags:
+            applications = server.dashboard("/api/serve/applications/")["applications"]
+            assert applications["tokenlift"]["status"] == "RUNNING"
+
+
 def test_a_decoder_that_cannot_start_is_tried_once_and_ends_the_command_with_the_cause(
     tiny_model, tmp_path
 ):

@@ -46,6 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "--grace", type=float, default=20, help="seconds for streams to finish at a stop (20)"
     )
+    serve.add_argument(
+        "--dashboard", action="store_true", help="start Ray's dashboard, which `serve deploy` needs"
+    )
     for name, summary in [
         ("init", "Write a commented settings file."),
         (

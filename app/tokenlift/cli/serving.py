@@ -1,11 +1,10 @@
 """`tokenlift serve`, `init` and `check`."""
 
-import contextlib
 import math
 import os
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from tokenlift.cli.config_file import default_text, read_config, serve_mode
 from tokenlift.cli.ports import private_serve
 from tokenlift.config.machine import this_machine
 from tokenlift.config.settings import parse_settings
+from tokenlift.models.torchless import import_tokenizers
 from tokenlift.protocol.errors import SetupError
 from tokenlift.starting import long_lived_objects
 
@@ -23,7 +23,12 @@ if TYPE_CHECKING:
 
 
 def serve(
-    model: str | None, config: Path | None, host: str | None, port: int | None, grace: float
+    model: str | None,
+    config: Path | None,
+    host: str | None,
+    port: int | None,
+    grace: float,
+    dashboard: bool,
 ) -> None:
     if not 0 <= grace < math.inf:
         raise SetupError(f"--grace must be a number of seconds, not {grace}.")
@@ -42,6 +47,7 @@ def serve(
                 check_address,
                 parse_config,
                 variables_of,
+                variables_set,
             )
             from tokenlift.deployments.local import serve_until_interrupted
 
@@ -56,11 +62,13 @@ def serve(
             application.args = {**args, "model": {**(args.get("model") or {}), "id": model}}
         check_address(http, parse_settings(application.args))
         _check_port(http.host, http.port)
-        with _variables_set(variables_of(parsed, application)):
+        with variables_set(variables_of(parsed, application)):
+            with long_lived_objects():
+                import_tokenizers()
             server_config = _checked_model(application.args).config
         if server_config.settings.engine.device == "cuda" and not this_machine().num_gpus:
             raise SetupError("engine.device is cuda, and this machine shows no NVIDIA GPU.")
-        serve_until_interrupted(parsed, grace)
+        serve_until_interrupted(parsed, grace, dashboard)
 
 
 def init(file: Path) -> None:
@@ -81,31 +89,17 @@ def check(file: Path) -> None:
         parse_config,
         tokenlift_apps,
         variables_of,
+        variables_set,
     )
 
     parsed = parse_config(config)
     for application in tokenlift_apps(parsed):
         check_address(parsed.http_options, parse_settings(application.args))
-        with _variables_set(variables_of(parsed, application)):
+        with variables_set(variables_of(parsed, application)):
             model = _checked_model(application.args)
         print(model.config.summary())
         print(_in_words(model.describe_format()))
     print(f"{file} is ready to serve.")
-
-
-@contextlib.contextmanager
-def _variables_set(variables: Mapping[str, str]) -> Iterator[None]:
-    """A check must see the variables that the replicas will, since one may hold a key."""
-    before = dict(os.environ)
-    os.environ.update({name: os.path.expandvars(value) for name, value in variables.items()})
-    try:
-        yield
-    finally:
-        for name in variables:
-            if name in before:
-                os.environ[name] = before[name]
-            else:
-                del os.environ[name]
 
 
 def _in_words(found: Mapping[str, Any] | None) -> str:

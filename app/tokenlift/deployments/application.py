@@ -61,17 +61,30 @@ def build_application(
         # Serve retries a build that fails in any other way, and buries the message.
         raise RayServeException(str(error)) from None
     log.info("%s", server_config.summary())
-    return bind(server_config, decoder_class)
+    # Serve runs this build in the application's runtime_env.
+    runtime_env = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
+    return bind(server_config, decoder_class, runtime_env)
 
 
-def bind(server_config: ServerConfig, decoder_class: type[Decoder] = Decoder) -> serve.Application:
+def build_checked(args: Mapping[str, Any], runtime_env: Mapping[str, Any]) -> serve.Application:
+    """For settings that have passed `tokenlift check` in this process."""
+    settings = parse_settings(args)
+    server_config = resolve_config(settings, *_decoder_machines(settings))
+    log.info("%s", server_config.summary())
+    return bind(server_config, Decoder, runtime_env)
+
+
+def bind(
+    server_config: ServerConfig, decoder_class: type[Decoder], runtime_env: Mapping[str, Any]
+) -> serve.Application:
     drain_s = server_config.settings.autoscaling.drain_timeout_s
     # Serve replaces a frozen replica after three checks in a row have timed out.
     frozen_s = server_config.settings.failover.silence_timeout_s
     decoder = serve.deployment(
         decoder_class,
         name="Decoder",
-        **_options(drain_s, frozen_s, shard_resources(server_config)) | _AWAIT_LAST_GRANTS,
+        **_options(drain_s, frozen_s, shard_resources(server_config), runtime_env)
+        | _AWAIT_LAST_GRANTS,
         **placement(server_config),
         **_scaling(server_config),
         max_constructor_retry_count=_num_start_attempts(),
@@ -80,10 +93,10 @@ def bind(server_config: ServerConfig, decoder_class: type[Decoder] = Decoder) ->
     node = server_config.settings.ingress.node_resource or ray_internals.HEAD_NODE_RESOURCE
     front = {"num_cpus": 0, "resources": {node: 0.001}}
     # A Scheduler has nothing to drain: its tickets move to the next one.
-    scheduler = serve.deployment(Scheduler, **_options(1, frozen_s, front))
+    scheduler = serve.deployment(Scheduler, **_options(1, frozen_s, front, runtime_env))
     ingress = serve.deployment(
         serve.ingress()(Ingress),
-        **_options(drain_s, INGRESS_SILENCE_S, front, **_THRIFTY_MALLOC),
+        **_options(drain_s, INGRESS_SILENCE_S, front, runtime_env, **_THRIFTY_MALLOC),
         num_replicas=server_config.settings.ingress.replicas,
     )
     application: serve.Application = ingress.bind(
@@ -102,25 +115,23 @@ def _num_start_attempts() -> int:
 
 
 def _options(
-    drain_s: float, health_timeout_s: float, resources: Mapping[str, Any], **variables: str
+    drain_s: float,
+    health_timeout_s: float,
+    resources: Mapping[str, Any],
+    runtime_env: Mapping[str, Any],
+    **variables: str,
 ) -> dict[str, Any]:
+    # The application's runtime_env is copied, because Serve passes it on only to a deployment that
+    # has none of its own.
+    variables = {**_FOREGROUND, **variables, **runtime_env.get("env_vars", {})}
     return {
         "max_ongoing_requests": _NO_LIMIT,
         "graceful_shutdown_wait_loop_s": 0.2,
         "graceful_shutdown_timeout_s": drain_s,
         "health_check_period_s": 2,
         "health_check_timeout_s": health_timeout_s,
-        "ray_actor_options": {**resources, "runtime_env": _runtime_env(variables)},
+        "ray_actor_options": {**resources, "runtime_env": {**runtime_env, "env_vars": variables}},
     }
-
-
-def _runtime_env(variables: Mapping[str, str]) -> dict[str, Any]:
-    """The application's runtime_env, in which this build runs, with our own variables added.
-
-    It is copied because Serve passes it on only to a deployment that has none of its own.
-    """
-    inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
-    return {**inherited, "env_vars": {**_FOREGROUND, **variables, **inherited.get("env_vars", {})}}
 
 
 def _scaling(server_config: ServerConfig) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Checks Serve's part of a config file, and the address to listen on, without starting Ray."""
 
+import contextlib
 import ipaddress
+import os
 import sys
 import typing
 from collections.abc import Iterator, Mapping
@@ -56,6 +58,21 @@ def variables_of(config: ServeDeploySchema, app: ServeApplicationSchema) -> dict
     """The variables that the file gives an application. It inherits the controller's."""
     inherited = controller_runtime_env(config)
     return {**_env_vars(inherited), **_env_vars(app.runtime_env)}
+
+
+@contextlib.contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """A check or a build must see the replicas' variables, since one may hold a key."""
+    before = dict(os.environ)
+    os.environ.update({name: os.path.expandvars(value) for name, value in variables.items()})
+    try:
+        yield
+    finally:
+        for name in variables:
+            if name in before:
+                os.environ[name] = before[name]
+            else:
+                del os.environ[name]
 
 
 def _env_vars(runtime_env: Any) -> dict[str, str]:

@@ -19,11 +19,11 @@ from tokenlift.deployments.messages import Advice, Cancel, Whereabouts
 from tokenlift.deployments.scheduler_client import link_to_scheduler
 from tokenlift.deployments.shards import Followers
 from tokenlift.engine.hardware import Hardware, Share, Utilization
-from tokenlift.models.torchless import torch_hidden
+from tokenlift.models.torchless import import_tokenizers
 from tokenlift.protocol.metrics import MetricsSnapshot, RequestTimeline
 from tokenlift.protocol.request import Request
 from tokenlift.protocol.scheduling import HEARTBEAT_S, Report
-from tokenlift.starting import long_lived_objects
+from tokenlift.starting import long_lived_objects, release_freed_memory
 from tokenlift.telemetry.store import Snapshotter
 
 if TYPE_CHECKING:
@@ -91,6 +91,7 @@ class Decoder:
         self._background = detach(self._heartbeat()), detach(self._follow_scheduler(whereabouts))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.freeze()
+        release_freed_memory()
 
     def _start(self, config: ServerConfig) -> tuple["Backend", "Engine"]:
         from tokenlift.engine.start import start_engine
@@ -218,8 +219,7 @@ class Decoder:
 def _import_transformers(config: ServerConfig) -> None:
     """Unless a model runs on its modules, only its tokenizers are needed, which load faster."""
     if not any(spec and spec.why_fallback for spec in (config.model, config.draft_model)):
-        with torch_hidden():
-            from transformers import AutoTokenizer  # noqa: F401
+        import_tokenizers()
 
 
 def _die(reason: str) -> NoReturn:

@@ -20,7 +20,9 @@ from tokenlift.deployments.logs import log_as_replica
 from tokenlift.deployments.ray_metrics import RayCounters
 from tokenlift.deployments.transport import Transport
 from tokenlift.frontend.served import ServedModel
+from tokenlift.models.torchless import import_tokenizers
 from tokenlift.protocol.errors import SetupError
+from tokenlift.starting import long_lived_objects, release_freed_memory
 from tokenlift.telemetry.monitor import Monitor
 from tokenlift.telemetry.request_log import RequestLog, check_folder, log_folder
 
@@ -34,6 +36,8 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, config: ServerConfig, scheduler: DeploymentHandle[Any], decoder: DeploymentHandle[Any]
     ) -> None:
+        with long_lived_objects():
+            import_tokenizers()
         log_as_replica()
         # While a thread checks a large body, each turn of the event loop waits this long for it.
         sys.setswitchinterval(0.001)
@@ -70,6 +74,7 @@ class Ingress:
             monitor,
             is_on_loopback=is_loopback(http.host),
         )
+        release_freed_memory()
 
     async def close(self, grace_s: float) -> None:
         await self._closing.close(grace_s)

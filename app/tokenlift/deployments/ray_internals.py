@@ -16,19 +16,24 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ray
 from ray import serve
+from ray._private.node import Node
+from ray._private.ray_constants import DASHBOARD_ADDRESS, KV_NAMESPACE_DASHBOARD
 from ray._private.worker import global_worker
+from ray.experimental.internal_kv import _internal_kv_put
 from ray.serve._private import constants
 from ray.serve._private.api import _coerce_controller_options, _create_controller_and_proxy_refs
+from ray.serve._private.build_app import build_app
 from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.common import RequestMetadata
 from ray.serve.config import AutoscalingContext, HTTPOptions
 from ray.serve.context import _get_global_client, _set_global_client
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
-from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
+from ray.serve.schema import ApplicationStatusOverview, LoggingConfig, ServeDeploySchema
 
 from tokenlift.protocol.errors import SetupError
 
@@ -137,6 +142,24 @@ async def call_each_ingress(app_name: str, method: str, *args: object, timeout_s
     await response.results_async(timeout_s=timeout_s)
 
 
+# A Ray of our own.
+
+
+def start_local_ray(has_dashboard: bool) -> None:
+    """Without the dashboard, two processes that one machine has no use for are left out too.
+
+    `ray.init` has no option for either. One is the dashboard's head, which would only report usage
+    statistics. The other is the autoscaler's monitor, which has no nodes to add.
+    """
+    if has_dashboard:
+        ray.init(address="local", include_dashboard=True)
+        return
+    with mock.patch.object(Node, "start_api_server"), mock.patch.object(Node, "start_monitor"):
+        ray.init(address="local", include_dashboard=False)
+    # Until it finds some address for the head, Ray's agent logs a traceback every second.
+    _internal_kv_put(DASHBOARD_ADDRESS, "127.0.0.1:0", namespace=KV_NAMESPACE_DASHBOARD)
+
+
 # Serve's controller. The plain functions that reach it block.
 
 
@@ -172,6 +195,16 @@ def is_serve_running() -> bool:
 def deploy(config: ServeDeploySchema) -> None:
     """Apply a config file as `serve run` and `serve deploy` do, without waiting for the result."""
     _client().deploy_apps(config)
+
+
+def deploy_built(
+    application: serve.Application, name: str, route_prefix: str | None, logs: LoggingConfig | None
+) -> None:
+    """As `serve.run` does, but waits only until the proxy is up."""
+    built = build_app(application, name=name, route_prefix=route_prefix, logging_config=logs)
+    _client().deploy_applications(
+        [built], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+    )
 
 
 def app_statuses() -> Mapping[str, AppStatus]:

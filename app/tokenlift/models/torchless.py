@@ -28,3 +28,9 @@ def torch_hidden() -> Iterator[None]:
     finally:
         del sys.modules["torch"]
         logger.removeFilter(is_news)
+
+
+def import_tokenizers() -> None:
+    """The bulk of transformers' import time, for a process that wants to spend it at one place."""
+    with torch_hidden():
+        from transformers import AutoTokenizer  # noqa: F401
