@@ -74,7 +74,7 @@ struct PackedMatrix {
         bias(padded_bias),
         matrix{into.data(), format, num_inputs, extent(weights, 0) / (gated ? 2 : 1), gated, gelu,
                bias.data(), {},     coding} {
-    const bool rounds = format == Format::kInt16;
+    const bool rounds = is_int16(format);
     require(rounds ? bytes_of(given) == 2 : given == format, "the weights can't take that format");
     const int width = rounds               ? 2 * num_inputs
                       : matrix.has_codes() ? num_inputs
@@ -85,6 +85,9 @@ struct PackedMatrix {
             "this instruction set doesn't multiply pairs");
     require(!rounds || processor.kernels.takes_int16,
             "this instruction set doesn't multiply int16");
+    require(format != Format::kCompactInt16 ||
+                (processor.kernels.takes_compact_int16 && given == Format::kBFloat16),
+            "compact int16 needs bf16 weights, and an instruction set that multiplies it");
     require(!bias.is_valid() || extent(bias, 0) == processor.padded(matrix.num_columns()),
             "a bias is padded to whole panels");
     require(into.size() == size_t(processor.padded(matrix.num_columns())) * matrix.column_bytes(),

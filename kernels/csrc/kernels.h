@@ -25,6 +25,7 @@ constexpr int kNotFinite = -1, kNoneAllowed = -2;  // in place of a sample's tok
 // that multiply them all at once. A column is padded with zeros to whole blocks of inputs. In int8
 // each weight has 128 added, and each group of blocks starts with a word that holds its scale. In
 // int16 the column starts with its one scale, and no group's norm is above kMaxWeightNorm.
+// Compact int16 holds the same numbers, if they came from bf16, as ops/compact.h describes.
 // The two formats of codes have a Coding, and the layout that ops/codes.h describes.
 enum class Format {
   kFloat32,
@@ -33,10 +34,11 @@ enum class Format {
   kBFloat16Pairs,
   kInt8,
   kInt16,
+  kCompactInt16,
   kIntegerCodes,
   kFloatCodes
 };
-constexpr int kNumFormats = 6;  // without those of codes
+constexpr int kNumFormats = 7;  // without those of codes
 constexpr int kBlockInputs = 32, kGroupBlocks = 4, kGroupInputs = kGroupBlocks * kBlockInputs;
 // A dot product is at most the product of two norms, so a group's sum of int16 products fits in 32
 // bits. Rounding adds less than 6 to either norm.
@@ -48,6 +50,9 @@ constexpr int kSpanInputs = 256;
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int bytes_of(Format format) {
   return format == Format::kFloat16 || format == Format::kBFloat16 ? 2 : 4;
+}
+constexpr bool is_int16(Format format) {
+  return format == Format::kInt16 || format == Format::kCompactInt16;
 }
 constexpr bool has_quantized_inputs(Format format) {
   return format >= Format::kBFloat16Pairs && format != Format::kFloatCodes;
@@ -134,6 +139,7 @@ struct Matrix {
   int num_lines() const {
     if (format == Format::kInt8) return num_pairs() / 2 + num_groups();
     if (format == Format::kInt16) return 1 + num_pairs();
+    if (format == Format::kCompactInt16) return 1 + num_pairs() / 4 * 3;
     return format == Format::kBFloat16Pairs ? num_pairs() : num_inputs;
   }
   int column_bytes() const {
@@ -148,7 +154,7 @@ struct Matrix {
   int scratch_width() const {
     if (format == Format::kInt8 || format == Format::kIntegerCodes)
       return (1 + has_fine_inputs) * num_blocks() * kBlockWords;
-    if (format == Format::kInt16) return num_pairs() + num_groups();
+    if (is_int16(format)) return num_pairs() + num_groups();
     return format == Format::kBFloat16Pairs ? num_pairs() : 0;
   }
   bool rounds_inputs_like(const Matrix& other) const {
@@ -339,7 +345,7 @@ struct Kernels {
   const char* name;
   int panel_width;
   bool takes_pairs;  // of bf16
-  bool takes_int16;
+  bool takes_int16, takes_compact_int16;
   std::span<const RowOp> row_ops;
 
   // `weights` is [column][line]; a gated matrix has all its gates first.

@@ -304,6 +304,7 @@ NB_MODULE(_native, module) {
       .value("bfloat16_pairs", Format::kBFloat16Pairs)
       .value("int8", Format::kInt8)
       .value("int16", Format::kInt16)
+      .value("compact_int16", Format::kCompactInt16)
       .value("integer_codes", Format::kIntegerCodes)
       .value("float_codes", Format::kFloatCodes);
   nb::enum_<Code>(module, "Code")
@@ -334,6 +335,8 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("takes_pairs", [](const Processor& self) { return self.kernels.takes_pairs; })
       .def_prop_ro("takes_int16", [](const Processor& self) { return self.kernels.takes_int16; })
+      .def_prop_ro("takes_compact_int16",
+                   [](const Processor& self) { return self.kernels.takes_compact_int16; })
       .def("padded", &Processor::padded);
   nb::class_<PackedMatrix>(module, "Matrix")
       .def(nb::init<Processor&, Dense<uint8_t, 1>, Dense<const uint8_t, 2>, Format, Format, int,

@@ -21,8 +21,9 @@ class Format(enum.Enum):
     bfloat16_pairs = 3
     int8 = 4
     int16 = 5
-    integer_codes = 6
-    float_codes = 7
+    compact_int16 = 6
+    integer_codes = 7
+    float_codes = 8
 
 class Code(enum.Enum):
     int4 = 0
@@ -57,6 +58,8 @@ class Processor:
     def takes_pairs(self) -> bool: ...
     @property
     def takes_int16(self) -> bool: ...
+    @property
+    def takes_compact_int16(self) -> bool: ...
     def padded(self, width: int, /) -> int: ...
 
 class Matrix:

@@ -77,7 +77,7 @@ class CpuBackend(HostBackend):
         elif self._uses_bf16_dot and weights.dtype == torch.bfloat16:
             columns = packing.in_pairs(weights)
         elif self._uses_int16 and weights.dtype.itemsize == 2:
-            columns = packing.in_int16(weights)
+            columns = packing.in_int16(weights, self._processor.takes_compact_int16)
         else:
             columns = packing.as_stored(weights)
         return self._pack(columns, weights.shape[1], gated, gelu, bias)

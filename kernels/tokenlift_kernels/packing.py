@@ -42,8 +42,11 @@ def in_pairs(weights: Tensor) -> Columns:
     return Columns(_native.Format.bfloat16_pairs, _as_bytes(weights))
 
 
-def in_int16(weights: Tensor) -> Columns:
-    return Columns(_native.Format.int16, _as_bytes(weights), given=FORMATS[weights.dtype])
+def in_int16(weights: Tensor, may_compact: bool) -> Columns:
+    """fp16 has too many significant bits to be compact."""
+    is_compact = may_compact and weights.dtype == torch.bfloat16
+    kind = _native.Format.compact_int16 if is_compact else _native.Format.int16
+    return Columns(kind, _as_bytes(weights), given=FORMATS[weights.dtype])
 
 
 def as_quantized(weights: Quantized) -> Columns:

@@ -11,6 +11,7 @@ from tokenlift_kernels.reference import activate
 from tokenlift_kernels.rounding import quantize
 
 SHAPES = [(1, 7, False), (101, 96, False), (74, 2500, True)]
+HALF_TYPES = torch.bfloat16, torch.float16
 
 
 @pytest.fixture(params=instruction_sets())
@@ -117,6 +118,30 @@ class TestInt16:
         together = native((0, 0, 150))
         for start, count in [(0, 1), (149, 1), (3, 7), (60, 13)]:
             assert torch.equal(native((0, start, count)), together[start : start + count])
+
+    @pytest.mark.parametrize("inputs", [8, 300, 1000])
+    def test_compact_weights_give_the_bits_of_plain_ones(self, in_int16, inputs):
+        """fp16 is never compact. Both types hold these weights, which have all mantissas."""
+        generator = torch.Generator().manual_seed(0)
+        mantissas = torch.randint(-255, 256, (70, inputs), generator=generator)
+        weights = mantissas * 2.0 ** torch.randint(-14, 0, (70, inputs), generator=generator)
+        compact, plain = (probe(in_int16, randn(30, inputs), weights.to(t)) for t in HALF_TYPES)
+        for count in (1, 12, 30):
+            assert torch.equal(compact((0, 0, count)), plain((0, 0, count)))
+
+        def embeddings(dtype):
+            matrix = in_int16.matrix(weights.to(dtype))
+            return Probe(in_int16, randn(70, 1), lambda ops, _: ops.embed(matrix))((0, 0, 70))
+
+        assert torch.equal(*map(embeddings, HALF_TYPES))
+
+    @pytest.mark.parametrize("name", instruction_sets())
+    def test_bf16_takes_twelve_bits_where_avx512_multiplies_it(self, name):
+        sizes = []
+        backend = CpuBackend(1, name, lambda n: sizes.append(n) or poisoned(n), False, True)
+        for dtype in HALF_TYPES:
+            backend.matrix(randn(64, 4096).to(dtype))
+        assert sizes[0] / sizes[1] == pytest.approx(0.75 if "avx512+" in name else 1, abs=0.001)
 
     @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
     def test_what_is_not_finite_shows_in_its_own_row_and_output(self, in_int16, bad):

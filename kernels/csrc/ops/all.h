@@ -5,12 +5,15 @@
 // clang-format off
 #include "vec.h"
 #include "panels.h"
+#include "compact.h"
+#include "int16.h"
 #include "codes.h"
 #include "embed.h"
 #include "quantize.h"
 #include "tiles.h"
 #include "code_matmul.h"
 #include "int8_matmul.h"
+#include "compact_matmul.h"
 #include "matmul.h"
 #include "experts.h"
 #include "norm.h"
@@ -38,6 +41,7 @@ constexpr Kernels kernels_with(const char* name) {
           kPanelWidth,
           kHasPairs<Dots>,
           kHasShorts<Dots>,
+          kMultiplies<Dots, Format::kCompactInt16>,
           kRowOps,
           pack,
           pack_int16,

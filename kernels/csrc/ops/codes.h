@@ -5,7 +5,6 @@
 // and a word unpacks to the codes of four inputs, a byte each.
 
 constexpr int kBlockLines = kBlockInputs / 4;  // once unpacked
-constexpr int kLineBytes = 4 * kPanelWidth;
 
 // Codes of under 8 bits start with four lines of low nibbles, two unpacked lines in each. Any
 // higher bits follow, with those of several unpacked lines in each byte.

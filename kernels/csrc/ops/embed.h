@@ -19,6 +19,9 @@ INLINE void read_row(const Matrix& table, int row, const Take& take) {
       } else if constexpr (format.value == Format::kInt16) {
         const auto level = static_cast<int16_t>(word(1 + k / 2) >> k % 2 * 16);
         take(k, std::bit_cast<float>(word(0)) * level);
+      } else if constexpr (format.value == Format::kCompactInt16) {
+        take(k, std::bit_cast<float>(word(0)) *
+                    compact_level([&](int line) { return word(1 + line); }, k));
       } else if constexpr (format.value == Format::kBFloat16Pairs) {
         take(k, std::bit_cast<float>(word(k / 2) >> k % 2 * 16 << 16));
       } else {

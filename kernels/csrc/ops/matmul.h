@@ -47,9 +47,12 @@ template <class Dots>
 constexpr bool kHasPairs = requires { &Dots::pairs; };
 template <class Dots>
 constexpr bool kHasShorts = requires { &Dots::shorts; } || requires { &Dots::row_of_shorts; };
+// Only AVX-512 shifts each 16-bit lane by a count of its own, which compact int16 needs.
 template <class Dots, Format kFormat>
-constexpr bool kMultiplies = (kFormat != Format::kBFloat16Pairs || kHasPairs<Dots>) &&
-                             (kFormat != Format::kInt16 || kHasShorts<Dots>);
+constexpr bool kMultiplies =
+    (kFormat != Format::kBFloat16Pairs || kHasPairs<Dots>) &&
+    (kFormat != Format::kInt16 || kHasShorts<Dots>) &&
+    (kFormat != Format::kCompactInt16 || (kHasShorts<Dots> && kLanes == 16));
 
 constexpr int kMaxStreamedRows = 4;
 
@@ -149,7 +152,11 @@ void multiply_block(Rows out, Rows x, int first, int end, const Matrix& matrix, 
     with_format(matrix.format, [&](auto format) {
       if constexpr (format.value == Format::kInt8) {
         multiply_int8_panel<Dots>(block_sums, own, end - first, matrix, panel);
-      } else if constexpr (kMultiplies<Dots, format.value>) {
+      } else if constexpr (!kMultiplies<Dots, format.value>) {
+        return;  // no such matrix is packed for this processor
+      } else if constexpr (format.value == Format::kCompactInt16) {
+        multiply_compact_panel<Dots>(block_sums, own, end - first, matrix, panel);
+      } else {
         using Used = std::conditional_t<has_quantized_inputs(format.value), Dots, Floats>;
         multiply_panel<Used, format.value>(block_sums, own, end - first, matrix, panel);
       }

@@ -1,7 +1,8 @@
 // Packing weights into panels, and reading them back.
 
 constexpr int kPanelWidth = kMatmulVecs * kLanes;
-constexpr int kLookaheadBytes = 3072;  // from the weights in use, to those being fetched
+constexpr int kLineBytes = 4 * kPanelWidth;  // a word for each column
+constexpr int kLookaheadBytes = 3072;        // from the weights in use, to those being fetched
 
 // Where a column sits in a line of a panel. A 32-bit word holds the same lane of
 // two bf16 vectors, so that a shift and a mask widen both.
@@ -21,9 +22,8 @@ INLINE int source_of(const Matrix& matrix, int column) {
 
 // `column(source)` gives the words of one row of the given weights.
 template <class Word, class Column>
-void pack_panel(const Matrix& out, int panel, const Column& column) {
-  const std::ptrdiff_t depth = out.num_lines();
-  Word* packed = static_cast<Word*>(out.panels) + panel * depth * kPanelWidth;
+void pack_panel(Word* packed, std::ptrdiff_t depth, const Matrix& out, int panel,
+                const Column& column) {
   for (int i = 0; i < kPanelWidth; ++i) {
     const int source = source_of(out, panel * kPanelWidth + i);
     const Word* from = source >= 0 ? column(source) : nullptr;
@@ -35,50 +35,12 @@ void pack_panel(const Matrix& out, int panel, const Column& column) {
 void pack(Member& team, const Matrix& out, const void* weights) {
   team.for_each(ceil_div(out.num_columns(), kPanelWidth), [&](int panel) {
     const auto copy = [&]<class Word>(const Word* all) {
-      pack_panel<Word>(out, panel, [&](std::ptrdiff_t row) { return all + row * out.num_lines(); });
+      const std::ptrdiff_t depth = out.num_lines();
+      Word* packed = static_cast<Word*>(out.panels) + panel * depth * kPanelWidth;
+      pack_panel(packed, depth, out, panel, [&](std::ptrdiff_t row) { return all + row * depth; });
     };
     if (bytes_of(out.format) == 4) return copy(static_cast<const uint32_t*>(weights));
     copy(static_cast<const uint16_t*>(weights));
-  });
-}
-
-// Writes a scale and then `count` weights as int16. The scale is a power of two, so most bf16
-// weights stay exact. It is NaN if a weight isn't finite.
-INLINE void round_column(uint32_t* to, const uint16_t* from, int count, Format given) {
-  const auto wide = [&](int i) {
-    if (given == Format::kFloat16) return load(from + i);
-    return (Vec)(__builtin_convertvector(load_bytes<Halves>(from + i), Bits) << 16);
-  };
-  float least = 1e-30f, zero = 0;
-  for (int first = 0; first < count; first += kGroupInputs) {
-    Vec squares = {}, peaks = {};
-    for (int i = first; i < std::min(count, first + kGroupInputs); i += kLanes) {
-      const Vec own = wide(i);
-      squares = fma(own, own, squares);
-      peaks = max(peaks, max(own, -own));
-    }
-    const float by_norm = std::sqrt(sum_of(squares)) / kMaxWeightNorm;
-    least = std::max({least, by_norm, max_of(peaks) / INT16_MAX});
-    zero += by_norm * 0;
-  }
-  const float scale = std::bit_cast<float>((std::bit_cast<uint32_t>(least) + 0x7fffff) & ~0x7fffff);
-  to[0] = std::bit_cast<uint32_t>(scale + zero);
-  for (int i = 0; i < count; i += kLanes) {
-    const Vec shifted = fma(wide(i), splat(1 / scale), splat(kRoundsToInteger));
-    const Halves levels = __builtin_convertvector((Bits)shifted, Halves);
-    std::memcpy(to + 1 + i / 2, &levels, sizeof levels);
-  }
-}
-
-void pack_int16(Member& team, const Matrix& out, Format given, const uint16_t* weights) {
-  std::vector<uint16_t> padded(2 * out.num_pairs());
-  std::vector<uint32_t> rounded(out.num_lines());
-  team.for_each(ceil_div(out.num_columns(), kPanelWidth), [&](int panel) {
-    pack_panel<uint32_t>(out, panel, [&](std::ptrdiff_t row) {
-      std::copy_n(weights + row * out.num_inputs, out.num_inputs, padded.data());
-      round_column(rounded.data(), padded.data(), 2 * out.num_pairs(), given);
-      return rounded.data();
-    });
   });
 }
 

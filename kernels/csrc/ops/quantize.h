@@ -84,7 +84,7 @@ void quantize_row(float* to, const float* x, int width, const Matrix& matrix) {
   const Format format = matrix.format;
   const Coding coding = matrix.coding;
   const int zero = zero_of<Dots>(matrix);
-  const int size = format == Format::kInt16 ? kGroupInputs : kBlockInputs;
+  const int size = is_int16(format) ? kGroupInputs : kBlockInputs;
   for (int first = 0; first < width; first += size) {
     const float* from = x + first;
     const int count = std::min(size, width - first);
@@ -96,7 +96,7 @@ void quantize_row(float* to, const float* x, int width, const Matrix& matrix) {
     }
     if (format == Format::kInt8 || format == Format::kIntegerCodes) {
       round_to_bytes(to + first / kBlockInputs * kBlockWords, from, coding, zero);
-    } else if (format == Format::kInt16) {
+    } else if (is_int16(format)) {
       round_to_shorts(to + first / 2 + first / kGroupInputs, from, whole);
     } else {
       round_to_pairs(to + first / 2, from);

@@ -3,6 +3,10 @@
 // The panel passes in spans that fit the first-level cache, and every tile of rows multiplies one
 // span before any takes the next. So the weights are read once and in order, at an even pace.
 
+// These kernels fetch in bursts. On Zen 5, steps of 4 to 12 rows are up to a fifth slower if they
+// look only as far ahead as the others.
+constexpr int kTileLookaheadBytes = 7168;
+
 // Fetches the weights that are soon needed, while a tile does its arithmetic.
 struct Prefetcher {
   uintptr_t next;  // an integer, because it may point past the matrix
@@ -44,7 +48,7 @@ struct Tiles {
   template <class Body>
   INLINE void through(std::span<const uint8_t> span, int num_steps, const Body& body) const {
     const int num_bytes = static_cast<int>(span.size());
-    const int lookahead = kLookaheadBytes + num_bytes - num_bytes / count;
+    const int lookahead = kTileLookaheadBytes + num_bytes - num_bytes / count;
     Prefetcher ahead{reinterpret_cast<uintptr_t>(span.data()) + lookahead,
                      ceil_div(num_bytes, count * num_steps), gains_by_streaming()};
     for_each([&](int first, auto rows) {
