@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import AutoConfig
 
 from tokenlift.config.cache_layout import CacheLayout
@@ -146,6 +147,19 @@ def scheduler_cycle(idle_load: Load, num_queued: int) -> Callable[[], None]:
         admitted.extend(grant.request_id for grant in queue.grant(0))
 
     return cycle
+
+
+def packed_share(dtype: str) -> float:
+    """The memory that 16-bit weights take on this processor by default, over their size."""
+    sizes: list[int] = []
+
+    def allocate(num_bytes: int) -> Any:
+        sizes.append(num_bytes)
+        return np.empty(num_bytes, np.uint8)
+
+    weights = torch.zeros(64, 4096, dtype=getattr(torch, dtype))
+    CpuBackend(1, allocate=allocate, multiplies_in_int16=True).matrix(weights)
+    return sum(sizes) / weights.nbytes
 
 
 def model_loader(model_id: str) -> tuple[Callable[[], object], int]:
