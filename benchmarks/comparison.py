@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import statistics
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -101,20 +102,18 @@ def limits(
 ) -> None:
     """A bare engine's share of the machine's limit, in prefill and in decode steps."""
     for kind, settings in _settings(model, folder, types):
-        engine, shares = make_engine(model, model=settings), {}
-        for num_users, length in [(8, 128), (1, 1000), (1, _LONG_CONTEXT)]:
-            prefill_s, step_s = _time(engine, num_users, length)
-            best = Limits(settings, kind != "F16")
-            if length == 1000:
-                shares["prefill of 1,000"] = best.prefill_s(length) / prefill_s
-            else:
-                shares[f"{num_users} decoding at {length:,}"] = (
-                    best.step_s(num_users, length) / step_s
-                )
-        print(
-            f"{kind}, of {best.bytes_per_s / 1e9:.0f} GB/s and {best.products_per_s / 1e9:.0f} "
-            f"billion products a second: {', '.join(f'{k} {v:.0%}' for k, v in shares.items())}"
-        )
+        engine = make_engine(model, model=settings)
+        measure = partial(Limits, settings, kind != "F16")
+        prefill_s = _prefill_s(engine, ["alone"], 1000)
+        engine.cancel("alone")
+        print(f"{kind}, prefill of 1,000: {measure().prefill_s(1000) / prefill_s:.0%}")
+        for num_users, length in [(8, 128), (1, _LONG_CONTEXT)]:
+            shares = _decode_shares(engine, num_users, length, measure)
+            print(
+                f"{kind}, {num_users} decoding at {length:,}: {statistics.median(shares):.0%} "
+                f"({min(shares):.0%} to {max(shares):.0%})",
+                flush=True,
+            )
 
 
 def _settings(
@@ -129,22 +128,28 @@ def _settings(
             print(f"{kind} is skipped: there is no {file}.")
 
 
-def _time(engine: Engine, num_users: int, length: int) -> tuple[float, float]:
-    """The time until every user has a token, and the median of the steps after that."""
-    users = [str(number) for number in range(num_users)]
+def _prefill_s(engine: Engine, users: list[str], length: int) -> float:
+    """The time until every user has a token."""
     waiting, started = set(users), time.perf_counter()
     for user in users:
         engine.add(Request(user, random_tokens(length), Sampling(1000)))
     while waiting:
         waiting -= {one.request_id for one in engine.step() if one.tokens}
-    prefill_s, steps_s = time.perf_counter() - started, []
-    for _ in range(25):
-        started = time.perf_counter()
-        engine.step()
-        steps_s.append(time.perf_counter() - started)
+    return time.perf_counter() - started
+
+
+def _decode_shares(
+    engine: Engine, num_users: int, length: int, measure: Callable[[], Limits]
+) -> list[float]:
+    """A virtual machine's memory can change speed by half in seconds, so it is measured often."""
+    users, shares = [str(number) for number in range(num_users)], []
+    _prefill_s(engine, users, length)
+    for _ in range(5):
+        step_s = statistics.median(timeit.repeat(engine.step, number=1, repeat=7))
+        shares.append(measure().step_s(num_users, length) / step_s)
     for user in users:
         engine.cancel(user)
-    return prefill_s, statistics.median(steps_s)
+    return shares
 
 
 def _top_logprobs(model: str) -> tuple[list[int], list[float]]:
