@@ -39,7 +39,6 @@ def serve_until_interrupted(config: ServeDeploySchema, grace_s: float, has_dashb
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's own
         with _starting_the_proxy(config):
             wait_for_proxy = ray_internals.start_serve(config)
-        with _starting_the_proxy(config):
             _deploy(config, may_redeploy=has_dashboard)
             wait_for_proxy()
         release_freed_memory()
