@@ -30,7 +30,6 @@ from harness.memory import watch_peak
 from harness.servers import (
     PLAIN_DECODING,
     STUB_ENGINE,
-    TOKENLIFT_SERVE,
     Connection,
     Server,
     Stream,
@@ -40,6 +39,7 @@ from harness.servers import (
     process_tree,
     serve,
     set_suspended,
+    tokenlift_command,
 )
 from tokenlift.bench.driver import Driver
 from tokenlift.bench.prompts import Prompts, Ruler
@@ -63,11 +63,10 @@ _DECODER_PARTS = {
 
 async def start_up(model: str = SMOL_135M, runs: int = 5) -> None:
     """The time from `tokenlift serve` to the first token, and the idle server's memory."""
-    *program, config_flag = TOKENLIFT_SERVE
     figures = collections.defaultdict(list)
     for flags in [(), ("--dashboard",)] * runs:
         started = time.perf_counter()
-        with serve((*program, *flags, config_flag), model={"id": model}) as server:
+        with serve(tokenlift_command("serve", *flags, "--config"), model={"id": model}) as server:
             async with connect(server) as connection:
                 await connection.start(1, 1).finish()
             figures[flags].append((time.perf_counter() - started, server.memory_gib()))

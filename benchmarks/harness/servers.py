@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +29,6 @@ from tokenlift.cli.ports import free_port, private_serve
 
 _BENCHMARKS = Path(__file__).resolve().parents[1]
 _SERVE_RUN = (str(Path(sys.executable).with_name("serve")), "run")
-TOKENLIFT_SERVE = (sys.executable, "-m", "tokenlift", "serve", "--config")
 LOCAL_CLUSTER = (sys.executable, str(_BENCHMARKS.parent / "cluster/local.py"))
 _START_TIMEOUT_S = 1800  # a first start downloads the model
 
@@ -103,7 +102,7 @@ def suspended(processes: list[psutil.Process]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def serve(
-    command: tuple[str, ...] = _SERVE_RUN, import_path: str = "tokenlift:build", **settings: Any
+    command: Sequence[str] = _SERVE_RUN, import_path: str = "tokenlift:build", **settings: Any
 ) -> Iterator[Server]:
     """A ready server on a Ray of its own. Each keyword is a section of the settings."""
     config, port = yaml.safe_load(default_text()), free_port()

@@ -47,6 +47,8 @@ inline const Kernels& kernels_named(const std::string& name) {
 }
 
 struct Processor {
+  static constexpr int kScratchFloats = 1 << 18;  // for each thread
+
   const Kernels& kernels;
   ThreadPool pool;
   std::vector<float> scratch;  // that of every Step, since one program runs at a time
@@ -54,7 +56,7 @@ struct Processor {
   Processor(const std::string& instruction_set, int num_threads)
       : kernels(kernels_named(instruction_set)),
         pool(std::max(num_threads, 1)),
-        scratch(std::max(num_threads, 1) * (1 << 18)) {}
+        scratch(std::max(num_threads, 1) * kScratchFloats) {}
 
   int padded(int width) const { return ceil_div(width, kernels.panel_width) * kernels.panel_width; }
 };

@@ -51,7 +51,7 @@ def build_application(
         settings = parse_settings(args)
         if ray_internals.is_serve_running():
             check_address(ray_internals.http_options(), settings)
-        server_config = resolve_config(settings, *_decoder_machines(settings))
+        server_config = _resolve(settings)
         # A bad tokenizer, template, key or folder fails here, not in each Ingress.
         ServedModel(server_config)
         Keyring(settings)
@@ -60,23 +60,20 @@ def build_application(
         log.error("%s\n%s", error, outcome_of_refusal(args))
         # Serve retries a build that fails in any other way, and buries the message.
         raise RayServeException(str(error)) from None
-    log.info("%s", server_config.summary())
     # Serve runs this build in the application's runtime_env.
     runtime_env = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
-    return bind(server_config, decoder_class, runtime_env)
+    return _bind(server_config, decoder_class, runtime_env)
 
 
 def build_checked(args: Mapping[str, Any], runtime_env: Mapping[str, Any]) -> serve.Application:
     """For settings that have passed `tokenlift check` in this process."""
-    settings = parse_settings(args)
-    server_config = resolve_config(settings, *_decoder_machines(settings))
-    log.info("%s", server_config.summary())
-    return bind(server_config, Decoder, runtime_env)
+    return _bind(_resolve(parse_settings(args)), Decoder, runtime_env)
 
 
-def bind(
+def _bind(
     server_config: ServerConfig, decoder_class: type[Decoder], runtime_env: Mapping[str, Any]
 ) -> serve.Application:
+    log.info("%s", server_config.summary())
     drain_s = server_config.settings.autoscaling.drain_timeout_s
     # Serve replaces a frozen replica after three checks in a row have timed out.
     frozen_s = server_config.settings.failover.silence_timeout_s
@@ -150,6 +147,11 @@ def _scaling(server_config: ServerConfig) -> dict[str, Any]:
     if settings.min_replicas == 0:
         config["initial_replicas"] = 1  # a model that can't load fails the start, not a request
     return {"autoscaling_config": config}
+
+
+def _resolve(settings: Settings) -> ServerConfig:
+    """For the nodes and GPUs that Ray has, which a check before Ray's start can't know."""
+    return resolve_config(settings, *_decoder_machines(settings))
 
 
 def _decoder_machines(settings: Settings) -> tuple[Machine | None, int]:

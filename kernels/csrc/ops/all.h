@@ -13,7 +13,7 @@
 #include "tiles.h"
 #include "code_matmul.h"
 #include "int8_matmul.h"
-#include "compact_matmul.h"
+#include "int16_matmul.h"
 #include "matmul.h"
 #include "experts.h"
 #include "norm.h"

@@ -21,17 +21,17 @@ INLINE ShortBits split_levels(Shorts levels) {
 }
 
 // `num_lines` counts those of plain int16, which `from` has.
-INLINE void compact_lines(uint8_t* to, const uint8_t* from, int num_lines) {
-  for (int line = 0; line < num_lines; line += 4, from += 4 * kLineBytes, to += 3 * kLineBytes) {
-    for (int byte = 0; byte < kLineBytes; byte += sizeof(Vec)) {
+INLINE void compact_lines(uint32_t* to, const uint32_t* from, int num_lines) {
+  for (int line = 0; line < num_lines; line += 4, from += 4 * kPanelWidth, to += 3 * kPanelWidth) {
+    for (int column = 0; column < kPanelWidth; column += kLanes) {
       const auto split = [&](int i) {
-        return split_levels(load_bytes<Shorts>(from + i * kLineBytes + byte));
+        return split_levels(load_bytes<Shorts>(from + i * kPanelWidth + column));
       };
       const ShortBits last = split(3);
       const ShortBits spares[] = {last >> 9, last >> 5, (last >> 1 & 0x40) | (last << 3 & 0x38)};
       for (int i = 0; i < 3; ++i) {
         const ShortBits lanes = split(i) | (spares[i] & kSpareBits);
-        std::memcpy(to + i * kLineBytes + byte, &lanes, sizeof lanes);
+        std::memcpy(to + i * kPanelWidth + column, &lanes, sizeof lanes);
       }
     }
   }

@@ -31,17 +31,17 @@ INLINE void round_column(uint32_t* to, const uint16_t* from, int count, Format g
 void pack_int16(Member& team, const Matrix& out, Format given, const uint16_t* weights) {
   const int depth = 1 + out.num_pairs();
   std::vector<uint16_t> padded(2 * out.num_pairs());
-  std::vector<uint32_t> rounded(depth), plain(depth * kPanelWidth);
+  const bool is_compact = out.format == Format::kCompactInt16;
+  std::vector<uint32_t> rounded(depth), plain(is_compact ? depth * kPanelWidth : 0);
   team.for_each(ceil_div(out.num_columns(), kPanelWidth), [&](std::ptrdiff_t panel) {
-    pack_panel(plain.data(), depth, out, panel, [&](std::ptrdiff_t row) {
+    auto* to = static_cast<uint32_t*>(out.panels) + panel * out.num_lines() * kPanelWidth;
+    pack_panel(is_compact ? plain.data() : to, depth, out, panel, [&](std::ptrdiff_t row) {
       std::copy_n(weights + row * out.num_inputs, out.num_inputs, padded.data());
       round_column(rounded.data(), padded.data(), 2 * out.num_pairs(), given);
       return rounded.data();
     });
-    uint8_t* to = static_cast<uint8_t*>(out.panels) + panel * out.num_lines() * kLineBytes;
-    const auto* from = reinterpret_cast<const uint8_t*>(plain.data());
-    const bool is_compact = out.format == Format::kCompactInt16;
-    std::copy_n(from, (is_compact ? 1 : depth) * kLineBytes, to);
-    if (is_compact) compact_lines(to + kLineBytes, from + kLineBytes, out.num_pairs());
+    if (!is_compact) return;
+    std::copy_n(plain.data(), kPanelWidth, to);  // the scales
+    compact_lines(to + kPanelWidth, plain.data() + kPanelWidth, out.num_pairs());
   });
 }

@@ -1,48 +1,5 @@
 // Linear layers over packed weights, with the residual sum or the gated activation fused in.
 
-// Each group of `x` is a scale and pairs of int16. Its products are summed exactly, in integers.
-template <class Dots, int kRows>
-INLINE void multiply_shorts(float* out, Rows x, Panel<Format::kInt16> panel) {
-  constexpr int kLines = kGroupInputs / 2;
-  Vec sums[kRows][kMatmulVecs], scales[kMatmulVecs];
-  clear_tile(sums);
-  store_tile(out, kPanelWidth, sums);
-  panel.get(0, scales);
-  panel.skip(1);
-  for (int start = 0; start < x.width; start += 1 + kLines, panel.skip(kLines)) {
-    clear_tile(sums);
-    const int depth = std::min(kLines, x.width - start - 1);
-    if constexpr (requires { &Dots::row_of_shorts; }) {
-      UNROLL_DEPTH
-      for (int k = 0; k < depth; ++k) {
-        Vec w[kMatmulVecs];
-        panel.get(k, w);
-        UNROLL
-        for (int r = 0; r < kRows; ++r) Dots::row_of_shorts(splat(x[r][start + 1 + k]), w, sums[r]);
-      }
-    } else {
-      accumulate<Dots::shorts>(sums, x.data + start + 1, x.stride, depth, panel);
-    }
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      UNROLL
-      for (int v = 0; v < kMatmulVecs; ++v) {
-        float* total = out + r * kPanelWidth + v * kLanes;
-        const Vec dots = __builtin_convertvector((Ints)sums[r][v], Vec);
-        store(total, fma(dots, splat(x[r][start]), load(total)));
-      }
-    }
-  }
-  UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    UNROLL
-    for (int v = 0; v < kMatmulVecs; ++v) {
-      float* total = out + r * kPanelWidth + v * kLanes;
-      store(total, load(total) * scales[v]);
-    }
-  }
-}
-
 template <class Dots>
 constexpr bool kHasPairs = requires { &Dots::pairs; };
 template <class Dots>

@@ -125,6 +125,8 @@ void quantize_remainder(float* row, const float* x, int width, const Matrix& mat
   }
 }
 
+constexpr int kRepeatedRows = 16;  // the most that all threads together round for themselves
+
 // Each thread rounds a few rows for itself, which is quicker than waiting for another to do it.
 // The more threads there are, the shorter the matmul is, and the fewer rows are worth repeating.
 template <class Dots>
@@ -133,7 +135,7 @@ Rows quantize_rows(Member& team, int num_rows, Rows out, Rows x, const Matrix& m
     quantize_row<Dots>(out[row], x[row], x.width, matrix);
     if (matrix.has_fine_inputs) quantize_remainder<Dots>(out[row], x[row], x.width, matrix);
   };
-  if (num_rows > ceil_div(16, team.team_size())) {
+  if (num_rows > ceil_div(kRepeatedRows, team.team_size())) {
     for_each_row(team, num_rows, quantize);
     return out;
   }

@@ -1,7 +1,8 @@
-// How a block of rows meets a panel of quantized weights.
+// How a block of rows meets a panel of quantized or compact weights.
 //
-// The panel passes in spans that fit the first-level cache, and every tile of rows multiplies one
-// span before any takes the next. So the weights are read once and in order, at an even pace.
+// The panel passes in spans, and every tile of rows multiplies one span before any takes the next.
+// So memory is read once and in order, at an even pace. A span of quantized weights fits the
+// first-level cache, and a compact panel is one span.
 
 // These kernels fetch in bursts. On Zen 5, steps of 4 to 12 rows are up to a fifth slower if they
 // look only as far ahead as the others.
