@@ -228,6 +228,7 @@ struct AttentionOptions {
   int window = 0;                // a query sees this many keys, its own included
   float softcap = 0;             // scores become softcap * tanh(score / softcap)
   const float* sinks = nullptr;  // for each head, the score of one more key, whose value is zero
+  bool is_for_logits = false;    // the rows whose logits aren't wanted are left as they were
 };
 
 // As in shapes.py.

@@ -147,11 +147,13 @@ class Program {
             "there is a sink for each head");
     max_length_ = std::min(max_length_, extent(cos_sin, 0));
     const Rows to = rows(out, width), from = rows(qkv, width + (stores ? 2 * kv_width : 0));
-    const AttentionOptions options{window, softcap, sinks.data()};
+    const auto options =
+        std::make_shared<AttentionOptions>(AttentionOptions{window, softcap, sinks.data()});
+    last_mixer_ = options;
     ops_.push_back(
         [this, out, qkv, to, from, cos_sin, layer, sinks, options, stores](Member& team) {
           kernels_.rope_and_store(team, step_, from, table_of(cos_sin), layer.cache, stores);
-          kernels_.attend(team, step_, to, from, layer.cache, options);
+          kernels_.attend(team, step_, to, from, layer.cache, *options);
         });
   }
 
@@ -169,13 +171,16 @@ class Program {
     const Recurrent weights{taps.data(), rates.data(), biases.data(), norm.data(), epsilon};
     const Rows to = rows(out, shape.value_width()), from = rows(x, shape.input_width());
     const Rows room = rows(mixed, shape.num_channels());
+    last_mixer_ = nullptr;
     ops_.push_back([this, out, x, mixed, to, from, room, vectors, weights, layer](Member& team) {
       kernels_.recurrent(team, step_, to, from, room, weights, layer.cache);
     });
   }
 
-  // The ops after this one see only the rows whose logits are wanted.
+  // The ops after this one see only the rows whose logits are wanted. Those since the last mixer
+  // take each row by itself, so that mixer needn't attend for the other rows.
   void select_logit_rows(Activations out, Activations x) {
+    if (last_mixer_) last_mixer_->is_for_logits = true;
     const Rows to = rows(out, extent(x, 1)), from = rows(x, extent(x, 1));
     ops_.push_back([this, out, x, to, from](Member& team) {
       team.for_each(step_.num_logits(),
@@ -277,6 +282,7 @@ class Program {
   Dense<const uint8_t, 2> sampling_;
   Step step_;
   std::vector<ThreadPool::Program> ops_;
+  std::shared_ptr<AttentionOptions> last_mixer_;  // null if it is recurrent
   bool selected_ = false;
   int page_size_ = 0;
   int max_length_, max_tokens_ = kUnlimited, vocab_size_ = kUnlimited;

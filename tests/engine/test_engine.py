@@ -194,3 +194,13 @@ def test_a_request_that_cannot_run_is_refused(make_engine, bad):
 def test_an_slo_that_one_row_misses_is_warned_of_once(make_engine, caplog, tpot_ms, num_warnings):
     generate(make_engine(slo={"tpot_ms": tpot_ms}), [request(0, [5])])
     assert caplog.text.count("misses slo.tpot_ms") == num_warnings
+
+
+def test_touching_pages_while_idle_is_bounded_and_spoils_no_cached_prefix(
+    make_engine, requests, alone
+):
+    engine = make_engine(kv_cache_tokens=8192)
+    assert sum(iter(engine.touch_page, False)) == 2048 // 16
+    assert generate(engine, requests) == alone
+    assert 0 < sum(iter(engine.touch_page, False)) < 2048 // 16
+    assert generate(engine, requests) == alone

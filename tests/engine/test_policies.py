@@ -67,6 +67,16 @@ def test_the_loop_holds_a_batch_for_its_delay_and_no_longer(make_engine):
     assert progress[0].finish == "length"
 
 
+def test_an_idle_loop_touches_pages_and_breaks_off_for_a_request(make_engine):
+    engine, updates, touches = make_engine(), SimpleQueue(), SimpleQueue()
+    engine.touch_page = lambda: touches.put(None) or True  # it never runs out of them
+    loop = EngineLoop(engine, updates.put, pytest.fail)
+    touches.get(timeout=60)
+    loop.submit(request("a", [5], 1))
+    assert updates.get(timeout=60).progress[0].finish == "length"
+    loop.stop()
+
+
 @pytest.mark.parametrize(("weights_s", "size"), [(0.010, 38), (0.045, 34), (0.2, 100)])
 def test_slo_holds_the_largest_batch_within_tpot_but_no_less_than_is_nearly_free(weights_s, size):
     rig = Rig(rows=100, cost=COST._replace(step=weights_s), follows_slo=True)

@@ -37,7 +37,8 @@ class Probe:
 
         def recorded(ops):
             self.out = forward(ops, ops.embed(table))
-            return ops.linear(ops.select_logit_rows(self.out), backend.matrix(head(self.out)))
+            whole = ops.call(lambda rows: rows, self.out)  # needs every row, so none is skipped
+            return ops.linear(ops.select_logit_rows(whole), backend.matrix(head(self.out)))
 
         def head(out):
             return torch.zeros(len(inputs), getattr(out, "array", out).shape[1])
@@ -117,6 +118,28 @@ def test_attention_matches_the_reference_on_shuffled_pages(make_native, dtype, s
         [(0, 256, 1), (1, 2, 5), (2, 547, 53)],
     ]:
         torch.testing.assert_close(native(*batch), reference(*batch), atol=2e-5, rtol=1e-4)
+
+
+def test_the_last_attention_is_computed_only_for_the_rows_with_logits(make_native):
+    backend, inputs = make_native(), randn(3 * LENGTH, (6 + 2 * 2) * 16)
+    cos_sin, attended = randn(LENGTH, 16, seed=1), []
+
+    def probe(selects):
+        (cache,) = backend.caches(CacheShape(1, 3 * -(-LENGTH // 16), 16, 2, 16, torch.float16))
+
+        def forward(ops, x):
+            attended.append(ops.attention(x, cos_sin, cache))
+            return ops.select_logit_rows(attended[-1]) if selects else attended[-1]
+
+        return Probe(backend, inputs, forward)
+
+    everything = probe(selects=False)((0, 0, 300), (1, 0, 40), (2, 0, 1))
+    selecting = probe(selects=True)
+    computed = torch.from_numpy(attended[-1].array[:341]).zero_()
+    selecting.run(ForwardBatch([(0, 0, 300, 21), (1, 0, 40, 0), (2, 0, 1, 1)]))()
+    wanted = [*range(279, 300), 340]
+    assert torch.equal(computed[wanted], everything[wanted])
+    assert computed.any(dim=1).nonzero().flatten().tolist() == wanted
 
 
 def test_the_fp16_cache_rounds_as_torch_does_and_saturates(make_native):

@@ -27,6 +27,7 @@ from tokenlift_kernels.state import MAX_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROB
 log = logging.getLogger(__name__)
 
 _MASK_POLL_S = 0.001
+_TOUCHED_TOKENS = 2048  # for which an idle engine on a CPU readies pages
 
 
 class ConstraintSource(Protocol):
@@ -62,6 +63,9 @@ class Engine:
             self._pacer, config.max_drafts, self._batcher.reserve_drafts, self._model_drafter()
         )
         self._searches = BeamSearches(self._batcher, loaded.copy_page)
+        self._copy_page = loaded.copy_page
+        # A GPU's pages have their memory from the start, and other shards copy only within a step.
+        self._touches_ahead = backend.torch_device.type == "cpu" and not shards
         self.metrics = StepMetrics()
         self._commit_s = 0.0  # of the last step, with the masks that waited for its tokens
         self._host_times_s = deque([0.0], maxlen=4)  # of a commit and the launch after it
@@ -118,6 +122,15 @@ class Engine:
 
     def requeue_waiting(self) -> list[Progress]:
         return self._searches.merge_outputs(self._batcher.requeue_waiting(), time.monotonic())
+
+    def touch_page(self) -> bool:
+        """For idle time. Gives memory to a page that will soon be used, and says if there was one.
+
+        The system clears a page's memory at its first use, which a prompt would have to wait for.
+        """
+        if copy := self._touches_ahead and self.cache.touch_ahead(_TOUCHED_TOKENS):
+            self._copy_page(*copy)
+        return bool(copy)
 
     def step(self) -> list[Progress]:
         """Advance every scheduled request by one forward pass."""

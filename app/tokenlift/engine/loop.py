@@ -1,6 +1,5 @@
 """The thread that steps an Engine, and the inbox through which other threads reach it."""
 
-import contextlib
 import itertools
 import logging
 import queue
@@ -19,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # For its process: the engine's thread needs the GIL between steps, and by default waits 5 ms.
 SWITCH_INTERVAL_S = 0.0005
+_SETTLE_S = 0.05  # before idle work, so that the last reply has left
 
 
 class Update(NamedTuple):
@@ -30,6 +30,9 @@ class Update(NamedTuple):
 class _Arrival(NamedTuple):
     request: Request
     constraints: Future[list[Constraint]] | None = None  # done
+
+
+_Message = _Arrival | str | None  # a request to start, the id of one to cancel, or None to stop
 
 
 class EngineLoop:
@@ -44,8 +47,7 @@ class EngineLoop:
         self._engine = engine
         self._publish = publish
         self._crash = crash
-        # A request to start, the id of one to cancel, or None to stop.
-        self._inbox: queue.SimpleQueue[_Arrival | str | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         # Constraints are built in other threads, where a ban never waits for a grammar.
         self._ban_executor = ThreadPoolExecutor(1, "bans")
         self._grammar_executor = ThreadPoolExecutor(4, "grammars")
@@ -140,16 +142,27 @@ class EngineLoop:
             if progress or load:
                 self._publish(Update(progress, load, arrived))
 
-    def _take_messages(self) -> list[_Arrival | str | None]:
+    def _take_messages(self) -> list[_Message]:
         """All that is in the inbox, after waiting for some if no step is due."""
-        messages = []
+        messages: list[_Message] = []
         timeout_s = self._engine.hold_s if self._engine.has_work else None
         if timeout_s != 0:
             idle_s, since = self._idle[0], time.monotonic()
             self._idle = idle_s, since
-            with contextlib.suppress(queue.Empty):
-                messages.append(self._inbox.get(timeout=timeout_s))
+            messages = self._wait_while_idle() if timeout_s is None else self._wait(timeout_s)
             self._idle = idle_s + time.monotonic() - since, None
         while not self._inbox.empty():
             messages.append(self._inbox.get())
         return messages
+
+    def _wait_while_idle(self) -> list[_Message]:
+        messages = self._wait(_SETTLE_S)
+        while not messages:
+            messages = self._wait(0 if self._engine.touch_page() else None)
+        return messages
+
+    def _wait(self, timeout_s: float | None) -> list[_Message]:
+        try:
+            return [self._inbox.get(timeout=timeout_s)]
+        except queue.Empty:
+            return []

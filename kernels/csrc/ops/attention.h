@@ -131,7 +131,7 @@ void write_output(const AttentionTask& task, Rows out, PartialAttention whole) {
 // tasks. They go head by head, so that a prefix which requests share is still cached when the next
 // request reads it.
 std::vector<AttentionTask> attention_tasks(const Step& step, const Cache& cache, int group,
-                                           int window, int num_threads) {
+                                           AttentionOptions options, int num_threads) {
   const int num_chunks = static_cast<int>(step.chunks.size());
   const int most = std::min(kRunBytes / cache.head_bytes(),
                             num_chunks * cache.num_heads / (kLeastTasks * num_threads));
@@ -140,13 +140,16 @@ std::vector<AttentionTask> attention_tasks(const Step& step, const Cache& cache,
   for (int first_head = 0; first_head < cache.num_heads; first_head += run) {
     const int end = std::min(cache.num_heads, first_head + run);
     for (int index = 0; index < num_chunks; ++index) {
-      const int num_queries = step.chunks[index].count * group;
+      const Chunk& chunk = step.chunks[index];
+      const int last = chunk.count * group;
+      const int num_queries = options.is_for_logits ? chunk.num_logits * group : last;
+      if (num_queries == 0) continue;
       const int num_heads = std::max(1, kQueriesPerTask / num_queries);
       for (int head = first_head; head < end; head += num_heads) {
-        for (int first = 0; first < num_queries; first += kQueriesPerTask) {
-          tasks.push_back({&step.chunks[index], step.first_tokens[index], first,
-                           std::min(kQueriesPerTask, num_queries - first), head,
-                           std::min(num_heads, end - head), group, window});
+        for (int first = last - num_queries; first < last; first += kQueriesPerTask) {
+          tasks.push_back({&chunk, step.first_tokens[index], first,
+                           std::min(kQueriesPerTask, last - first), head,
+                           std::min(num_heads, end - head), group, options.window});
         }
       }
     }
@@ -222,7 +225,7 @@ bool attend_with_split_keys(Member& team, std::span<const AttentionTask> tasks,
 void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cache,
             AttentionOptions options) {
   const int group = out.width / cache.head_size / cache.num_heads, num_threads = team.team_size();
-  const auto tasks = attention_tasks(step, cache, group, options.window, num_threads);
+  const auto tasks = attention_tasks(step, cache, group, options, num_threads);
   const int num_tasks = static_cast<int>(tasks.size());
   const bool leaves_threads_idle = num_tasks < 2 * num_threads && num_tasks != num_threads;
   if (leaves_threads_idle &&

@@ -136,6 +136,18 @@ class KVCache:
         sequence.tables, sequence.num_slots = [], 0
         sequence.num_computed = sequence.num_launched = sequence.num_draft_computed = 0
 
+    def touch_ahead(self, num_tokens: int) -> PageCopy | None:
+        """A copy that gives memory to a free page, among those that the next tokens would take.
+
+        A free page may hold anything. States are left out, since a prompt stores few of them.
+        """
+        for index, group in enumerate(self._own_groups):
+            if not isinstance(group, StateGroup):
+                count = math.ceil(min(num_tokens, group.max_held_tokens) / self.page_size)
+                if (page := group.pool.touch_next(count)) is not None:
+                    return PageCopy(index, 0, page)
+        return None
+
     def load(self, waiting_lengths: Iterable[int]) -> tuple[CacheLoad, ...]:
         """What each pool has free, once sequences of these lengths have been admitted."""
         size, lengths, loads = self.page_size, list(waiting_lengths), []

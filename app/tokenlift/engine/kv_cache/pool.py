@@ -12,6 +12,7 @@ class PagePool:
         self._ref_counts = [0] * num_pages
         # A stack, so that memory already touched is used again before new memory is.
         self._unused = list(reversed(range(num_pages)))
+        self._num_touched = 0  # the pages from this one on are the bottom of that stack
         # Cached pages that no request holds, least recently used first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
@@ -32,11 +33,20 @@ class PagePool:
         """A page for one writer. There must be a free one."""
         if self._unused:
             page = self._unused.pop()
+            self._num_touched = max(self._num_touched, page + 1)
         else:
             page, _ = self._evictable.popitem(last=False)
             del self._page_of[self._hash_of.pop(page)]
         self._ref_counts[page], self._was_hit[page] = 1, False
         return page
+
+    def touch_next(self, count: int) -> int | None:
+        """One of the next `count` pages to be allocated that is still untouched, if any is."""
+        num_untouched = self.num_pages - self._num_touched
+        if not num_untouched or len(self._unused) - num_untouched >= count:
+            return None
+        self._num_touched += 1
+        return self._num_touched - 1
 
     def publish(self, page: int, prefix_hash: bytes) -> None:
         """Offer a full, computed page to others. Of two with one content, one in use stays.
