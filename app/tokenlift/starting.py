@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import gc
+import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 
 @contextlib.contextmanager
@@ -18,6 +20,24 @@ def long_lived_objects() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def read_ahead(files: list[Path], available_bytes: int) -> threading.Thread:
+    """Brings files into the system's cache in the background, for a process that has yet to start.
+
+    It stops at half of the memory, since the weights that are loaded from them need the rest.
+    """
+
+    def read() -> None:
+        buffer, num_left = bytearray(1 << 20), available_bytes // 2
+        for file in files:
+            # One that isn't downloaded yet, or can't be read, is left to the loader.
+            with contextlib.suppress(OSError), file.open("rb", buffering=0) as stream:
+                while num_left > 0 and (count := stream.readinto(buffer)):
+                    num_left -= count
+
+    (thread := threading.Thread(target=read, name="read-ahead", daemon=True)).start()
+    return thread
 
 
 def release_freed_memory() -> None:

@@ -145,6 +145,7 @@ def test_any_part_of_a_split_file_names_the_whole(file, tmp_path):
     assert generate(start_engine(config_of(second)), [one]) == generate(
         start_engine(config_of(file)), [one]
     )
+    assert config_of(second).checkpoint.weight_files() == [first, second, third]
     shutil.copy(second, third)
     with pytest.raises(SetupError, match="of different models"):
         config_of(first)

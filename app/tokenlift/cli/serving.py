@@ -16,7 +16,7 @@ from tokenlift.config.machine import this_machine
 from tokenlift.config.settings import parse_settings
 from tokenlift.models.torchless import import_tokenizers
 from tokenlift.protocol.errors import SetupError
-from tokenlift.starting import long_lived_objects
+from tokenlift.starting import long_lived_objects, read_ahead
 
 if TYPE_CHECKING:
     from tokenlift.frontend.served import ServedModel
@@ -66,8 +66,10 @@ def serve(
             with long_lived_objects():
                 import_tokenizers()
             server_config = _checked_model(application.args).config
-        if server_config.settings.engine.device == "cuda" and not this_machine().num_gpus:
+        machine = this_machine()
+        if server_config.settings.engine.device == "cuda" and not machine.num_gpus:
             raise SetupError("engine.device is cuda, and this machine shows no NVIDIA GPU.")
+        read_ahead(server_config.checkpoint.weight_files(), machine.available_bytes)
         serve_until_interrupted(parsed, grace, dashboard)
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tokenlift.models.spec import ModelSpec
@@ -51,6 +52,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def open_tensors(self, device: "torch.device") -> Tensors:
         """`device` is where the weights will go. They may come on it, or on the host."""
+
+    def weight_files(self) -> list[Path]:
+        """Where this machine has the weights, or will have them once they are downloaded."""
+        return []
 
     def load_module(self, dtype: "torch.dtype") -> "torch.nn.Module":
         """The whole model as transformers has it, for the fallback."""

@@ -9,7 +9,13 @@ from safetensors import safe_open
 
 from tokenlift.models.checkpoint.base import Checkpoint, Index, Tensors
 from tokenlift.models.checkpoint.config_json import Unservable, read_config, read_json, stored_dtype
-from tokenlift.models.checkpoint.files import ModelFiles, TensorHeader, find_model, refuse_changed
+from tokenlift.models.checkpoint.files import (
+    ModelFiles,
+    TensorHeader,
+    find_model,
+    refuse_changed,
+    weight_files,
+)
 from tokenlift.models.checkpoint.generation_config import read_generation_config
 from tokenlift.models.checkpoint.quantization_config import (
     Scheme,
@@ -47,6 +53,9 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def open_tensors(self, device: "torch.device") -> Tensors:
         return _StoredTensors(self.spec, self._download(), self.files.location, self.scheme)
+
+    def weight_files(self) -> list[Path]:
+        return weight_files(self.files.folder())
 
     def load_module(self, dtype: "torch.dtype") -> "torch.nn.Module":
         from transformers import AutoModelForCausalLM

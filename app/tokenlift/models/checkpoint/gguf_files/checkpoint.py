@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gguf import GGMLQuantizationType as Type
@@ -58,6 +59,9 @@ class GgufCheckpoint(Checkpoint):
         if self.files.identity(header) != self.identity:
             refuse_changed(self.files.names[0])
         return GgufTensors(self.spec, Metadata(header).architecture, header.tensors, paths)
+
+    def weight_files(self) -> list[Path]:
+        return [self.files.path(name) for name in self.files.names]
 
     def load_tokenizer(self) -> Any:
         with loading_a_tokenizer(self.files.names[0]):

@@ -29,9 +29,9 @@ class GgufFiles:
 
     def download(self) -> dict[str, Path]:
         for name in self.names:
-            if self.repo and not self._path(name).exists():
+            if self.repo and not self.path(name).exists():
                 hub.download_file(self.repo, name, self.commit)
-        return {name: self._path(name) for name in self.names}
+        return {name: self.path(name) for name in self.names}
 
     def metadata_header(self) -> Header:
         """Of the first part, which has all the metadata."""
@@ -69,11 +69,11 @@ class GgufFiles:
                     digest.update(samples_of(stream, *span))
         return digest.hexdigest()
 
-    def _path(self, name: str) -> Path:
+    def path(self, name: str) -> Path:
         return hub.cached_path(self.repo, self.commit) / name if self.repo else Path(name)
 
     def _header(self, name: str) -> Header:
-        if self.repo and not self._path(name).exists():
+        if self.repo and not self.path(name).exists():
             try:
                 with hub.open_remote(self.repo, name, self.commit) as remote:
                     return read_header(remote, name)
@@ -83,7 +83,7 @@ class GgufFiles:
                 log.info("%s must be downloaded to be checked (%s)", name, hub.reason_of(error))
                 hub.download_file(self.repo, name, self.commit)
         try:
-            with self._path(name).open("rb") as stream:
+            with self.path(name).open("rb") as stream:
                 return read_header(stream, name)
         except OSError as error:
             raise SetupError(f"model.id: can't read {name}: {error.strerror}.") from None
