@@ -1,5 +1,6 @@
 """What does speculative decoding gain, and what does it cost where it can't help?"""
 
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -21,6 +22,7 @@ def gain(
     prompts: Path = _PROMPTS,
     temperatures: tuple[float, ...] = (0.0, 0.8),
     peer: str = "",
+    runs: int = 3,
 ) -> None:
     """One user's tokens a second after the first, on servers without and with a draft model.
 
@@ -35,12 +37,16 @@ def gain(
     ):
         for temperature in temperatures:
             arguments = _WORKLOAD, "--trace", prompts, "--temperature", temperature
-            without, with_drafts = (one.bench(*arguments)["groups"] for one in (plain, drafted))
-            for kind in without:
-                slow, fast = (one[kind]["decode_tokens_per_s"] for one in (without, with_drafts))
+            turns = [
+                [one.bench(*arguments)["groups"] for one in (plain, drafted)] for _ in range(runs)
+            ]
+            for kind in turns[0][0]:
+                pairs = [[one[kind]["decode_tokens_per_s"] for one in turn] for turn in turns]
+                slow, fast = map(statistics.median, zip(*pairs, strict=True))
+                ratios = ", ".join(f"{drafts / none:.2f}" for none, drafts in pairs)
                 print(
                     f"{kind}, temperature {temperature}: {slow:.1f} tok/s without drafts, "
-                    f"{fast:.1f} with ({fast / slow:.1f}x)"
+                    f"{fast:.1f} with ({fast / slow:.2f}x; the turns gave {ratios})"
                 )
     if peer:
         with serve_peer(peer) as other:
