@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import threading
+import time
 
 import pytest
 
@@ -133,6 +134,9 @@ def test_a_reply_that_is_sure_to_be_too_large_is_refused_before_it_runs(make_ser
     answer = server.complete(**ask)
     assert answer.status == 400 and "stream the reply" in answer.json["error"]["message"]
     assert server.decoders.requests == []
+    # The tiny model can outrun the writing of its frames, and those would pile up past the budget.
+    engine, step = server.decoders.engine, server.decoders.engine.step
+    engine.step = lambda: time.sleep(0.005) or step()
     assert len(joined(server.complete(**ask, stream=True).chunks)) == 8
 
 
