@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -230,6 +231,23 @@ def batching(requests: int = 40) -> None:
         raise SystemExit(status)
 
 
+def shared_prefix(model: str = SMOL_1_7B, length: int = 4000, runs: int = 10) -> None:
+    """Decoding behind one long prefix that all users share, over decoding with no prefix."""
+    engines, prefixes = [make_engine(model), make_engine(model)], [[], random_tokens(length)]
+    for first, num_users in itertools.pairwise([0, 1, 8, 32]):
+        for engine, prefix in zip(engines, prefixes, strict=True):
+            for user in map(str, range(first, num_users)):
+                engine.add(Request(user, prefix + random_tokens(8), Sampling(1000)))
+                while not any(one.request_id == user and one.tokens for one in engine.step()):
+                    pass
+        pairs = [[timeit.timeit(one.step, number=3) for one in engines] for _ in range(runs)]
+        ratios = [plain_s / shared_s for plain_s, shared_s in pairs]
+        print(
+            f"{num_users} user(s): {statistics.median(ratios):.2f} "
+            f"({min(ratios):.2f} to {max(ratios):.2f})"
+        )
+
+
 def fallback(model: str = SMOL_135M, output_tokens: int = 50, runs: int = 3) -> None:
     """The speed of the transformers fallback over the tuned path's, on the same weights.
 
@@ -260,5 +278,6 @@ if __name__ == "__main__":
         checkpoint,
         default_model,
         batching,
+        shared_prefix,
         fallback,
     )

@@ -203,6 +203,53 @@ def test_keys_split_between_threads_give_the_bits_of_one_thread(
     assert torch.equal(outputs(9), outputs(1))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+@pytest.mark.parametrize(
+    ("num_threads", "window", "lengths"),
+    [
+        (1, 0, [528] * 5),  # one prefix of two blocks
+        (3, 0, [256, 256, 512, 512, 512]),  # all share one block, which saves the most
+        (2, 0, [0, 256, 512, 512, 0]),  # the longer prefix saves the most
+        (7, 0, [528] * 5),  # the keys after the prefix are split between threads
+        (2, 300, [528] * 5),
+    ],
+    ids=str,
+)
+def test_requests_that_share_pages_have_the_same_bits_as_alone(
+    make_native, dtype, num_threads, window, lengths
+):
+    """Each row takes that many of its keys from row 0's pages."""
+    backend, num_rows = make_native(num_threads), 1 + len(lengths)
+    (cache,) = backend.caches(CacheShape(1, num_rows * 38, 16, 2, 32, dtype))
+    cos_sin, sinks = randn(LENGTH, 32, seed=1), 3 * randn(6, seed=2)
+    probe = Probe(
+        backend,
+        randn(num_rows * LENGTH, 10 * 32),
+        lambda ops, x: ops.attention(x, cos_sin, cache, window, sinks=sinks),
+    )
+    pages = probe.state.page_tables[0]
+    probe((0, 0, 530))
+    for row, length in enumerate(lengths, 1):
+        pages[row, : length // 16] = pages[0, : length // 16]
+        probe((row, length, 529 + row - length))
+    # Decoded tokens, drafts, and a prompt's chunk, which is too long to take part.
+    chunks = [(row, 529 + row, count) for row, count in enumerate([1, 5, 1, 15, 2, 40])]
+    for step in [chunks, chunks[2:4], chunks[::-1]]:
+        assert torch.equal(probe(*step), torch.cat([probe(chunk) for chunk in step]))
+
+
+def test_more_sharers_than_the_scratch_holds_have_the_same_bits_as_alone(make_native):
+    """One thread's scratch holds the results of 256 tokens with these heads."""
+    backend, num_rows = make_native(1), 9
+    (cache,) = backend.caches(CacheShape(1, num_rows * 38, 16, 32, 16, torch.float16))
+    cos_sin, inputs = randn(LENGTH, 16, seed=1), randn(num_rows * LENGTH, 96 * 16)
+    probe = Probe(backend, inputs, lambda ops, x: ops.attention(x, cos_sin, cache))
+    probe((0, 0, 256))
+    probe.state.page_tables[0][:, :16] = probe.state.page_tables[0][0, :16]
+    chunks = [(row, 256, 40) for row in range(num_rows)]
+    assert torch.equal(probe(*chunks), torch.cat([probe(chunk) for chunk in chunks]))
+
+
 def test_a_later_nan_does_not_reach_earlier_tokens(make_native):
     inputs = randn(20, 48)
     clean = attention_probe(make_native(), 1, 1, 16, torch.float16, inputs=inputs)((0, 0, 20))

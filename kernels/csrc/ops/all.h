@@ -19,6 +19,7 @@
 #include "norm.h"
 #include "cache.h"
 #include "key_blocks.h"
+#include "shared_prefixes.h"
 #include "attention.h"
 #include "recurrent.h"
 #include "row_ops.h"

@@ -4,6 +4,8 @@
 // blocks are merged in order, so the result is the same whether one thread takes them or several. A
 // query never multiplies by a later position, and by one before its window only with a weight of
 // zero. So it doesn't matter what shares its tile or what a free slot holds.
+//
+// Requests that share a prefix go through its blocks together, and each then goes on from there.
 
 constexpr int kQueriesPerTask = 8 * kAttentionRows;
 constexpr int kTaskFloats = kQueriesPerTask * PartialAttention::row_width(kMaxHeadSize);
@@ -17,12 +19,23 @@ struct AttentionTask {
   int first_token;  // the chunk's, in the batch
   int first_query, num_queries, first_head, num_heads;
   int group, window;  // the query heads for each cache head, and as in AttentionOptions
+  // The prefix that the chunk shares, if any. A task that `is_of_prefix` takes only its keys, for
+  // the queries of all that share it. The chunk's own tasks take the keys after it.
+  const SharedPrefix* prefix = nullptr;
+  bool is_of_prefix = false;
 
-  int num_visible(int query) const { return chunk->start + (first_query + query) / group + 1; }
+  int num_visible(int query) const {
+    return is_of_prefix ? prefix->length : chunk->start + (first_query + query) / group + 1;
+  }
   int first_seen(int query) const { return window ? std::max(0, num_visible(query) - window) : 0; }
   int num_keys() const { return num_visible(num_queries - 1); }
-  int first_block() const { return first_seen(0) / kBlockKeys * kBlockKeys; }
-  int token(int query) const { return first_token + (first_query + query) / group; }
+  int first_block() const {
+    return prefix && !is_of_prefix ? prefix->length : first_seen(0) / kBlockKeys * kBlockKeys;
+  }
+  int token(int query) const {
+    const int index = (first_query + query) / group;
+    return is_of_prefix ? prefix->tokens[index] : first_token + index;
+  }
   int num_blocks() const { return ceil_div(num_keys() - first_block(), kBlockKeys); }
   int num_floats(int head_size) const {
     return num_heads * num_queries * PartialAttention::row_width(head_size);
@@ -117,6 +130,14 @@ void reset(const AttentionTask& task, PartialAttention partial, const float* sin
   });
 }
 
+// Starts a task from the attention over its shared prefix or, without one, from nothing.
+void begin(const AttentionTask& task, PartialAttention partial, const SharedPrefixes& shared,
+           const float* sinks) {
+  if (!task.prefix || task.is_of_prefix) return reset(task, partial, sinks);
+  task.for_each_query(
+      [&](int index, int token, int head) { partial.copy(index, shared.result(token, head)); });
+}
+
 void write_output(const AttentionTask& task, Rows out, PartialAttention whole) {
   const int size = whole.head_size;
   task.for_each_query([&](int index, int token, int head) {
@@ -128,10 +149,11 @@ void write_output(const AttentionTask& task, Rows out, PartialAttention whole) {
 }
 
 // A task takes several heads if it has room for their queries, and every thread still gets a few
-// tasks. They go head by head, so that a prefix which requests share is still cached when the next
-// request reads it.
+// tasks. They go head by head, so that keys which two requests read are still cached for the
+// second.
 std::vector<AttentionTask> attention_tasks(const Step& step, const Cache& cache, int group,
-                                           AttentionOptions options, int num_threads) {
+                                           AttentionOptions options, const SharedPrefixes& shared,
+                                           int num_threads) {
   const int num_chunks = static_cast<int>(step.chunks.size());
   const int most = std::min(kRunBytes / cache.head_bytes(),
                             num_chunks * cache.num_heads / (kLeastTasks * num_threads));
@@ -149,8 +171,28 @@ std::vector<AttentionTask> attention_tasks(const Step& step, const Cache& cache,
         for (int first = last - num_queries; first < last; first += kQueriesPerTask) {
           tasks.push_back({&chunk, step.first_tokens[index], first,
                            std::min(kQueriesPerTask, last - first), head,
-                           std::min(num_heads, end - head), group, options.window});
+                           std::min(num_heads, end - head), group, options.window,
+                           shared.of_chunk(index)});
         }
+      }
+    }
+  }
+  return tasks;
+}
+
+// A task takes one head, and as many of the sharers' queries as leave every thread some tasks.
+std::vector<AttentionTask> prefix_tasks(const SharedPrefixes& shared, const Cache& cache, int group,
+                                        int num_threads) {
+  std::vector<AttentionTask> tasks;
+  for (const SharedPrefix& prefix : shared.all()) {
+    const int num_queries = static_cast<int>(prefix.tokens.size()) * group;
+    const int num_parts = num_threads / std::gcd(num_threads, cache.num_heads);
+    const int num_tiles = ceil_div(num_queries, kAttentionRows * num_parts);
+    const int most = std::min(kQueriesPerTask, num_tiles * kAttentionRows);
+    for (int head = 0; head < cache.num_heads; ++head) {
+      for (int first = 0; first < num_queries; first += most) {
+        tasks.push_back({prefix.chunk, 0, first, std::min(most, num_queries - first), head, 1,
+                         group, 0, &prefix, true});
       }
     }
   }
@@ -170,11 +212,12 @@ void for_each_fetched(Member& team, int count, const auto& fetcher_of, const aut
 
 // One request's decode step has only a task for each cache head, which leaves most of a large
 // machine idle. So each block of keys becomes a task, and a second loop merges them. Returns false,
-// with nothing done, if there is nothing to split or the blocks' results don't fit in `scratch`.
+// with nothing done, if there is nothing to split or the blocks' results don't fit in the scratch.
 bool attend_with_split_keys(Member& team, std::span<const AttentionTask> tasks,
-                            std::span<float> scratch, Rows out, Rows qkv, const Cache& cache,
+                            const SharedPrefixes& shared, Rows out, Rows qkv, const Cache& cache,
                             AttentionOptions options) {
   const int size = cache.head_size;
+  const std::span<float> scratch = shared.free_scratch();
   std::vector<int> first_pieces{0};  // a piece is one block of one task
   std::vector<size_t> offsets{0};    // of each task's results
   for (const AttentionTask& task : tasks) {
@@ -210,7 +253,7 @@ bool attend_with_split_keys(Member& team, std::span<const AttentionTask> tasks,
   });
   team.for_each(num_tasks, [&](int owner) {
     const AttentionTask& task = tasks[owner];
-    reset(task, partial, options.sinks);
+    begin(task, partial, shared, options.sinks);
     for (int index = first_pieces[owner]; index < first_pieces[owner + 1]; ++index) {
       const PartialAttention added = piece(index).result;
       task.for_each_query([&](int query, int, int) {
@@ -222,26 +265,48 @@ bool attend_with_split_keys(Member& team, std::span<const AttentionTask> tasks,
   return true;
 }
 
-void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cache,
-            AttentionOptions options) {
-  const int group = out.width / cache.head_size / cache.num_heads, num_threads = team.team_size();
-  const auto tasks = attention_tasks(step, cache, group, options, num_threads);
-  const int num_tasks = static_cast<int>(tasks.size());
-  const bool leaves_threads_idle = num_tasks < 2 * num_threads && num_tasks != num_threads;
-  if (leaves_threads_idle &&
-      attend_with_split_keys(team, tasks, step.scratch, out, qkv, cache, options)) {
-    return;
-  }
+// Takes each task through all its keys, and calls `finish(task, result)`.
+void attend_with_whole_keys(Member& team, std::span<const AttentionTask> tasks,
+                            const SharedPrefixes& shared, Rows qkv, const Cache& cache,
+                            AttentionOptions options, const auto& finish) {
   const auto fetcher_of = [&](int index) {
     return tasks[index].fetcher(cache, tasks[index].first_block());
   };
+  const int num_tasks = static_cast<int>(tasks.size());
   for_each_fetched(team, num_tasks, fetcher_of, [&](int index, auto afterwards, Commit& commit) {
     const AttentionTask& task = tasks[index];
     alignas(64) float floats[kTaskFloats];
     const PartialAttention partial{floats, cache.head_size};
-    reset(task, partial, options.sinks);
+    begin(task, partial, shared, options.sinks);
     attend_to_keys(task, task.first_block(), task.num_keys(), partial, qkv, cache, options.softcap,
                    afterwards);
-    if (commit()) write_output(task, out, partial);
+    if (commit()) finish(task, partial);
   });
+}
+
+void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cache,
+            AttentionOptions options) {
+  const int num_heads = out.width / cache.head_size, group = num_heads / cache.num_heads;
+  const int num_threads = team.team_size();
+  // A longer chunk fills its tiles by itself. With a window, no two chunks need see the same keys.
+  const int most_tokens = options.window ? 0 : (kQueriesPerTask - 1) / group;
+  const SharedPrefixes shared(step, cache, num_heads, most_tokens, num_threads);
+  attend_with_whole_keys(team, prefix_tasks(shared, cache, group, num_threads), shared, qkv, cache,
+                         options, [&](const AttentionTask& task, PartialAttention partial) {
+                           task.for_each_query([&](int index, int token, int head) {
+                             shared.result(token, head).copy(0, partial.from(index));
+                           });
+                         });
+
+  const auto tasks = attention_tasks(step, cache, group, options, shared, num_threads);
+  const int num_tasks = static_cast<int>(tasks.size());
+  const bool leaves_threads_idle = num_tasks < 2 * num_threads && num_tasks != num_threads;
+  if (leaves_threads_idle &&
+      attend_with_split_keys(team, tasks, shared, out, qkv, cache, options)) {
+    return;
+  }
+  attend_with_whole_keys(team, tasks, shared, qkv, cache, options,
+                         [&](const AttentionTask& task, PartialAttention partial) {
+                           write_output(task, out, partial);
+                         });
 }

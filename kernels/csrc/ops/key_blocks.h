@@ -150,6 +150,12 @@ struct PartialAttention {
     set(query, start);
   }
 
+  // From the first row of `other`.
+  INLINE void copy(int query, PartialAttention other) const {
+    for (int i = 0; i < head_size; i += kLanes) store(sums(query) + i, load(other.data + i));
+    set(query, other.softmax(0));
+  }
+
   // Takes in the attention over further keys. Merging into an empty row copies that exactly.
   INLINE void merge(int query, Softmax added, const float* added_sums) const {
     if (added.total == 0) return;
