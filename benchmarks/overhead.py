@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -65,15 +66,33 @@ async def start_up(model: str = SMOL_135M, runs: int = 5) -> None:
     """The time from `tokenlift serve` to the first token, and the idle server's memory."""
     figures = collections.defaultdict(list)
     for flags in [(), ("--dashboard",)] * runs:
-        started = time.perf_counter()
-        with serve(tokenlift_command("serve", *flags, "--config"), model={"id": model}) as server:
-            async with connect(server) as connection:
-                await connection.start(1, 1).finish()
-            figures[flags].append((time.perf_counter() - started, server.memory_gib()))
+        figures[flags].append(await _start(*flags, model={"id": model}))
     for flags, own in figures.items():
         seconds, gib = map(statistics.median, zip(*own, strict=True))
         print("tokenlift serve", *flags)
         print(f"first token after {seconds:.1f} s; idle memory (PSS), Ray included: {gib:.2f} GiB")
+
+
+async def packed_start(model: str = SMOL_1_7B, runs: int = 5) -> None:
+    """The time to the first token when the weights are packed, and when they are mapped."""
+    with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:  # TMPDIR may be in memory
+        kept = {"packed_weights_folder": folder}
+        saving_s, _ = await _start(model={"id": model}, engine=kept)
+        turns = [
+            [(await _start(model={"id": model}, engine=engine))[0] for engine in ({}, kept)]
+            for _ in range(runs)
+        ]
+    packing_s, mapping_s = map(statistics.median, zip(*turns, strict=True))
+    print(f"packing: {packing_s:.1f} s; mapping: {mapping_s:.1f} s; saving: {saving_s:.1f} s")
+
+
+async def _start(*flags: str, **settings: Any) -> tuple[float, float]:
+    """The seconds to the first token, and the server's GiB."""
+    started = time.perf_counter()
+    with serve(tokenlift_command("serve", *flags, "--config"), **settings) as server:
+        async with connect(server) as connection:
+            await connection.start(1, 1).finish()
+        return time.perf_counter() - started, server.memory_gib()
 
 
 def loading(model: str = SMOL_1_7B) -> None:
@@ -305,5 +324,14 @@ async def _tokens_in_a_turn(
 
 if __name__ == "__main__":
     run_measurements(
-        __doc__, start_up, loading, windows, growth, ingress, streaming, cpu_shares, monitoring
+        __doc__,
+        start_up,
+        packed_start,
+        loading,
+        windows,
+        growth,
+        ingress,
+        streaming,
+        cpu_shares,
+        monitoring,
     )

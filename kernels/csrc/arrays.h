@@ -62,7 +62,7 @@ struct Processor {
 };
 
 struct PackedMatrix {
-  Dense<uint8_t, 1> memory;
+  Dense<const uint8_t, 1> memory;
   Dense<const float, 1> bias;
   Matrix matrix;
 
@@ -90,10 +90,7 @@ struct PackedMatrix {
     require(format != Format::kCompactInt16 ||
                 (processor.kernels.takes_compact_int16 && given == Format::kBFloat16),
             "compact int16 needs bf16 weights, and an instruction set that multiplies it");
-    require(!bias.is_valid() || extent(bias, 0) == processor.padded(matrix.num_columns()),
-            "a bias is padded to whole panels");
-    require(into.size() == size_t(processor.padded(matrix.num_columns())) * matrix.column_bytes(),
-            "the memory must fit the padded weights exactly");
+    check_sizes(processor);
     CodedWeights coded{table_of(weights), {}};
     if (matrix.has_codes()) check_planes(planes);
     for (int i = 0; i < kNumPlanes; ++i) coded.planes[i] = table_of(planes[i]);
@@ -106,7 +103,33 @@ struct PackedMatrix {
     });
   }
 
+  // Takes panels that were packed before, with the `layout()` that this build gave for them.
+  PackedMatrix(Processor& processor, Dense<const uint8_t, 1> panels, const nb::bytes& layout,
+               Dense<const float, 1> padded_bias)
+      : memory(panels), bias(padded_bias) {
+    require(layout.size() == sizeof matrix, "the layout is not a matrix's");
+    std::memcpy(&matrix, layout.data(), sizeof matrix);
+    matrix.panels = const_cast<uint8_t*>(panels.data());  // only packing writes to them
+    matrix.bias = bias.data();
+    check_sizes(processor);
+  }
+
+  // All that describes the matrix, but for its addresses.
+  nb::bytes layout() const {
+    Matrix own = matrix;
+    own.panels = nullptr;
+    own.bias = nullptr;
+    return nb::bytes(&own, sizeof own);
+  }
+
  private:
+  void check_sizes(const Processor& processor) const {
+    const int num_columns = processor.padded(matrix.num_columns());
+    require(!bias.is_valid() || extent(bias, 0) == num_columns, "a bias is padded to whole panels");
+    require(memory.size() == size_t(num_columns) * matrix.column_bytes(),
+            "the memory must fit the padded weights exactly");
+  }
+
   void check_planes(const std::array<Dense<const uint8_t, 2>, kNumPlanes>& arrays) const {
     const auto& [code, zero, planes] = matrix.coding;
     require((code == Code::kFloat8) == (matrix.format == Format::kFloatCodes),

@@ -343,6 +343,10 @@ NB_MODULE(_native, module) {
       .def_prop_ro("takes_int16", [](const Processor& self) { return self.kernels.takes_int16; })
       .def_prop_ro("takes_compact_int16",
                    [](const Processor& self) { return self.kernels.takes_compact_int16; })
+      .def("confine",
+           [](Processor& self, int share, const std::vector<unsigned>& cpus) {
+             return confine(self.pool.worker(share), cpus);
+           })
       .def("padded", &Processor::padded);
   nb::class_<PackedMatrix>(module, "Matrix")
       .def(nb::init<Processor&, Dense<uint8_t, 1>, Dense<const uint8_t, 2>, Format, Format, int,
@@ -350,6 +354,11 @@ NB_MODULE(_native, module) {
                     std::array<Dense<const uint8_t, 2>, kNumPlanes>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg().none(), nb::arg(), nb::arg())
+      .def(nb::init<Processor&, Dense<const uint8_t, 1>, const nb::bytes&, Dense<const float, 1>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def_ro("panels", &PackedMatrix::memory)
+      .def_ro("bias", &PackedMatrix::bias)
+      .def_prop_ro("layout", &PackedMatrix::layout)
       .def_prop_ro("scratch_width",
                    [](const PackedMatrix& self) { return self.matrix.scratch_width(); })
       .def("with_fine_inputs",

@@ -1,11 +1,14 @@
-// Places memory on a machine with several NUMA nodes.
+// Places memory and threads on a machine with several NUMA nodes.
 #pragma once
 
 #include <cstddef>
+#include <thread>
 #include <vector>
 
 #if defined(__linux__)
 #include <linux/mempolicy.h>
+#include <pthread.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
@@ -27,6 +30,19 @@ inline bool interleave([[maybe_unused]] void* start, [[maybe_unused]] std::size_
   // The kernel reads one bit fewer than it is told to.
   return syscall(SYS_mbind, start, num_bytes, long{MPOL_INTERLEAVE}, mask.data(), kMaxNodes + 1,
                  0ul) == 0;
+#else
+  return false;
+#endif
+}
+
+// Keeps a thread on these CPUs. Returns false if the system refuses.
+inline bool confine([[maybe_unused]] std::thread& thread,
+                    [[maybe_unused]] const std::vector<unsigned>& cpus) {
+#if defined(__linux__)
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (unsigned cpu : cpus) CPU_SET(cpu, &set);
+  return pthread_setaffinity_np(thread.native_handle(), sizeof set, &set) == 0;
 #else
   return false;
 #endif

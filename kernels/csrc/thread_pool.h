@@ -83,6 +83,9 @@ class ThreadPool {
   // calls this at a time. Once another sets `*abandon`, no further task starts.
   void run(const Program& program, const bool* abandon = nullptr);
 
+  // The thread that starts on that share of each loop. Share 0 is the caller's.
+  std::thread& worker(int share) { return workers_.at(share - 1); }
+
  private:
   friend class Member;
 

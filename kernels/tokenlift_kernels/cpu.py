@@ -1,7 +1,8 @@
 """The native back end: a pass is recorded once, then replayed in one call without the GIL."""
 
+import contextlib
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenlift_kernels import _native, packing
+from tokenlift_kernels import _native, numa, packing
 from tokenlift_kernels.experts import Expert, Router
 from tokenlift_kernels.memory import Arena
 from tokenlift_kernels.ops import (
@@ -21,6 +22,7 @@ from tokenlift_kernels.ops import (
     Shape,
     StateCacheShape,
 )
+from tokenlift_kernels.packed_file import Packed, PackedFile
 from tokenlift_kernels.recording import Eager, Floats, Recorder
 from tokenlift_kernels.shapes import ExpertsShape
 from tokenlift_kernels.state import SAMPLE, ForwardBatch, Masks, State
@@ -48,7 +50,12 @@ class CpuBackend(HostBackend):
         instruction_set = instruction_set or instruction_sets()[0]
         self.name = f"cpu ({instruction_set}, {num_threads} thread{'s' * (num_threads > 1)})"
         self._processor = _native.Processor(instruction_set, num_threads)
-        self._allocate = allocate or Arena()
+        # Any thread reads any page of the cache, so those come from all NUMA nodes in turn. But a
+        # thread packs the same share of each matrix that it will multiply. If it stays on its node,
+        # it is the first to touch that share, and so finds it there.
+        self._allocate = allocate or Arena(list(numa.cpus_by_node()))
+        self._allocate_panels = Arena() if self._confine_threads(num_threads) else self._allocate
+        self._packed_file: PackedFile | None = None
         self._num_threads = num_threads
         self._uses_bf16_dot = multiplies_in_bfloat16 and self._processor.takes_pairs
         self._uses_int16 = multiplies_in_int16 and self._processor.takes_int16
@@ -58,13 +65,31 @@ class CpuBackend(HostBackend):
             f"build {build:08x}, torch {torch.__version__}"
         )
 
+    def _confine_threads(self, num_threads: int) -> bool:
+        """The calling thread is left free, and the first node has a core to spare for it."""
+        places = list(enumerate(numa.cpus_of_each_thread(num_threads)))[1:]
+        return bool(places) and all(self._processor.confine(*place) for place in places)
+
+    @contextlib.contextmanager
+    def packed_in(self, path: Path, stamp: str) -> Iterator[None]:
+        """The block's matrices come from that file if it has the stamp, and go there if not."""
+        self._packed_file = file = PackedFile(path, f"{self.numerics}, {stamp}", self._processor)
+        try:
+            yield
+        finally:
+            self._packed_file = None
+        file.save()
+
+    def packed(self, pack: Callable[[], Packed]) -> Packed:
+        return self._packed_file.next(pack) if self._packed_file else pack()
+
     def matrix(
         self,
         weights: Weights | list[Weights],
         gated: bool = False,
         gelu: bool = False,
         bias: torch.Tensor | None = None,
-    ) -> _native.Matrix | list[_native.Matrix]:
+    ) -> Packed:
         if isinstance(weights, list):
             return [self._one(part, False, gelu, own) for part, own in with_biases(weights, bias)]
         return self._one(weights, gated, gelu, bias)
@@ -85,10 +110,14 @@ class CpuBackend(HostBackend):
     def experts(
         self, shape: ExpertsShape, router: Router, each: Iterable[Expert]
     ) -> _native.Experts:
-        ups, downs, weights = [], [], router.weights
-        for one in each:
-            ups.append(self._one(one.up, True, shape.gelu, one.up_bias))
-            downs.append(self._one(one.down, False, False, one.down_bias))
+        def pack() -> Iterator[_native.Matrix]:
+            for one in each:
+                yield self._one(one.up, True, shape.gelu, one.up_bias)
+                yield self._one(one.down, False, False, one.down_bias)
+
+        matrices, weights = self.packed(lambda: list(pack())), router.weights
+        assert isinstance(matrices, list)
+        ups, downs = matrices[::2], matrices[1::2]
         scorer = self._pack(packing.as_stored(weights), weights.shape[1], False, False, router.bias)
         vectors = router.choice_bias.numpy(), router.scales.numpy()
         return _native.Experts(scorer, ups, downs, shape.routing, shape.clamp or (0, 0), *vectors)
@@ -103,7 +132,7 @@ class CpuBackend(HostBackend):
     ) -> _native.Matrix:
         kind, source, coding, planes, given = columns
         num_columns = self._processor.padded(len(source))
-        into = self._allocate(num_columns * _native.column_bytes(kind, coding, num_inputs))
+        into = self._allocate_panels(num_columns * _native.column_bytes(kind, coding, num_inputs))
         padded = None if bias is None else np.pad(bias.numpy(), (0, num_columns - len(bias)))
         options = num_inputs, gated, gelu, padded, coding, planes
         return _native.Matrix(self._processor, into, source, given or kind, kind, *options)

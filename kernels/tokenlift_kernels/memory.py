@@ -1,19 +1,17 @@
-"""Memory for the CPU back end, on huge pages and spread over NUMA nodes where there are any."""
+"""Memory for the CPU back end, on huge pages where there are any."""
 
 import contextlib
 import mmap
-import os
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenlift_kernels import _native
 
+CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _REGION = 256 << 20
-_CACHE_LINE = 64
 
 
 class Arena:
@@ -22,35 +20,31 @@ class Arena:
     Most matrices are smaller than a huge page, so they are cut from shared regions. A region is
     unmapped when the last array in it is dropped.
 
-    Any thread may take any task, so no node is the right one for a matrix. Its pages are
-    interleaved over the nodes that the threads run on, so that a step reads from all their memory
-    channels at once. Left alone, they would lie wherever the thread that first touched them ran.
+    With several NUMA `nodes`, pages come from each in turn. Otherwise a page lies on the node of
+    the thread that first touches it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, nodes: Sequence[int] = ()) -> None:
         self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
-        affinity = getattr(os, "sched_getaffinity", None)
-        self._nodes = numa_nodes(affinity(0)) if affinity else []
+        self._nodes = nodes
 
     def __call__(self, num_bytes: int) -> NDArray[np.uint8]:
         if num_bytes > len(self._rest):
             self._rest = _map(max(num_bytes, _REGION), self._nodes)
         taken = self._rest[:num_bytes]
-        self._rest = self._rest[num_bytes + -num_bytes % _CACHE_LINE :]
+        self._rest = self._rest[num_bytes + -num_bytes % CACHE_LINE :]
         return taken
 
 
-def numa_nodes(cpus: Iterable[int], folder: Path = Path("/sys/devices/system/cpu")) -> list[int]:
-    """The nodes that these CPUs belong to."""
-    links = (link for cpu in cpus for link in (folder / f"cpu{cpu}").glob("node[0-9]*"))
-    return sorted({int(link.name.removeprefix("node")) for link in links})
-
-
-def _map(num_bytes: int, nodes: list[int]) -> NDArray[np.uint8]:
-    region = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+def ask_for_huge_pages(region: mmap.mmap) -> None:
     if (advice := getattr(mmap, "MADV_HUGEPAGE", None)) is not None:
         with contextlib.suppress(OSError):  # a kernel built without them
             region.madvise(advice)
+
+
+def _map(num_bytes: int, nodes: Sequence[int]) -> NDArray[np.uint8]:
+    region = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    ask_for_huge_pages(region)
     array = np.frombuffer(region, np.uint8)
     if len(nodes) > 1:
         _native.interleave(array, nodes)

@@ -216,6 +216,9 @@ class Backend(Protocol):
         A list has the parts of an up projection with no gates, whose types differ.
         """
 
+    def packed(self, pack: Callable[[], Matrix]) -> Matrix:
+        """Call `pack`, which reads weights for `matrix`, unless an earlier start saved them."""
+
     def experts(self, shape: ExpertsShape, router: Router, each: Iterable[Expert]) -> Experts:
         """Lay one layer's experts out, one at a time."""
 

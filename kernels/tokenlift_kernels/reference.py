@@ -63,6 +63,9 @@ class ReferenceBackend(HostBackend):
         parts = weights if isinstance(weights, list) else [weights]
         return _Matrix(torch.cat([dense(part).float() for part in parts]), gated, gelu, bias)
 
+    def packed(self, pack: Callable[[], _Matrix]) -> _Matrix:
+        return pack()
+
     def experts(self, shape: ExpertsShape, router: Router, each: Iterable[Expert]) -> _Experts:
         matrices = [
             (self.matrix(one.up, bias=one.up_bias), self.matrix(one.down, bias=one.down_bias))

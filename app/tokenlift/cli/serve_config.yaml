@@ -56,6 +56,7 @@ applications:
       prefix_cache: true      # reuse the KV cache between prompts that begin alike
       max_batch_size: null    # requests in one Decoder; null: 64, or 256 on a GPU; slo: fit tpot_ms
       max_step_tokens: auto   # tokens in one forward pass; auto: 512, or 2048 on a GPU
+      packed_weights_folder: null   # on a CPU, keep packed weights here, so that later starts map them
       gpu_kernels: triton     # or xformers, for decode attention; or torch, which is the slowest
       strict_kernels: false   # true refuses to start if a GPU kernel fails its check
     ingress:

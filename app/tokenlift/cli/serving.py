@@ -12,7 +12,8 @@ import yaml
 
 from tokenlift.cli.config_file import default_text, read_config, serve_mode
 from tokenlift.cli.ports import private_serve
-from tokenlift.config.machine import this_machine
+from tokenlift.config.machine import Machine, this_machine
+from tokenlift.config.packed_weights import files_to_load
 from tokenlift.config.settings import parse_settings
 from tokenlift.models.torchless import import_tokenizers
 from tokenlift.protocol.errors import SetupError
@@ -65,11 +66,11 @@ def serve(
         with variables_set(variables_of(parsed, application)):
             with long_lived_objects():
                 import_tokenizers()
-            server_config = _checked_model(application.args).config
-        machine = this_machine()
+            machine = this_machine()
+            server_config = _checked_model(application.args, machine).config
         if server_config.settings.engine.device == "cuda" and not machine.num_gpus:
             raise SetupError("engine.device is cuda, and this machine shows no NVIDIA GPU.")
-        read_ahead(server_config.checkpoint.weight_files(), machine.available_bytes)
+        read_ahead(files_to_load(server_config, server_config.num_shards), machine.available_bytes)
         serve_until_interrupted(parsed, grace, dashboard)
 
 
@@ -114,7 +115,7 @@ def _in_words(found: Mapping[str, Any] | None) -> str:
     return f"{calls}\nThinking: {thinking}."
 
 
-def _checked_model(args: Mapping[str, Any]) -> "ServedModel":
+def _checked_model(args: Mapping[str, Any], machine: Machine | None = None) -> "ServedModel":
     settings = parse_settings(args)
     from tokenlift.api.auth import Keyring
     from tokenlift.config.resolve import resolve_config
@@ -123,7 +124,7 @@ def _checked_model(args: Mapping[str, Any]) -> "ServedModel":
 
     Keyring(settings)
     check_folder(settings.request_log)
-    return ServedModel(resolve_config(settings))  # loads the tokenizer and the chat template
+    return ServedModel(resolve_config(settings, machine))  # loads the tokenizer and the template
 
 
 def _check_port(host: str, port: int) -> None:

@@ -5,6 +5,7 @@ It is a plain dataclass, so that the selftest runs where only torch and Triton a
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 from tokenlift.config.cache_layout import CacheLayout, cache_groups, pages_per_state
 from tokenlift.models.checkpoint.base import Checkpoint
@@ -16,6 +17,7 @@ class EngineConfig:
     checkpoint: Checkpoint
     draft_checkpoint: Checkpoint | None = None  # it is whole, on the first shard
     max_context: int
+    packed_weights_folder: Path | None = None
 
     # The KV cache.
     page_size: int

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tokenlift.config.checkpoints import find_draft, find_target
@@ -128,6 +129,7 @@ def resolve_config(
     )
     if ban := operators_ban(settings.safety):  # in a redeploy, no request may meet an older list
         identity += f"/{hashlib.sha256(repr(ban).encode()).hexdigest()[:16]}"
+    packed = engine.packed_weights_folder
     return ServerConfig(
         settings=settings,
         checkpoint=checkpoint,
@@ -136,6 +138,7 @@ def resolve_config(
         page_size=footprint.cache.page_size,
         chat_template=read_template_setting(settings.model.chat_template),
         ban=ban,
+        packed_weights_folder=Path(packed) if packed and device == "cpu" else None,
         **sizes,
         **batching_fields(settings),
     )

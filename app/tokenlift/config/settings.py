@@ -64,6 +64,7 @@ class EngineSettings(Section):
     prefix_cache: bool = True
     max_batch_size: Annotated[Count | Literal["slo"], count_or("slo")] | None = None
     max_step_tokens: CountOrAuto = "auto"
+    packed_weights_folder: PathText | None = None
     gpu_kernels: Annotated[Literal["triton", "xformers", "torch"], Word] = "triton"
     strict_kernels: bool = False
 

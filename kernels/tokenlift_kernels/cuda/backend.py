@@ -1,6 +1,6 @@
 """The CUDA back end: memory for weights and cache, and a pass for each model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -82,6 +82,9 @@ class CudaBackend:
         if isinstance(weights, list):
             return [one(*pair) for pair in with_biases(weights, bias)]
         return one(weights, bias)
+
+    def packed(self, pack: Callable[[], Matrix]) -> Matrix:
+        return pack()
 
     def experts(self, shape: ExpertsShape, router: Router, each: Iterable[Expert]) -> Experts:
         return stack_experts(shape, router, each, self.torch_device, self.dtype)

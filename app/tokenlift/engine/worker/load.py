@@ -14,6 +14,7 @@ from tokenlift.config.cache_layout import (
     group_of_each_layer,
 )
 from tokenlift.config.engine_config import EngineConfig
+from tokenlift.config.packed_weights import packed_path, stamp_of
 from tokenlift.models.checkpoint.base import Checkpoint
 from tokenlift.models.model import LayerCache, Model
 from tokenlift.models.shards import Shards
@@ -87,10 +88,25 @@ def _model(
 ) -> Model:
     given = checkpoint, backend, config.max_context, config.model.vocab_size
     if not checkpoint.spec.why_fallback:
-        return Transformer(*given, shards)
+        with _packed_weights(config, checkpoint, backend, shards):
+            return Transformer(*given, shards)
     from tokenlift.models.fallback.model import Fallback  # it imports transformers
 
     return Fallback(*given)
+
+
+def _packed_weights(
+    config: EngineConfig, checkpoint: Checkpoint, backend: Backend, shards: Shards | None
+) -> contextlib.AbstractContextManager[None]:
+    path = packed_path(config, checkpoint, *((shards.rank, shards.count) if shards else ()))
+    if not path:
+        return contextlib.nullcontext()
+    from tokenlift_kernels.cpu import CpuBackend  # a GPU's machine may lack the native kernels
+
+    assert isinstance(backend, CpuBackend)
+    if not all(file.exists() for file in checkpoint.weight_files()):
+        checkpoint.open_tensors(backend.torch_device)  # downloads them, for the stamp
+    return backend.packed_in(path, stamp_of(config, checkpoint))
 
 
 def _new_caches(

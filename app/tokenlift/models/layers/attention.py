@@ -8,7 +8,7 @@ from tokenlift.models.layers.loader import Loader, Parts
 from tokenlift.models.model import LayerCache
 from tokenlift.models.rope import order_of_dimensions
 from tokenlift.models.spec import AttentionSpec, NormSpec
-from tokenlift_kernels.ops import Matrix, Ops, Rows
+from tokenlift_kernels.ops import Ops, Rows
 from tokenlift_kernels.row_ops import NormParts, RowOp, ScaleByPosition
 
 
@@ -16,10 +16,11 @@ class Attention(Block):
     def __init__(self, spec: AttentionSpec, loader: Loader) -> None:
         super().__init__(spec, loader)
         self._spec = own = spec.shard(loader.num_shards)
-        self._qkv, self._gate, self._sinks = _qkv(spec, own, loader), None, None
+        self._qkv = loader.pack(spec.qkv, lambda: _read_qkv(spec, own, loader))
+        self._gate, self._sinks = None, None
         self._output = loader.down(spec.output, own.output)
         if spec.gate and own.gate:
-            self._gate = loader.pack(spec.gate, loader.read_up(spec.gate, own.gate))
+            self._gate = loader.up(spec.gate, own.gate)
         if spec.sinks:
             self._sinks = loader.backend.constant(loader.own_share(loader.floats(spec.sinks)))
         self._before_rope = [*_head_norms(own, loader), *_query_growth(own, loader)]
@@ -39,14 +40,14 @@ class Attention(Block):
         return self._add_down(ops, hidden, x, self._output)
 
 
-def _qkv(whole: AttentionSpec, own: AttentionSpec, loader: Loader) -> Matrix:
+def _read_qkv(whole: AttentionSpec, own: AttentionSpec, loader: Loader) -> Parts:
     parts, bias = loader.read_up(whole.qkv, own.qkv)
     if (order := order_of_dimensions(whole.rope, whole.head_size)) is not None:
         outputs = torch.arange(sum(own.qkv.parts[:2])).view(-1, whole.head_size)[:, order].flatten()
         parts[:2] = [part[outputs[: len(part)]] for part in parts[:2]]
         if bias is not None:
             bias[: len(outputs)] = bias[outputs]
-    return loader.pack(whole.qkv, Parts(parts, bias))
+    return Parts(parts, bias)
 
 
 def _head_norms(spec: AttentionSpec, loader: Loader) -> list[RowOp]:

@@ -16,7 +16,7 @@ class FeedForward(Block):
     def __init__(self, spec: FeedForwardSpec, loader: Loader) -> None:
         super().__init__(spec, loader)
         own, is_gelu = spec.shard(loader.num_shards), spec.activation == "gelu"
-        self.up = loader.pack(spec.up, loader.read_up(spec.up, own.up), is_gelu)
+        self.up = loader.up(spec.up, own.up, is_gelu)
         self.down = loader.down(spec.down, own.down)
 
     def __call__(self, ops: Ops, hidden: Rows) -> Rows:
@@ -35,7 +35,7 @@ class Mixture(Block):
         if spec.shared:
             self._shared = FeedForward(spec.shared, loader)
         if spec.shared_gate:
-            self._shared_gate = loader.pack(spec.shared_gate, loader.read(spec.shared_gate))
+            self._shared_gate = loader.matrix(spec.shared_gate)
 
     def __call__(self, ops: Ops, hidden: Rows) -> Rows:
         x = self._input(ops, hidden)

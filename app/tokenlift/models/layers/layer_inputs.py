@@ -12,7 +12,7 @@ from tokenlift_kernels.row_ops import NormParts
 class LayerEmbedding:
     def __init__(self, spec: LayerEmbeddingSpec, loader: Loader, vocab_size: int) -> None:
         self._table, self._scale = loader.embedding(spec.table, vocab_size), spec.scale
-        self._projection = loader.pack(spec.projection, loader.read(spec.projection))
+        self._projection = loader.matrix(spec.projection)
         gains = torch.stack([loader.gains(spec.norm)] * (spec.table.num_inputs // spec.norm.size))
         self._norm = NormParts(loader.backend.constant(gains), spec.norm.epsilon)
         self._shards = loader.shards
@@ -28,8 +28,8 @@ class LayerEmbedding:
 class LayerInput(Block):
     def __init__(self, spec: LayerInputSpec, index: int, loader: Loader) -> None:
         super().__init__(spec, loader)
-        self._gate = loader.pack(spec.gate, loader.read(spec.gate), gelu=True)
-        self._down = loader.pack(spec.down, loader.read(spec.down))
+        self._gate = loader.matrix(spec.gate, gelu=True)
+        self._down = loader.matrix(spec.down)
         self._first_column = index * spec.down.num_inputs
         self._shards = None  # each has the whole block, so there is nothing to sum
 

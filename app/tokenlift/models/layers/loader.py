@@ -1,7 +1,8 @@
 """Reads one shard's part of each tensor, and hands it to the back end."""
 
 import copy
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from itertools import groupby
 from typing import NamedTuple, Self
 
@@ -73,9 +74,12 @@ class Loader:
 
     def table(self, spec: MatrixSpec, first: int, count: int) -> Matrix:
         """Some rows of an embedding or a head. Rows past those that are stored are zeros."""
-        rows = self._weights(spec, spec.pieces[0], 0, slice(first, first + count))
-        rows = assemble([rows, zeros_like(rows, count - len(rows))], count)
-        return self.pack(spec, Parts([rows]))
+
+        def read() -> Parts:
+            rows = self._weights(spec, spec.pieces[0], 0, slice(first, first + count))
+            return Parts([assemble([rows, zeros_like(rows, count - len(rows))], count)])
+
+        return self.pack(spec, read)
 
     def norm(self, spec: NormSpec) -> Norm:
         bias = None
@@ -127,13 +131,26 @@ class Loader:
         bias = self._bias(whole, piece, expert)
         return Parts([weights], bias.zero_() if self.rank and bias is not None else bias)
 
-    def down(self, whole: MatrixSpec, own: MatrixSpec) -> Matrix:
-        return self.pack(whole, self.read_down(whole, own))
+    def matrix(self, spec: MatrixSpec, gelu: bool = False) -> Matrix:
+        return self.pack(spec, partial(self.read, spec), gelu)
 
-    def pack(self, spec: MatrixSpec, parts: Parts, gelu: bool = False) -> Matrix:
-        runs = self.typed(spec, parts.weights)
-        weights = runs[0] if len(runs) == 1 else runs
-        return self.backend.matrix(weights, spec.is_gated, gelu, parts.bias)
+    def up(self, whole: MatrixSpec, own: MatrixSpec, gelu: bool = False) -> Matrix:
+        return self.pack(whole, partial(self.read_up, whole, own), gelu)
+
+    def down(self, whole: MatrixSpec, own: MatrixSpec) -> Matrix:
+        return self.pack(whole, partial(self.read_down, whole, own))
+
+    def pack(self, spec: MatrixSpec, read: Callable[[], Parts], gelu: bool = False) -> Matrix:
+        """`read` isn't called for a matrix that the back end has from an earlier start."""
+
+        def pack() -> Matrix:
+            parts, bias = read()
+            runs = self.typed(spec, parts)
+            return self.backend.matrix(
+                runs[0] if len(runs) == 1 else runs, spec.is_gated, gelu, bias
+            )
+
+        return self.backend.packed(pack)
 
     def typed(self, spec: MatrixSpec, parts: list[Weights]) -> list[Weights]:
         """Joins neighbouring parts of one type. It empties `parts`, so that each gets freed."""

@@ -14,7 +14,7 @@ class DeltaRule(Block):
     def __init__(self, spec: RecurrentSpec, loader: Loader) -> None:
         super().__init__(spec, loader)
         own, constant = spec.shard(loader.num_shards), loader.backend.constant
-        self._up = loader.pack(spec.up, loader.read_up(spec.up, own.up))
+        self._up = loader.up(spec.up, own.up)
         self._output = loader.down(spec.output, own.output)
         taps = loader.floats(spec.taps)[:, 0].split(list(spec.shape.parts[:3]))
         self._weights = Recurrent(
