@@ -54,7 +54,8 @@ class CpuBackend(HostBackend):
         # thread packs the same share of each matrix that it will multiply. If it stays on its node,
         # it is the first to touch that share, and so finds it there.
         self._allocate = allocate or Arena(list(numa.cpus_by_node()))
-        self._allocate_panels = Arena() if self._confine_threads(num_threads) else self._allocate
+        is_placed = not allocate and self._confine_threads(num_threads)
+        self._allocate_panels = Arena() if is_placed else self._allocate
         self._packed_file: PackedFile | None = None
         self._num_threads = num_threads
         self._uses_bf16_dot = multiplies_in_bfloat16 and self._processor.takes_pairs

@@ -33,4 +33,5 @@ def cpus_of_each_thread(num_threads: int) -> list[list[int]]:
 
 
 def _num_cores(cpus: list[int]) -> int:
-    return len({(_CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in cpus})
+    files = (_CPUS / f"cpu{cpu}/topology/thread_siblings_list" for cpu in cpus)
+    return len({file.read_text() if file.exists() else file for file in files})

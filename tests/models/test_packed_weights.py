@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.generate import generate, random_tokens, request
 from tests.models import variants
+from tokenlift.config import packed_weights
 from tokenlift.config.packed_weights import files_to_load
 from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
@@ -107,6 +108,12 @@ def test_other_settings_or_kernels_never_get_these_weights(tmp_path, start, tiny
     assert start(config_of(tiny_model, tmp_path), CpuBackend(2, "portable")) == (expected, True)
 
 
+def test_other_loading_code_packs_again(tmp_path, start, tiny_model, monkeypatch):
+    expected, _ = start(config := config_of(tiny_model, tmp_path))
+    monkeypatch.setattr(packed_weights, "_CODE_DIGEST", "another")
+    assert start(config) == (expected, True)
+
+
 def test_a_longer_context_gets_a_longer_table_of_positions(tmp_path, start):
     model = variants.save(tmp_path / "model", "gpt2")
     start(config_of(model, tmp_path, max_context=48))
@@ -147,8 +154,11 @@ def test_a_folder_that_cannot_be_written_fails_no_start(
     expected, _ = start(config_of(tiny_model))
     monkeypatch.setattr(os, "fsync", full)
     (tmp_path / "file").touch()
-    for folder, cause in [(tmp_path, "No space left"), (tmp_path / "file/in", "Not a directory")]:
-        assert start(config_of(tiny_model, folder)) == (expected, True)
+    causes = {"": "No space left", "file/in": "Not a directory", "x" * 300: "name too long"}
+    for folder, cause in causes.items():
+        config = config_of(tiny_model, tmp_path / folder)
+        assert files_to_load(config, 1) == [tiny_model / "model.safetensors"]
+        assert start(config) == (expected, True)
         assert cause in caplog.text
     assert not [*tmp_path.glob("*.packed"), *tmp_path.glob("*.partial")]
 
