@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from tokenlift_kernels import _native
 from tokenlift_kernels.memory import CACHE_LINE, ask_for_huge_pages
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("tokenlift.packed_file")  # the server shows only its own logger
 
 Packed = _native.Matrix | list[_native.Matrix]
 _FOOTER = struct.Struct("<Q32s")
