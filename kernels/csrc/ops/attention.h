@@ -265,10 +265,10 @@ bool attend_with_split_keys(Member& team, std::span<const AttentionTask> tasks,
   return true;
 }
 
-// Takes each task through all its keys, and calls `finish(task, result)`.
+// Takes each task through all its keys.
 void attend_with_whole_keys(Member& team, std::span<const AttentionTask> tasks,
-                            const SharedPrefixes& shared, Rows qkv, const Cache& cache,
-                            AttentionOptions options, const auto& finish) {
+                            const SharedPrefixes& shared, Rows out, Rows qkv, const Cache& cache,
+                            AttentionOptions options) {
   const auto fetcher_of = [&](int index) {
     return tasks[index].fetcher(cache, tasks[index].first_block());
   };
@@ -280,7 +280,11 @@ void attend_with_whole_keys(Member& team, std::span<const AttentionTask> tasks,
     begin(task, partial, shared, options.sinks);
     attend_to_keys(task, task.first_block(), task.num_keys(), partial, qkv, cache, options.softcap,
                    afterwards);
-    if (commit()) finish(task, partial);
+    if (!commit()) return;
+    if (!task.is_of_prefix) return write_output(task, out, partial);
+    task.for_each_query([&](int query, int token, int head) {
+      shared.result(token, head).copy(0, partial.from(query));
+    });
   });
 }
 
@@ -291,12 +295,8 @@ void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cac
   // A longer chunk fills its tiles by itself. With a window, no two chunks need see the same keys.
   const int most_tokens = options.window ? 0 : (kQueriesPerTask - 1) / group;
   const SharedPrefixes shared(step, cache, num_heads, most_tokens, num_threads);
-  attend_with_whole_keys(team, prefix_tasks(shared, cache, group, num_threads), shared, qkv, cache,
-                         options, [&](const AttentionTask& task, PartialAttention partial) {
-                           task.for_each_query([&](int index, int token, int head) {
-                             shared.result(token, head).copy(0, partial.from(index));
-                           });
-                         });
+  const auto of_prefixes = prefix_tasks(shared, cache, group, num_threads);
+  attend_with_whole_keys(team, of_prefixes, shared, out, qkv, cache, options);
 
   const auto tasks = attention_tasks(step, cache, group, options, shared, num_threads);
   const int num_tasks = static_cast<int>(tasks.size());
@@ -305,8 +305,5 @@ void attend(Member& team, const Step& step, Rows out, Rows qkv, const Cache& cac
       attend_with_split_keys(team, tasks, shared, out, qkv, cache, options)) {
     return;
   }
-  attend_with_whole_keys(team, tasks, shared, qkv, cache, options,
-                         [&](const AttentionTask& task, PartialAttention partial) {
-                           write_output(task, out, partial);
-                         });
+  attend_with_whole_keys(team, tasks, shared, out, qkv, cache, options);
 }
