@@ -13,7 +13,6 @@ import yaml
 from tokenlift.cli.config_file import default_text, read_config, serve_mode
 from tokenlift.cli.ports import private_serve
 from tokenlift.config.machine import Machine, this_machine
-from tokenlift.config.packed_weights import files_to_load
 from tokenlift.config.settings import parse_settings
 from tokenlift.models.torchless import import_tokenizers
 from tokenlift.protocol.errors import SetupError
@@ -44,6 +43,7 @@ def serve(
         # Serve reads its variables when it is imported, and its handles here must match it.
         os.environ.update({k: v for k, v in serve_mode(file).items() if k.startswith("RAY_SERVE_")})
         with long_lived_objects():
+            from tokenlift.config.packed_weights import files_to_load
             from tokenlift.deployments.config_checks import (
                 check_address,
                 parse_config,

@@ -18,7 +18,7 @@ def _digest(*parts: object) -> str:
 # Taken at import, so that an upgrade during a long download can't stamp the old code's results.
 _CODE_DIGEST = _digest(
     *(
-        source.read_bytes()
+        hashlib.sha256(source.read_bytes()).digest()
         for file in (tokenlift.models.__file__, tokenlift_kernels.__file__)
         for source in sorted(Path(file).parent.rglob("*.py"))
     )
