@@ -66,9 +66,21 @@ class Markers:
         placed = [self._token_of[spelling] for spelling in self._marker.findall(rendered)]
         if [token for token in tokens if token in self._spelling_of] == placed:
             return tokens
-        backend, secret, original_of = self._renamed
+        _, secret, _ = self._renamed
         text = self.reveal(self._marker.sub(lambda match: secret + match[0], rendered))
-        tokens, unknown = [], self._tokenizer.pretrained.unk_token_id
+        return self._encode_renamed(text, max_tokens)
+
+    def encode_as_text(self, text: str, max_tokens: int | None = None) -> list[int]:
+        """No marker in this text becomes its token."""
+        tokens = self._tokenizer.encode(text, max_tokens, add_bos=False)
+        is_plain = self._spelling_of.keys().isdisjoint(tokens)
+        return tokens if is_plain else self._encode_renamed(text, max_tokens)
+
+    def _encode_renamed(self, text: str, max_tokens: int | None) -> list[int]:
+        """Only the markers that follow the secret become their tokens."""
+        backend, _, original_of = self._renamed
+        tokens: list[int] = []
+        unknown = self._tokenizer.pretrained.unk_token_id
         for token in encode_with(backend, text, max_tokens, adds_special_tokens=False):
             if token in original_of or token not in self._spelling_of or token == unknown:
                 tokens.append(original_of.get(token, token))

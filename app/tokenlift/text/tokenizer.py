@@ -27,11 +27,17 @@ def encode_with(
         tokens += map(shared.setdefault, stretch, stretch)
         if max_tokens and len(tokens) > max_tokens:
             raise TooLong
-    sample = backend.encode("a", add_special_tokens=adds_special_tokens)
-    own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-    tokens[:0] = sample.ids[: own[0]]
-    tokens += sample.ids[own[-1] + 1 :]
+    before, after = _added_around(backend) if adds_special_tokens else ([], [])
+    tokens[:0] = before
+    tokens += after
     return tokens
+
+
+def _added_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The tokens that the tokenizer puts before a text, such as a BOS, and those after it."""
+    sample = backend.encode("a")
+    own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    return sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
 
 
 class Tokenizer:
@@ -80,6 +86,10 @@ class Tokenizer:
                 f"model.id: its tokenizer has {size:,} tokens, and its vocab_size is "
                 f"{vocab_size:,}.{example} Use the tokenizer that the model was trained with."
             )
+
+    @cached_property
+    def start_tokens(self) -> list[int]:
+        return _added_around(self.backend)[0]
 
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:
