@@ -38,14 +38,20 @@ test-cluster: $(INSTALLED)
 test-dashboards: $(INSTALLED)
 	$(BIN)/pytest tests/dashboards
 
-# Other projects' clients against a real server. They get an environment of their own.
-test-clients: $(INSTALLED) build/clients/.installed
+# Other projects' clients against a real server. They get environments of their own. Needs npm.
+test-clients: $(INSTALLED) build/clients/.installed build/agents/.installed
 	$(BIN)/pytest tests/clients
 
 build/clients/.installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install torch==2.13.0
 	$(@D)/bin/pip install -r $<
+	touch $@
+
+build/agents/.installed: tests/clients/agents.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -r $<
+	npm install --prefix $(@D) @openai/codex@0.177
 	touch $@
 
 # The figures of docs/performance.md, one measurement at a time. It takes about 100 minutes, on an

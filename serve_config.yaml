@@ -83,6 +83,9 @@ applications:
       max_body_bytes: 8388608
       max_memory_bytes: auto  # for the requests and replies in one Ingress; auto: 256 MiB, or 32 bodies
       max_beam_width: 0       # up to 16; 0 turns beam search off
+    stored_responses:         # for previous_response_id; kept in the Scheduler's memory
+      max_bytes: 268435456    # for all tenants together; 0 stores none
+      max_age_s: 86400
     safety:
       banned_phrases: []      # phrases that no reply may contain, or a file with one on each line
       whole_words: false      # with true, banning "ass" still allows "class"

@@ -10,11 +10,13 @@ from dataclasses import replace
 import pytest
 import uvicorn
 
+from tests import templates, tiny
 from tests.client import Client, eventually
 from tokenlift.api.app import create_app
 from tokenlift.api.closing import Closing
 from tokenlift.config.resolve import resolve_config
 from tokenlift.config.settings import parse_settings
+from tokenlift.deployments.response_store import ResponseStore, ResponseStoreClient
 from tokenlift.engine.loop import EngineLoop
 from tokenlift.engine.start import start_engine
 from tokenlift.frontend.served import ServedModel
@@ -71,14 +73,23 @@ class LocalServer(Client):
     def __init__(self, port, config):
         super().__init__(port)
         self.config, self.decoders = config, LocalDecoders(config)
+        self.store = ResponseStore(config.settings.stored_responses)
+        self.responses = ResponseStoreClient(self.ask_store)
         self.closing, self.request_stats = Closing(), []
         self.monitor = Monitor(
             config.settings, config.served_name, [lambda r, _: self.request_stats.append(r)]
         )
 
+    async def ask_store(self, topic, *args):
+        return self.store.answers[topic](*args)
+
     @property
     def last_request(self):
         return self.decoders.requests[-1]
+
+    @property
+    def last_prompt(self):
+        return self.call("/detokenize", {"tokens": self.last_request.prompt}).json["prompt"]
 
     def wait_until_idle(self):
         engine = self.decoders.engine
@@ -95,7 +106,7 @@ def serving(folder, model=None, **settings):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)  # a stalled reader shows
         local = LocalServer(listener.getsockname()[1], config)
         app = local.app = create_app(
-            ServedModel(config), local.decoders, local.closing, local.monitor
+            ServedModel(config), local.decoders, local.responses, local.closing, local.monitor
         )
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
         local.loop = asyncio.new_event_loop()
@@ -116,6 +127,19 @@ def serving(folder, model=None, **settings):
 @pytest.fixture(scope="module")
 def server(tiny_model):
     with serving(tiny_model, {"served_name": "tiny", "aliases": ["gpt-4o"]}) as local:
+        yield local
+
+
+@pytest.fixture(scope="session")
+def hermes(tmp_path_factory):
+    """Its template has thinking, a switch for that, and tools."""
+    source = templates.SOURCES["hermes"].replace("closes", "enable_thinking is false")
+    source = source.replace("'</think>\n\n' if", "'<think></think>\n' if")
+    tokenizer = templates.tokenizer_of("hermes", source)
+    folder = tiny.save_model(
+        tmp_path_factory.mktemp("hermes"), tokenizer, max_position_embeddings=4096
+    )
+    with serving(folder, {"served_name": "tiny"}) as local:
         yield local
 
 

@@ -1,6 +1,7 @@
 """A model that writes what it is told to, as long as the engine's constraints allow it."""
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
 from tokenlift.protocol.request import Progress
@@ -16,7 +17,8 @@ def writing(server, text, finish="stop"):
     masked = []
 
     async def run(request, admitted, take):
-        server.decoders.requests.append(request := admitted(False))
+        request = admitted(False)
+        server.decoders.requests.append(replace(request, prompt=list(request.prompt)))
         constraints = server.decoders.engine.prepare(request)
         for count, token in enumerate(tokens, 1):
             # Where there is no choice of text, a mask allows just one of its spellings.
@@ -38,6 +40,10 @@ def writing(server, text, finish="stop"):
 
     with mock.patch.object(server.decoders, "run", run):
         yield masked
+
+
+def hermes_call(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
 def _allows(constraint, token):

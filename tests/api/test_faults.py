@@ -4,41 +4,14 @@ import asyncio
 import json
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.client import eventually, joined, whole
+from tests.api.bystander import Bystander
+from tests.client import eventually, joined
 from tokenlift.engine.sequence import Sequence
 from tokenlift.protocol.errors import Refused, Unavailable
 from tokenlift.text.tokenizer import Tokenizer
-
-BYSTANDER = {"seed": 7, "max_tokens": 300, "ignore_eos": True, "stream": True}
-
-
-class Bystander:
-    """Streams the same seeded request again and again, and minds any change."""
-
-    def __init__(self, server):
-        self._server, self._leaving = server, threading.Event()
-        self._expected = joined(server.complete(**BYSTANDER).chunks)
-
-    def __enter__(self):
-        self._pool = ThreadPoolExecutor(1)
-        self._watching = self._pool.submit(self._watch)
-
-    def __exit__(self, *exception):
-        self._leaving.set()
-        self._watching.result()
-        self._pool.shutdown()
-
-    def _watch(self):
-        while True:
-            assert joined(self._server.complete(**BYSTANDER).chunks) == self._expected
-            if self._leaving.is_set():
-                return
 
 
 def test_a_failure_in_a_step_ends_that_request_with_an_error_frame(server, monkeypatch, caplog):
@@ -130,81 +103,3 @@ def test_a_large_prompt_is_tokenized_out_of_everyone_elses_way(server, monkeypat
     finally:
         release.set()
     assert [server.read(connection).status for connection in large] == [200] * 4
-
-
-TEXT = st.text(max_size=12) | st.sampled_from(["<|im_end|>", "\n", "e", "th", "\ufffd", "\0"])
-JUNK = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | TEXT | st.just("\ud800"),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
-    max_leaves=5,
-)
-TOKEN = st.integers(0, 316)
-SHARED_FIELDS = {
-    "n": st.integers(1, 3),
-    "min_tokens": st.integers(0, 4),
-    "temperature": st.floats(0, 2),
-    "top_p": st.floats(0, 1),
-    "min_p": st.floats(0, 1),
-    "top_k": st.integers(min_value=-1),
-    "stop": TEXT | st.lists(TEXT, max_size=4),
-    "stop_token_ids": st.lists(TOKEN, max_size=20),
-    "ignore_eos": st.booleans(),
-    "logit_bias": st.dictionaries(TOKEN.map(str), st.floats(-100, 100), max_size=4),
-    "presence_penalty": st.floats(-2, 2),
-    "frequency_penalty": st.floats(-2, 2),
-    "repetition_penalty": st.floats(0.01, 100),
-}
-PROMPT = TEXT | st.lists(TOKEN, min_size=1, max_size=40)
-MESSAGE = st.fixed_dictionaries(
-    {
-        "role": st.sampled_from(["system", "developer", "user", "assistant", "tool"]),
-        "content": TEXT | st.lists(st.fixed_dictionaries({"text": TEXT}), max_size=2),
-    }
-)
-ROUTES = {
-    "/v1/completions": (
-        {"prompt": PROMPT | st.lists(PROMPT, min_size=1, max_size=3)},
-        {"echo": st.booleans(), "logprobs": st.integers(0, 20)},
-    ),
-    "/v1/chat/completions": (
-        {"messages": st.lists(MESSAGE, min_size=1, max_size=3)},
-        {
-            "logprobs": st.booleans(),
-            "chat_template_kwargs": st.dictionaries(TEXT, JUNK, max_size=2),
-        },
-    ),
-}
-
-
-@st.composite
-def bodies(draw):
-    path = draw(st.sampled_from(sorted(ROUTES)))
-    required, optional = ROUTES[path]
-    required = {**required, "seed": st.integers(), "max_tokens": st.integers(0, 40)}
-    body = draw(st.fixed_dictionaries(required, optional={**SHARED_FIELDS, **optional}))
-    if draw(st.booleans()):
-        names = [*required, *optional, *SHARED_FIELDS, "tools", "tool_choice", "response_format"]
-        target = body["messages"][0] if "messages" in body and draw(st.booleans()) else body
-        names = names if target is body else ["role", "content", "name", "tool_calls"]
-        target[draw(st.sampled_from(names))] = draw(JUNK.filter(lambda junk: junk is not None))
-    return path, body
-
-
-def test_no_body_breaks_the_server_or_disturbs_a_bystander(server):
-    statuses = []
-
-    @settings(max_examples=500)
-    @given(bodies())
-    def check(case):
-        path, body = case
-        reply, stream = server.call(path, body), server.call(path, {**body, "stream": True})
-        statuses.append(reply.status)
-        assert reply.status == stream.status and reply.status in (200, 400)
-        if reply.status == 200:
-            assert joined(stream.chunks) == whole(reply.json)
-        else:
-            assert reply.json["error"]["message"]
-
-    with Bystander(server):
-        check()
-    assert statuses.count(200) > 100 and statuses.count(400) > 100

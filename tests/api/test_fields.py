@@ -23,10 +23,6 @@ def thinker(tmp_path_factory):
         yield local
 
 
-def last_prompt(server):
-    return server.call("/detokenize", {"tokens": server.last_request.prompt}).json["prompt"]
-
-
 def printed(server, text, **body):
     with writing(server, text):
         answer = whole(server.chat(**body).json)
@@ -70,7 +66,7 @@ def test_sentencepiece_keeps_a_continuations_space_and_may_omit_its_bos(make_ser
 def test_reasoning_effort_reaches_a_template_that_can_use_it(server, thinker):
     for effort, ending in [("low", "assistant\nlow"), ("none", "assistant\n<think></think>")]:
         thinker.chat(reasoning_effort=effort)
-        assert last_prompt(thinker).endswith(ending)
+        assert thinker.last_prompt.endswith(ending)
     assert {server.chat(reasoning_effort=effort).status for effort in ("none", "medium")} == {200}
     assert server.chat(reasoning_effort="high").json["error"]["param"] == "reasoning_effort"
 

@@ -38,7 +38,7 @@ def test_a_stream_says_what_the_whole_reply_says(server, route):
     ).chunks
     assert joined(chunks) == whole(reply)
     assert len(set(whole(reply))) == 3, "seeded choices must not be clones"
-    assert last["choices"] == [] and not any("usage" in chunk for chunk in chunks)
+    assert last["choices"] == [] and all(chunk["usage"] is None for chunk in chunks)
     assert last["usage"]["completion_tokens"] == reply["usage"]["completion_tokens"] == 600
     assert reply["usage"]["total_tokens"] == 600 + len(server.last_request.prompt)
 

@@ -62,6 +62,12 @@ def test_any_host_will_do_behind_keys_or_a_gateway(server, make_server, monkeypa
     assert post_as_a_form_would(keyed, **headers).status == 200
     assert post_as_a_form_would(keyed, **headers, Origin="http://page.example").status == 403
 
-    parts = ServedModel(server.config), server.decoders, server.closing, server.monitor
+    parts = (
+        ServedModel(server.config),
+        server.decoders,
+        server.responses,
+        server.closing,
+        server.monitor,
+    )
     public = TestClient(create_app(*parts, is_on_loopback=False), "http://llm.example")
     assert public.get("/health").status_code == 200

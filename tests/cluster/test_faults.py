@@ -6,9 +6,10 @@ import jsonschema
 import pytest
 
 from tests.banned import has_phrase
-from tests.client import Stream, eventually, whole
+from tests.client import Answer, Stream, eventually, joined, whole
 from tests.cluster.conftest import PACED, Witnesses
 from tests.cluster.paced import HANGS, KILLS, KILLS_LATER
+from tests.dialects import CHAT, MESSAGES, RESPONSES, gist, greeting, read
 from tests.schemas import Address
 from tests.servers import serve_run
 
@@ -46,6 +47,40 @@ def test_streams_outlive_their_decoder(server, undisturbed):
     server.processes("tokenlift:Decoder")[0].kill()
     witnesses.check()
     assert num_moves(server) > before
+
+
+def test_a_stream_in_each_dialect_outlives_its_decoder(server):
+    asks = [
+        (path, {**greeting(path, max_tokens=250), "seed": seed, "ignore_eos": True})
+        for path in (CHAT, RESPONSES, MESSAGES)
+        for seed in range(2)
+    ]
+    before = num_moves(server)
+    connections = [server.send(path, {**body, "stream": True}) for path, body in asks]
+    streams = [connection.getresponse() for connection in connections]
+    starts = [b"".join(stream.readline() for _ in range(40)) for stream in streams]
+    for decoder in server.processes("tokenlift:Decoder"):
+        decoder.kill()
+    for (path, body), stream, start in zip(asks, streams, starts, strict=True):
+        answer = Answer(stream.status, stream.headers, (start + stream.read()).decode())
+        calm = server.call(path, body)
+        if path == CHAT:
+            assert joined(answer.chunks) == whole(calm.json)
+        else:
+            assert gist(read(path, answer)) == gist(calm.json)
+    assert num_moves(server) > before
+
+
+def test_every_ingress_continues_a_response_that_another_stored(server):
+    previous, lengths, ids = None, [], set()
+    for _ in range(12):
+        body = {**greeting(RESPONSES, max_tokens=2), "previous_response_id": previous}
+        reply = read(RESPONSES, server.call(RESPONSES, {**body, "stream": True}))
+        ids.add(previous := reply["id"])
+        lengths.append(reply["usage"]["input_tokens"])
+    assert lengths == sorted(set(lengths))
+    logs = [file.read_text() for file in (server.home / "state").rglob("requests-*.jsonl")]
+    assert sum(any(one in log for one in ids) for log in logs) == 2
 
 
 def test_a_drafted_stream_outlives_its_decoder(server):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests import templates
-from tokenlift.api.dialects.schemas import MAX_TOOLS
+from tokenlift.api.dialects.fields import MAX_TOOLS
 from tokenlift.text.reply.format import Call
 from tokenlift.text.reply.tools import make_tool
 from tokenlift.text.schema.branches import reduce_schema

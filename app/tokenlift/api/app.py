@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -19,30 +20,33 @@ from starlette.types import Receive, Scope, Send
 from tokenlift.api.auth import AuthMiddleware
 from tokenlift.api.body import parse_body
 from tokenlift.api.closing import Closing
-from tokenlift.api.dialects.base import Dialect, ReplyWriter
+from tokenlift.api.dialects.base import Dialect
 from tokenlift.api.dialects.chat import CHAT
 from tokenlift.api.dialects.completions import COMPLETIONS
+from tokenlift.api.dialects.fields import Addressed
+from tokenlift.api.dialects.messages.request import MESSAGES, count_tokens
+from tokenlift.api.dialects.messages.schemas import CountTokensBody
+from tokenlift.api.dialects.responses.request import RESPONSES
+from tokenlift.api.dialects.responses.stored import stored_response_routes
 from tokenlift.api.dialects.schemas import DetokenizeBody, TokenizeBody
 from tokenlift.api.errors import ApiError, as_api_error
 from tokenlift.api.exchange import Endpoint, Exchange
+from tokenlift.api.generating import Generating
 from tokenlift.api.openapi import describe_routes
 from tokenlift.api.operations import Operations
 from tokenlift.api.origins import OriginMiddleware, cors_origins
-from tokenlift.api.reply import Reply
 from tokenlift.api.tokens import detokenize, tokenize
 from tokenlift.api.workers import Workers
 from tokenlift.frontend.errors import RequestError
-from tokenlift.frontend.generation import Decoders, generate
+from tokenlift.frontend.generation import Decoders
 from tokenlift.frontend.memory import MemoryBudget
-from tokenlift.frontend.request import GenerationRequest
 from tokenlift.frontend.served import ServedModel
 from tokenlift.protocol.errors import Refused, Unavailable
 from tokenlift.protocol.request import Tenant
+from tokenlift.protocol.stored import StoredResponses
 from tokenlift.telemetry.monitor import Monitor
-from tokenlift.telemetry.request_stats import RequestStats
 
-_SHORT_BODY_BYTES = 4 << 10
-_Body = TypeVar("_Body", bound=BaseModel)
+_Body = TypeVar("_Body", bound=Addressed)
 
 
 class _Application(Starlette):
@@ -55,6 +59,7 @@ class _Application(Starlette):
 def create_app(
     model: ServedModel,
     decoders: Decoders,
+    responses: StoredResponses,
     closing: Closing,
     monitor: Monitor,
     is_on_loopback: bool = True,
@@ -76,7 +81,7 @@ def create_app(
         [ApiError, RequestError, HTTPException, Refused, Unavailable, Exception], _error_response
     )
     return _Application(
-        routes=_Routes(model, decoders, closing, monitor).routes,
+        routes=_Routes(model, decoders, responses, closing, monitor).routes,
         lifespan=lifespan,
         middleware=middleware,
         exception_handlers=handlers,
@@ -85,10 +90,15 @@ def create_app(
 
 class _Routes:
     def __init__(
-        self, model: ServedModel, decoders: Decoders, closing: Closing, monitor: Monitor
+        self,
+        model: ServedModel,
+        decoders: Decoders,
+        responses: StoredResponses,
+        closing: Closing,
+        monitor: Monitor,
     ) -> None:
         self._closing = closing
-        self._monitor = monitor
+        self._generating = Generating(model, decoders, responses, monitor)
         self._model, self._settings = model, model.config.settings
         self._decoders = decoders
         self._started_at = int(time.time())
@@ -97,6 +107,10 @@ class _Routes:
         self.routes = [
             self._dialect_route(CHAT),
             self._dialect_route(COMPLETIONS),
+            self._dialect_route(RESPONSES),
+            *stored_response_routes(responses),
+            self._dialect_route(MESSAGES),
+            self._json_route("/v1/messages/count_tokens", CountTokensBody, count_tokens),
             self._json_route("/tokenize", TokenizeBody, tokenize),
             self._json_route("/detokenize", DetokenizeBody, detokenize),
             Route("/v1/models", self.list_models),
@@ -128,7 +142,7 @@ class _Routes:
         async def prepare(exchange: Exchange) -> Iterator[str]:
             data = await exchange.read_body()
             return await exchange.in_worker(
-                lambda: answer(parse_body(data, schema), self._model, exchange.tenant), data
+                lambda: answer(parse_body(data, schema), self._model, exchange.tenant), len(data)
             )
 
         async def handle(exchange: Exchange) -> None:
@@ -137,41 +151,8 @@ class _Routes:
         return self._post(path, schema, answer.__doc__, handle)
 
     def _dialect_route(self, dialect: Dialect[_Body]) -> Route:
-        async def handle(exchange: Exchange) -> None:
-            stats = self._monitor.open(exchange.tenant)
-            try:
-                reply = await self._prepare_reply(dialect, exchange, stats)
-                await reply.send(self._settings.ingress.keep_alive_s)
-            except Exception as cause:
-                (error := as_api_error(cause)).record_in(stats)
-                await error.to_response(dialect.error_body)(*exchange.asgi)
-            finally:
-                self._monitor.close(stats)
-
+        handle = partial(self._generating.answer, dialect)
         return self._post(dialect.path, dialect.schema, dialect.summary, handle)
-
-    async def _prepare_reply(
-        self, dialect: Dialect[_Body], exchange: Exchange, stats: RequestStats
-    ) -> Reply:
-        """A short, plain request stays on the event loop: a thread would cost more than it does."""
-        data, model = await exchange.read_body(), self._model
-        stats.arrived_at = time.monotonic()  # a slow upload doesn't count as queue time
-        model.refusals.check(stats.tenant.name, stats.arrived_at)
-
-        def parse() -> tuple[GenerationRequest, ReplyWriter]:
-            body = parse_body(data, dialect.schema)
-            return dialect.to_request(body, model), dialect.writer(body, model)
-
-        def prepare(request: GenerationRequest, writer: ReplyWriter) -> Reply:
-            generation = generate(request, model, self._decoders, stats, exchange.claim)
-            return Reply(generation, writer, stats, exchange)
-
-        if len(data) > _SHORT_BODY_BYTES:
-            return await exchange.in_worker(lambda: prepare(*parse()), data)
-        request, writer = parse()
-        if request.is_plain:
-            return prepare(request, writer)
-        return await exchange.in_worker(lambda: prepare(request, writer), data)
 
     async def list_models(self, request: Request) -> Response:
         """The served model, under its name and each alias."""
@@ -221,9 +202,9 @@ class _Routes:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return as_api_error(error).to_response()
+        return as_api_error(error).to_response(request.scope)
     message = f"{error.detail}: {request.method} {request.url.path[:200]}. See /openapi.json."
     code = error.detail.lower().replace(" ", "_")
-    response = ApiError(message, status=error.status_code, code=code).to_response()
+    response = ApiError(message, status=error.status_code, code=code).to_response(request.scope)
     response.headers.update(error.headers or {})
     return response

@@ -14,7 +14,7 @@ import webencodings
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenlift.api.closing import Closing
-from tokenlift.api.errors import ApiError, as_api_error
+from tokenlift.api.errors import ApiError, as_api_error, route_path
 from tokenlift.api.operations import CONSOLE_FILES
 from tokenlift.config.settings import Settings, TenantSettings
 from tokenlift.protocol.errors import SetupError
@@ -183,7 +183,7 @@ class AuthMiddleware:
             self._open_paths.add("/metrics")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or _route_path(scope) in self._open_paths:
+        if scope["type"] == "lifespan" or route_path(scope) in self._open_paths:
             return await self._app(scope, receive, send)
         offers = ((key, self._keyring.tenant_of(key)) for key in _offered_keys(scope))
         key, tenant = next((offer for offer in offers if offer[1]), (b"", None))
@@ -196,12 +196,7 @@ class AuthMiddleware:
             with self._revocations.watch(key, tenant) as ending, self._closing.watch(ending):
                 scope["tenant"], scope["interruption"] = tenant, ending
                 return await self._app(scope, receive, send)
-        return await error.to_response()(scope, receive, send)
-
-
-def _route_path(scope: Scope) -> str:
-    path: str = scope["path"]
-    return path.removeprefix(scope.get("root_path", ""))
+        return await error.to_response(scope)(scope, receive, send)
 
 
 def _offered_keys(scope: Scope) -> list[bytes]:

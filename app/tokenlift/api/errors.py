@@ -1,9 +1,9 @@
 """Errors as HTTP sends them: a status, headers and a JSON body."""
 
 import json
-from collections.abc import Callable
 
 from starlette.responses import Response
+from starlette.types import Scope
 
 from tokenlift.frontend.errors import ErrorKind, as_request_error
 from tokenlift.telemetry.request_stats import Outcome, RequestStats
@@ -16,14 +16,41 @@ _STATUS_OF_KIND: dict[ErrorKind, int] = {  # any other kind is a 400
     "server_unavailable": 503,
 }
 _OUTCOME_OF_STATUS: dict[int, Outcome] = {401: "cancelled", 408: "cancelled", 429: "refused"}
+_ANTHROPIC_TYPE_OF_STATUS = {  # any other status is an invalid_request_error
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def route_path(scope: Scope) -> str:
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
 
 
 def openai_error(error: "ApiError") -> str:
     """OpenAI's error body. The routes that belong to no dialect use it too."""
+    return json.dumps({"error": openai_error_fields(error)})
+
+
+def openai_error_fields(error: "ApiError") -> dict[str, str | None]:
     kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
     kind = "server_error" if error.status >= 500 else kind
-    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    return json.dumps({"error": fields})
+    return {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+
+
+def anthropic_error(error: "ApiError") -> str:
+    kind = _ANTHROPIC_TYPE_OF_STATUS.get(error.status, "invalid_request_error")
+    fields: dict[str, object] = {"type": kind, "message": str(error)}
+    if error.code == "context_length_exceeded":  # Claude Code then shortens its conversation
+        fields["message"] = f"prompt is too long: {error}"
+    if error.param == "thread":  # the SDK's tool runner then sends the whole conversation each time
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return json.dumps({"type": "error", "error": fields})
 
 
 class ApiError(Exception):
@@ -43,7 +70,10 @@ class ApiError(Exception):
         stats.outcome = _OUTCOME_OF_STATUS.get(self.status, otherwise)
         stats.error_code = self.code
 
-    def to_response(self, write_body: Callable[["ApiError"], str] = openai_error) -> Response:
+    def to_response(self, scope: Scope) -> Response:
+        """The path decides the body's shape, since a middleware may refuse before any route."""
+        is_anthropic = route_path(scope).startswith("/v1/messages")
+        write_body = anthropic_error if is_anthropic else openai_error
         headers = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
         if self.status in (429, 503):
             headers["Retry-After"] = str(self.retry_after_s)

@@ -31,8 +31,8 @@ class Exchange:
         scope, receive, _ = self.asgi
         return await read_body(scope, receive, self._settings, self.claim)
 
-    async def in_worker(self, work: Callable[[], _Result], body: bytes) -> _Result:
-        return await self.workers.run(work, len(body), self.tenant.name, self.tenant.max_wait_s)
+    async def in_worker(self, work: Callable[[], _Result], num_bytes: int) -> _Result:
+        return await self.workers.run(work, num_bytes, self.tenant.name, self.tenant.max_wait_s)
 
     async def while_wanted(self, answer: Coroutine[Any, Any, None]) -> None:
         """Runs `answer` until the client leaves or stops reading.

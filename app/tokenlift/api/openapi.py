@@ -14,7 +14,7 @@ def describe_routes(routes: list[Route], schemas: Mapping[str, type[BaseModel]])
         [(schema, "validation") for schema in schemas.values()],
         ref_template="#/components/schemas/{model}",
     )
-    paths = {}
+    paths: dict[str, dict[str, Any]] = {}
     for route in (route for route in routes if route.include_in_schema):
         operation: dict[str, Any] = {
             "summary": route.endpoint.__doc__,
@@ -24,13 +24,14 @@ def describe_routes(routes: list[Route], schemas: Mapping[str, type[BaseModel]])
             ],
             "responses": {
                 "200": {"description": "JSON, or server-sent events where `stream` is true."},
-                "default": {"description": "An error in OpenAI's shape."},
+                "default": {"description": "An error, in the shape of the route's API."},
             },
         }
         if schema := schemas.get(route.path):
             content = {"application/json": {"schema": references[schema, "validation"]}}
             operation["requestBody"] = {"required": True, "content": content}
-        paths[route.path_format] = {"post" if schema else "get": operation}
+        for method in (route.methods or set()) - {"HEAD"}:
+            paths.setdefault(route.path_format, {})[method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "Tokenlift", "version": metadata.version("tokenlift")},

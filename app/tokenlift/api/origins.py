@@ -30,7 +30,7 @@ class OriginMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._refusal(Headers(scope=scope)) if scope["type"] == "http" else None
-        await (error.to_response() if error else self._app)(scope, receive, send)
+        await (error.to_response(scope) if error else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")

@@ -71,6 +71,7 @@ class Reply:
             else:
                 self._writer.add(events)
             events = await anext(self._generation, [])
+        await self._writer.finish()
         await self._sender.write_json(self._writer.body(), headers)
 
     async def _stream(self, events: list[Event]) -> str:
@@ -81,9 +82,9 @@ class Reply:
             if generation.num_read_bytes > SMALL_BYTES:
                 frames = await self._in_worker(writer.frames, events)
             else:
-                frames = writer.frames(events) if events else sse.comment_frame("ping")
+                frames = writer.frames(events) if events else writer.keep_alive_frame
             if generation.is_finished:
-                return frames
+                return frames + await writer.finish()
             if frames:  # some events have no frame of their own
                 await self._sender.write(frames)
             events = await anext(generation)
@@ -91,7 +92,8 @@ class Reply:
     def _write_at_once(self, delta: Delta) -> bool:
         if self._sender.is_blocked:
             return False
-        self._sender.write_at_once(self._writer.frames([delta]))
+        if frames := self._writer.frames([delta]):
+            self._sender.write_at_once(frames)
         return True
 
     async def _in_worker(

@@ -146,6 +146,11 @@ class LimitSettings(Section):
         return self
 
 
+class StoredResponsesSettings(Section):
+    max_bytes: Whole = 256 << 20
+    max_age_s: Amount = 86400
+
+
 class SafetySettings(Section):
     banned_phrases: Annotated[tuple[str, ...] | str, BeforeValidator(_phrases_or_file)] = ()
     whole_words: bool = False
@@ -235,6 +240,7 @@ class Settings(Section):
     scheduling: SchedulingSettings = SchedulingSettings()
     speculation: SpeculationSettings = SpeculationSettings()
     limits: LimitSettings = LimitSettings()
+    stored_responses: StoredResponsesSettings = StoredResponsesSettings()
     safety: SafetySettings = SafetySettings()
     slo: SloSettings = SloSettings()
     breaker: BreakerSettings = BreakerSettings()

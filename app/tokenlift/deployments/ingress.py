@@ -70,6 +70,7 @@ class Ingress:
         self._app = create_app(
             ServedModel(config),
             transport,
+            transport.responses,
             self._closing,
             monitor,
             is_on_loopback=is_loopback(http.host),

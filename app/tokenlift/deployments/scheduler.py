@@ -1,4 +1,7 @@
-"""The Scheduler deployment: the queue, fed with each Decoder's load. No token passes through it."""
+"""The Scheduler deployment: the queue, fed with each Decoder's load. No stream passes through it.
+
+It also holds what all Ingresses share: the merged metrics, and the stored responses.
+"""
 
 import asyncio
 import contextlib
@@ -17,6 +20,7 @@ from tokenlift.deployments.logs import log_as_replica
 from tokenlift.deployments.messages import Advice, Answer, Cancel, Question, Rejection, Whereabouts
 from tokenlift.deployments.ray_internals import own_node
 from tokenlift.deployments.ray_metrics import RayGauges
+from tokenlift.deployments.response_store import ResponseStore
 from tokenlift.deployments.startup import announce, start_failure
 from tokenlift.protocol.errors import Unavailable
 from tokenlift.protocol.metrics import MetricsSnapshot
@@ -44,11 +48,13 @@ class Scheduler:
         self._decoders: dict[Link, Whereabouts] = {}
         self._tripped: set[str] = set()
         self._store, self._ray_gauges = MetricsStore(config.served_name), RayGauges()
+        self._responses = ResponseStore(config.settings.stored_responses)
         self._answers: dict[str, Callable[..., object]] = {
             "readiness": self._readiness,
             "status": self._exchange_snapshots,
             "positions": lambda request_ids: self._queue.positions(set(request_ids)),
             "whereabouts": self._whereabouts,
+            **self._responses.answers,
         }
         self._listener = Listener(self._serve, config.settings.failover.silence_timeout_s)
         await self._listener.start(own_node()[0])
@@ -148,6 +154,7 @@ class Scheduler:
     async def _publish(self) -> None:
         self._ray_gauges.set(self._status(now := time.monotonic()))
         self._store.archive(now)
+        self._responses.expire()
 
     async def _advise_decoders(self) -> None:
         with_room = self._queue.decoders_with_room()

@@ -10,6 +10,7 @@ from functools import partial
 from tokenlift.config.resolve import ServerConfig
 from tokenlift.deployments.decoder_client import Attempt, DecoderClient, Ending
 from tokenlift.deployments.positions import QueuePositions
+from tokenlift.deployments.response_store import ResponseStoreClient
 from tokenlift.deployments.scheduler_client import FindScheduler, SchedulerClient
 from tokenlift.frontend.generation import Take
 from tokenlift.protocol.errors import Unavailable
@@ -37,6 +38,7 @@ class Transport:
         start_timeout_s = config.settings.autoscaling.start_timeout_s
         self._scheduler = SchedulerClient(find_scheduler, self._silence_s, start_timeout_s)
         self._positions = QueuePositions(partial(self._scheduler.ask, "positions"))
+        self.responses = ResponseStoreClient(self._scheduler.ask)
         self._decoders: dict[str, DecoderClient] = {}
 
     async def run(self, request: Request, admitted: Callable[[bool], Request], take: Take) -> None:

@@ -46,17 +46,18 @@ def constrain_text(
 
 
 def offered_tools(tools: Sequence[ToolDefinition], choice: ToolChoice) -> Sequence[ToolDefinition]:
-    """The tools that the model is shown and may call: all of them, or the one that is named."""
+    """The tools that the model is shown: all of them, or the one that is named."""
     names = [tool.name for tool in tools]
     if len(set(names)) < len(names):
         raise RequestError("Two tools have the same name.", "tools")
-    if choice.name is None:
-        if choice.is_required and not names:
-            raise RequestError("tool_choice is required, but there are no tools.", "tool_choice")
-        return tools
-    if choice.name not in names:
+    chosen = choice.allowed if choice.name is None else [choice.name]
+    if not set(chosen or ()) <= set(names):
         raise RequestError("tool_choice names a function that is not in tools.", "tool_choice")
-    return [tools[names.index(choice.name)]]
+    if choice.is_required and not names:
+        raise RequestError("tool_choice is required, but there are no tools.", "tool_choice")
+    if choice.name is None:
+        return tools
+    return [tools[names.index(choice.name)]._replace(is_listed=True)]
 
 
 def constrain_calls(
@@ -66,7 +67,11 @@ def constrain_calls(
     if spec and spec.kind != "json":
         message = f"Beside tools, a reply can only be held to JSON: remove {spec.field}."
         raise RequestError(message, spec.field)
-    functions = [[tool.name, tool.parameters, tool.is_strict] for tool in conversation.tools]
+    functions = [
+        [tool.name, tool.parameters, tool.is_strict]
+        for tool in conversation.tools
+        if choice.allowed is None or tool.name in choice.allowed
+    ]
     return _constrain_calls(
         shape.format,
         shape.position,

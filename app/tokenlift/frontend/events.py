@@ -35,6 +35,7 @@ class Started(NamedTuple):
     """A Decoder has produced the reply's first token."""
 
     fingerprint: str
+    num_prompt_tokens: int
 
 
 class ScoredToken(NamedTuple):
@@ -55,6 +56,8 @@ class Delta:
     calls: Sequence[CallPiece] = ()
     scored: Sequence[ScoredToken] = ()
     finish: str | None = None  # stop, length, tool_calls or content_filter
+    stop_string: str | None = None  # the one that ended the choice
+    is_thinking: bool = False  # the token belongs to the thinking, or ends it
     num_cached_tokens: int = 0
     num_accepted_drafts: int = 0
     num_rejected_drafts: int = 0

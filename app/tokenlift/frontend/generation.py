@@ -275,7 +275,8 @@ class Generation:
             raise RequestError(f"The request failed: {progress.error}.", kind="generation_failed")
         if not self._has_started:
             self._has_started = True
-            self._events.append(Started(self._model.fingerprint(progress.numerics)))
+            fingerprint = self._model.fingerprint(progress.numerics)
+            self._events.append(Started(fingerprint, self._usage.total().num_prompt_tokens))
         now = time.monotonic()
         for choice, own in zip(group, progress.beams or [progress], strict=False):
             self._deltas += (deltas := choice.advance(own))

@@ -50,8 +50,10 @@ class Claim:
 
     def __init__(self, budget: MemoryBudget, tenant: str) -> None:
         self._budget, self._tenant, self._num_bytes = budget, tenant, 0
+        self.num_kept_bytes = 0  # held until the request ends, and added to each later size
 
     def resize(self, num_bytes: int) -> None:
+        num_bytes += self.num_kept_bytes
         self._budget.change(self._tenant, self._num_bytes, num_bytes)
         self._num_bytes = num_bytes
 
@@ -59,4 +61,5 @@ class Claim:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.num_kept_bytes = 0
         self.resize(0)

@@ -40,6 +40,7 @@ class Choice:
         self._index, self._vocabulary, self._echo = index, vocabulary, echo
         self._generates, self._keeps_stop = prepared.generates, prepared.keeps_stop
         self._skips_special = prepared.skips_special_tokens
+        self._stop_strings = prepared.stop_strings
         self._num_output_tokens = 0
         strips_space = prepared.begins_reply and vocabulary.strips_first_space
         self._parser = OutputParser(prepared, bans, strips_space)
@@ -99,9 +100,18 @@ class Choice:
             if spelling is not None and spelling not in self._tags:
                 data = self._vocabulary.printed(token, self._skips_special)
         may_stop = self._num_output_tokens > self.request.sampling.min_tokens
+        was_thinking = self._parser.is_thinking
         text, delta.reasoning, delta.calls = self._parser.push(data, may_stop, finish is not None)
         delta.text += text
+        delta.is_thinking = was_thinking or self._parser.is_thinking or bool(delta.reasoning)
         delta.finish = self._parser.finish_reason(finish)
+        if delta.finish == "stop":
+            delta.stop_string = self._parser.stop_string or self._stop_string_of(token)
+
+    def _stop_string_of(self, token: int | None) -> str | None:
+        """A stop string that spells a control token is matched by the engine, as that token."""
+        spelling = None if token is None else self._vocabulary.control_tokens.get(token)
+        return spelling if spelling in self._stop_strings else None
 
     def _scored_prompt(self, progress: Progress) -> list[ScoredToken]:
         prompt = self.request.prompt
@@ -138,6 +148,14 @@ class OutputParser:
     @property
     def num_characters(self) -> int:
         return self._content.detokenizer.num_characters
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._reply_parser is not None and self._reply_parser.is_thinking
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._content.detokenizer.stop
 
     def push(
         self, data: bytes, may_stop: bool, is_last: bool

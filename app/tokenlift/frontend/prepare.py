@@ -48,7 +48,7 @@ class PreparedRequest:
 def prepare(request: GenerationRequest, model: ServedModel) -> PreparedRequest:
     given, sampling = request.input, _sampling(request, model)
     if isinstance(given, Prompts):
-        prompts = [array("i", encode_prompt(one, model, given.adds_bos)) for one in given.items]
+        prompts = [array("i", encode_prompt(one, given, model)) for one in given.items]
         echoes = [_text_of(prompt, model) if given.echo else "" for prompt in given.items]
         constraints, begins_reply = constrain_text(request.constraint), False
     else:
@@ -149,6 +149,10 @@ def _stop_tokens(request: GenerationRequest, model: ServedModel) -> tuple[int, .
         tokens |= model.eos_tokens
         if isinstance(request.input, Conversation):
             tokens |= model.end_of_turn_tokens
+        elif request.input.suffix and model.infill:
+            tokens |= {
+                one for one in model.infill.end_tokens if one < model.config.model.vocab_size
+            }
     return tuple(tokens)
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenlift.frontend.errors import RequestError
-from tokenlift.frontend.request import Conversation, Message, Prompt
+from tokenlift.frontend.request import Conversation, Message, Prompt, Prompts
 from tokenlift.frontend.served import ServedModel
 from tokenlift.text.chat import ChatTemplate, TemplateRefusal, Variant
 from tokenlift.text.pieces import Unsplittable
@@ -17,23 +17,41 @@ def encode_text(text: str, model: ServedModel, max_tokens: int | None, add_bos: 
         raise RequestError(f"prompt {error}", "prompt") from None
 
 
-def encode_prompt(prompt: Prompt, model: ServedModel, add_bos: bool) -> list[int]:
+def encode_prompt(prompt: Prompt, given: Prompts, model: ServedModel) -> list[int]:
+    """`prompt` is one of `given`'s items."""
     try:
-        if isinstance(prompt, str):
-            prompt = encode_text(prompt, model, model.config.max_context, add_bos)
+        if isinstance(prompt, str) and given.suffix:
+            prompt = _encode_infill(prompt, given, model)
+        elif isinstance(prompt, str):
+            prompt = encode_text(prompt, model, model.config.max_context, given.adds_bos)
     except TooLong:
         raise _too_long(model, "prompt") from None
     return _checked(prompt, model, "prompt")
 
 
+def _encode_infill(prefix: str, given: Prompts, model: ServedModel) -> list[int]:
+    if model.infill is None:
+        raise RequestError(
+            f"suffix is not supported by {model.names[0]}: its vocabulary has no markers for "
+            "fill-in-the-middle. Leave suffix out, or serve a model that was trained for it.",
+            "suffix",
+            "unsupported_parameter",
+        )
+    try:
+        return model.infill.encode(prefix, given.suffix, model.config.max_context, given.adds_bos)
+    except Unsplittable as error:
+        raise RequestError(f"prompt or suffix {error}", "prompt") from None
+
+
 def encode_conversation(
     conversation: Conversation, model: ServedModel, must_fit: bool = True
 ) -> list[int]:
+    field = conversation.messages_field
     if model.template is None:
         raise RequestError(
             f"{model.names[0]} has no chat template. Use /v1/completions, or give the server "
             "one in model.chat_template.",
-            "messages",
+            field,
             "no_chat_template",
         )
     variant = model.template.variant(bool(conversation.tools), bool(conversation.documents))
@@ -46,18 +64,18 @@ def encode_conversation(
         )
     variables = _template_variables(conversation, model.template, variant)
     messages = [_template_message(one, index) for index, one in enumerate(conversation.messages)]
-    tools = [tool.template_spec for tool in conversation.tools]
+    tools = [tool.template_spec for tool in conversation.tools if tool.is_listed]
     limit = model.config.max_context if must_fit else None
     try:
         tokens = model.template.encode(messages, variables, limit, tools, conversation.ending)
     except TooLong:
-        raise _too_long(model, "messages") from None
+        raise _too_long(model, field) from None
     except Unsplittable as error:
-        raise RequestError(f"A message {error}", "messages") from None
+        raise RequestError(f"A message {error}", field) from None
     except TemplateRefusal as error:
         message = f"The model's chat template refuses these messages: {str(error)[:500]}"
-        raise RequestError(message, "messages") from None
-    return _checked(tokens, model, "messages") if must_fit else tokens
+        raise RequestError(message, field) from None
+    return _checked(tokens, model, field) if must_fit else tokens
 
 
 def _checked(tokens: list[int], model: ServedModel, field: str) -> list[int]:
@@ -86,17 +104,19 @@ def _template_variables(
     given, effort = conversation.template_variables, conversation.reasoning_effort
     if reserved := sorted(template.reserved_names & given.keys()):
         raise RequestError(f"chat_template_kwargs can't set {reserved[0]}.", "chat_template_kwargs")
-    if (of_effort := template.effort_variables(effort, variant) if effort else {}) is None:
+    of_effort = template.effort_variables(effort.level, variant) if effort else {}
+    if effort and of_effort is None and not effort.is_optional:
         raise RequestError(
-            f"reasoning_effort can't be {effort}: this model's chat template has no such setting. "
-            "Leave it out, or give the template's own variables in chat_template_kwargs.",
-            "reasoning_effort",
+            f"{effort.field} can't be {effort.level}: this model's chat template has no such "
+            "setting. Leave it out, or give the template's own variables in chat_template_kwargs.",
+            effort.field,
             "unsupported_parameter",
         )
+    variables = {**(of_effort or {}), **given}
     if not (documents := list(conversation.documents)):
-        return {**of_effort, **given}
+        return variables
     _check_documents(documents, variant)
-    return {**of_effort, **given, "documents": documents}
+    return {**variables, "documents": documents}
 
 
 def _check_documents(documents: list[dict[str, Any]], variant: Variant) -> None:

@@ -20,6 +20,7 @@ class Prompts:
     items: Sequence[Prompt]
     adds_bos: bool = True
     echo: bool = False  # each choice starts with its prompt, and with the prompt's logprobs
+    suffix: str = ""  # the reply fills in the text between the one prompt and this
 
 
 class ToolCall(NamedTuple):
@@ -44,6 +45,13 @@ class ToolDefinition(NamedTuple):
     is_strict: bool
     # What the chat template is given. It prints this whole, so the order of the keys matters.
     template_spec: dict[str, Any]
+    is_listed: bool = True  # if not, one of the messages describes it and the template doesn't
+
+
+class ReasoningEffort(NamedTuple):
+    level: str  # one of OpenAI's, from none to max
+    field: str  # the client's name for it, which errors quote
+    is_optional: bool = False  # a template that has no such setting goes without it
 
 
 @dataclass(frozen=True)
@@ -54,8 +62,9 @@ class Conversation:
     tools: Sequence[ToolDefinition] = ()
     documents: Sequence[dict[str, Any]] = ()
     template_variables: Mapping[str, Any] = field(default_factory=dict)
-    reasoning_effort: str | None = None
+    reasoning_effort: ReasoningEffort | None = None
     ending: Ending = "new_turn"
+    messages_field: str = "messages"  # the client's name for them, which errors quote
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,7 @@ class ToolChoice:
     is_required: bool = False
     name: str | None = None  # the reply is exactly one call, of this tool
     is_parallel: bool = True
+    allowed: Sequence[str] | None = None  # all tools are shown, and only these may be called
 
 
 @dataclass(frozen=True)

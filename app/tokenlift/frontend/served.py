@@ -11,6 +11,7 @@ from tokenlift.frontend.grammars import Grammars
 from tokenlift.frontend.refusals import Refusals
 from tokenlift.protocol.request import Request, Tenant
 from tokenlift.text.chat import load_template
+from tokenlift.text.infill import find_infill
 from tokenlift.text.phrases import WordBan, compile_ban, cursor_after
 from tokenlift.text.reply.format import Call
 from tokenlift.text.tokenizer import Tokenizer
@@ -38,6 +39,7 @@ class ServedModel:
         }
         ends = self.template.end_tokens if self.template else set()
         self.end_of_turn_tokens = {token for token in ends if token < config.model.vocab_size}
+        self.infill = find_infill(self.tokenizer)
         self.refusals = Refusals()
         self.grammars = Grammars()
         self._operators_bans = [(config.ban, compile_ban(config.ban))] if config.ban else []

@@ -12,7 +12,11 @@ class Detokenizer:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.num_characters = 0  # decoded so far, sent or not
-        self.has_stopped = False
+        self.stop: str | None = None  # the stop string that ended the text
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.stop is not None
 
     def push(self, data: bytes, may_stop: bool = True, is_last: bool = False) -> str:
         """The text that these bytes release. All after a stop string is dropped."""
@@ -24,9 +28,9 @@ class Detokenizer:
         if may_stop:
             # A match must end in the new text. An earlier one came before stops were allowed.
             found = ((text.find(s, max(0, len(self._held) - len(s) + 1)), s) for s in self._stops)
-            if cuts := [at + self._keeps_stop * len(stop) for at, stop in found if at >= 0]:
-                self.has_stopped = True
-                return text[: min(cuts)]
+            if cuts := [(at + self._keeps_stop * len(s), s) for at, s in found if at >= 0]:
+                end, self.stop = min(cuts)
+                return text[:end]
         safe = len(text) if is_last else self._first_unsafe(text)
         self._held = text[safe:]
         return text[:safe]

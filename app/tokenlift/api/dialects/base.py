@@ -1,35 +1,65 @@
 """What a dialect provides. The route, the disconnect handling and the keep-alives are shared."""
 
-from collections.abc import Callable, Iterable
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from pydantic import BaseModel
-
+from tokenlift.api.dialects.fields import Addressed
 from tokenlift.api.errors import ApiError
+from tokenlift.api.sse import comment_frame
 from tokenlift.frontend.events import Event
 from tokenlift.frontend.request import GenerationRequest
 from tokenlift.frontend.served import ServedModel
+from tokenlift.protocol.stored import PartKey, StoredResponses
 
-Body = TypeVar("Body", bound=BaseModel)
+Body = TypeVar("Body", bound=Addressed)
+Json = dict[str, Any]
+
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-class ReplyWriter(Protocol):
+class ReplyWriter(ABC):
     """Writes one reply from its events: with `frames` if it is streamed, else `add` and `body`."""
 
     id: str
     is_streamed: bool
+    keep_alive_frame = comment_frame("ping")
+    num_kept_bytes = 0  # of the request, which it holds until the reply ends
 
+    @abstractmethod
     def frames(self, events: list[Event]) -> str:
-        """The server-sent events for a batch. Those for `Finished` end the stream."""
+        """The server-sent events for a batch."""
 
+    @abstractmethod
     def error_frames(self, error: ApiError) -> str:
         """The end of a stream that has failed."""
 
+    @abstractmethod
     def add(self, events: list[Event]) -> None: ...
 
+    async def finish(self) -> str:
+        """Called after `Finished`, before the client sees the end. Gives a stream's last frames."""
+        return ""
+
+    @abstractmethod
     def body(self) -> Iterable[str]:
-        """The parts of the whole reply's JSON, once `Finished` has been added."""
+        """The parts of the whole reply's JSON."""
+
+
+class NeedsStoredParts(Exception):
+    """A body names stored responses. It is read again once these parts have been fetched."""
+
+    def __init__(self, keys: Sequence[PartKey]) -> None:
+        self.keys = keys
+
+
+class Context(NamedTuple):
+    model: ServedModel
+    tenant: str
+    responses: StoredResponses
+    stored_parts: Mapping[PartKey, bytes] | None  # those that exist, of `NeedsStoredParts.keys`
 
 
 @dataclass(frozen=True)
@@ -37,6 +67,4 @@ class Dialect(Generic[Body]):
     path: str
     summary: str  # for /openapi.json
     schema: type[Body]
-    to_request: Callable[[Body, ServedModel], GenerationRequest]
-    writer: Callable[[Body, ServedModel], ReplyWriter]
-    error_body: Callable[[ApiError], str]
+    read: Callable[[Body, Context], tuple[GenerationRequest, ReplyWriter]]

@@ -1,22 +1,22 @@
 """OpenAI's Chat Completions."""
 
-import json
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokenlift.api.body import check_json
 from tokenlift.api.dialects import schemas
-from tokenlift.api.dialects.base import Dialect
-from tokenlift.api.dialects.openai_reply import Json, OpenAIWriter
-from tokenlift.api.dialects.openai_request import shared_request
+from tokenlift.api.dialects.base import Context, Dialect, Json
+from tokenlift.api.dialects.openai_reply import OpenAIWriter
+from tokenlift.api.dialects.openai_request import choices_request
 from tokenlift.api.dialects.schemas import ChatBody, Rendering
-from tokenlift.api.errors import ApiError, openai_error
+from tokenlift.api.dialects.shared_request import parsed_arguments
+from tokenlift.api.errors import ApiError
 from tokenlift.frontend.events import Delta, ScoredToken
 from tokenlift.frontend.request import (
     Conversation,
     GenerationRequest,
     Message,
+    ReasoningEffort,
     ToolCall,
     ToolChoice,
     ToolDefinition,
@@ -26,31 +26,38 @@ from tokenlift.text.chat import Ending
 from tokenlift.text.reply.parser import CallPiece
 
 
-def to_request(body: ChatBody, model: ServedModel) -> GenerationRequest:
+def read(body: ChatBody, context: Context) -> tuple[GenerationRequest, "ChatWriter"]:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs set to true.", "top_logprobs")
-    model.check_name(body.model)
-    choice = body.tool_choice
-    if isinstance(choice, str):  # with "none", the schema has dropped the tools
-        tool_choice = ToolChoice(choice == "required", is_parallel=body.parallel_tool_calls)
-    else:
-        tool_choice = ToolChoice(name=choice.function.name)
-    return replace(
-        shared_request(body, to_conversation(body.messages, body)),
+    request = replace(
+        choices_request(body, to_conversation(body.messages, body)),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         num_logprobs=body.top_logprobs if body.logprobs else None,
-        tool_choice=tool_choice,
+        tool_choice=_tool_choice(body),
     )
+    return request, ChatWriter(body, context.model)
+
+
+def _tool_choice(body: ChatBody) -> ToolChoice:
+    choice, is_parallel = body.tool_choice, body.parallel_tool_calls
+    if isinstance(choice, str):  # with "none", the schema has dropped the tools
+        return ToolChoice(choice == "required", is_parallel=is_parallel)
+    if isinstance(choice, schemas.NamedTool):
+        return ToolChoice(name=choice.function.name)
+    names = [tool.function.name for tool in choice.allowed_tools.tools]
+    is_required = choice.allowed_tools.mode == "required"
+    return ToolChoice(is_required, is_parallel=is_parallel, allowed=names)
 
 
 def to_conversation(messages: list[schemas.Message], rendering: Rendering) -> Conversation:
+    effort = rendering.reasoning_effort
     return Conversation(
         ending=_ending(rendering),
         messages=[_message(message, index) for index, message in enumerate(messages)],
         tools=[_tool(tool) for tool in rendering.tools],
         documents=rendering.documents,
         template_variables=rendering.chat_template_kwargs,
-        reasoning_effort=rendering.reasoning_effort,
+        reasoning_effort=ReasoningEffort(effort, "reasoning_effort") if effort else None,
     )
 
 
@@ -70,12 +77,7 @@ def _message(sent: schemas.Message, index: int) -> Message:
 
 
 def _earlier_call(call: schemas.ToolCall, message_index: int) -> ToolCall:
-    """Clients send a call's arguments as JSON text, and templates take them as an object."""
-    try:
-        arguments = json.loads(call.function.arguments.strip() or "{}")
-    except (ValueError, RecursionError):
-        arguments = call.function.arguments
-    check_json(arguments, ("messages", message_index, "tool_calls"))
+    arguments = parsed_arguments(call.function.arguments, ("messages", message_index, "tool_calls"))
     return ToolCall(call.id, call.function.name, arguments)
 
 
@@ -149,7 +151,5 @@ CHAT = Dialect(
     "/v1/chat/completions",
     "Reply to a conversation, as OpenAI's Chat Completions does.",
     ChatBody,
-    to_request,
-    ChatWriter,
-    openai_error,
+    read,
 )

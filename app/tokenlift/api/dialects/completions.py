@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokenlift.api.dialects.base import Dialect
-from tokenlift.api.dialects.openai_reply import Json, OpenAIWriter
-from tokenlift.api.dialects.openai_request import shared_request
+from tokenlift.api.dialects.base import Context, Dialect, Json
+from tokenlift.api.dialects.openai_reply import OpenAIWriter
+from tokenlift.api.dialects.openai_request import choices_request
 from tokenlift.api.dialects.schemas import MAX_CHOICES, CompletionBody
-from tokenlift.api.errors import ApiError, openai_error
+from tokenlift.api.errors import ApiError
 from tokenlift.frontend.events import Delta, ScoredToken
 from tokenlift.frontend.request import GenerationRequest, Prompts
 from tokenlift.frontend.served import ServedModel
@@ -15,16 +15,19 @@ from tokenlift.frontend.served import ServedModel
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's default
 
 
-def to_request(body: CompletionBody, model: ServedModel) -> GenerationRequest:
+def read(body: CompletionBody, context: Context) -> tuple[GenerationRequest, "CompletionWriter"]:
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise ApiError(f"The number of prompts times n must be at most {MAX_CHOICES}.", "n")
-    model.check_name(body.model)
+    if body.suffix and (body.echo or [type(prompt) for prompt in body.prompt] != [str]):
+        raise ApiError("suffix needs one prompt, given as text, and no echo.", "suffix")
     limits = body.max_completion_tokens, body.max_tokens, max(_DEFAULT_MAX_TOKENS, body.min_tokens)
-    return replace(
-        shared_request(body, Prompts(body.prompt, body.add_special_tokens, body.echo)),
+    prompts = Prompts(body.prompt, body.add_special_tokens, body.echo, body.suffix)
+    request = replace(
+        choices_request(body, prompts),
         max_tokens=next(limit for limit in limits if limit is not None),
         num_logprobs=body.logprobs,
     )
+    return request, CompletionWriter(body, context.model)
 
 
 class CompletionWriter(OpenAIWriter):
@@ -58,7 +61,5 @@ COMPLETIONS = Dialect(
     "/v1/completions",
     "Continue one or more prompts, as OpenAI's Completions does.",
     CompletionBody,
-    to_request,
-    CompletionWriter,
-    openai_error,
+    read,
 )

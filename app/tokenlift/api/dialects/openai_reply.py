@@ -1,13 +1,13 @@
 """Writes what Chat Completions and Completions replies share: the envelope around the choices."""
 
-import json
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from json.encoder import encode_basestring_ascii
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from tokenlift.api.dialects.base import Json, ReplyWriter, to_json
 from tokenlift.api.dialects.schemas import GenerationBody
 from tokenlift.api.errors import ApiError, openai_error
 from tokenlift.api.sse import comment_frame, data_frame
@@ -23,15 +23,12 @@ from tokenlift.frontend.events import (
 )
 from tokenlift.frontend.served import ServedModel
 
-Json = dict[str, Any]
-
 _GAP = "\0"  # stands in for a part of some JSON, which never holds this character as it is
 _DONE = data_frame("[DONE]")
-_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-class OpenAIWriter(ABC):
-    """A `ReplyWriter` whose subclass writes the choices."""
+class OpenAIWriter(ReplyWriter):
+    """A subclass writes the choices."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -42,13 +39,14 @@ class OpenAIWriter(ABC):
         self.is_streamed = body.stream
         self._vocabulary, self._has_logprobs = model.vocabulary, has_logprobs
         self._has_usage_chunk = body.stream_options.include_usage
+        self._no_usage = ',"usage":null' if self._has_usage_chunk else ""
         head = {
             "id": self.id,
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model.names[0],
         }
-        self._head = _to_json(head).removesuffix("}")  # encoded once, for all chunks
+        self._head = to_json(head).removesuffix("}")  # encoded once, for all chunks
         self._around_text: dict[int, tuple[str, ...]] = {}  # by choice
         # For a whole reply: the choices so far, by index, and the JSON of those that have ended.
         self._unfinished: dict[int, Delta] = {}
@@ -114,7 +112,7 @@ class OpenAIWriter(ABC):
 
     def _choice(self, delta: Delta, /, **text: object) -> str:
         logprobs = self._logprobs(delta.scored) if self._has_logprobs else None
-        return _to_json(
+        return to_json(
             {"index": delta.index, **text, "logprobs": logprobs, "finish_reason": delta.finish}
         )
 
@@ -123,18 +121,18 @@ class OpenAIWriter(ABC):
         if not (around := self._around_text.get(delta.index)):
             (choice,) = self.streamed_choices(Delta(delta.index, text=_GAP))
             frame = data_frame(self._envelope(choice, None))
-            around = self._around_text[delta.index] = frame.rpartition(_to_json(_GAP))[::2]
+            around = self._around_text[delta.index] = frame.rpartition(to_json(_GAP))[::2]
         return f"{around[0]}{encode_basestring_ascii(delta.text)}{around[1]}"
 
     def _extend_head(self, event: Event) -> None:
         if isinstance(event, Admitted) and event.degradation:
-            self._head += f',"degraded":{_to_json(event.degradation)}'
+            self._head += f',"degraded":{to_json(event.degradation)}'
         elif isinstance(event, Started):
-            self._head += f',"system_fingerprint":{_to_json(event.fingerprint)}'
+            self._head += f',"system_fingerprint":{to_json(event.fingerprint)}'
 
     def _envelope(self, choices: str, usage: Usage | None, timings: Json | None = None) -> str:
-        tail = f',"usage":{_to_json(_usage_fields(usage))}' if usage else ""
-        tail += f',"timings":{_to_json(timings)}' if timings else ""
+        tail = f',"usage":{to_json(_usage_fields(usage))}' if usage else self._no_usage
+        tail += f',"timings":{to_json(timings)}' if timings else ""
         return f'{self._head},"choices":[{choices}]{tail}}}'
 
 

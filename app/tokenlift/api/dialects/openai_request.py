@@ -1,65 +1,33 @@
 """Reads the fields that Chat Completions and Completions share into a neutral request."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from tokenlift.api.body import check_json
 from tokenlift.api.dialects.schemas import GenerationBody, ResponseFormat
+from tokenlift.api.dialects.shared_request import ANY_OBJECT, shared_request
 from tokenlift.api.errors import ApiError
-from tokenlift.frontend.prepare import NO_PENALTIES
 from tokenlift.frontend.request import (
     BeamSearch,
     ConstraintSpec,
     Conversation,
     GenerationRequest,
     Prompts,
-    SamplingParams,
-    Stops,
 )
-from tokenlift.protocol.request import Ban
-
-_ANY_OBJECT = {"type": "object"}
 
 
-def shared_request(body: GenerationBody, given: Prompts | Conversation) -> GenerationRequest:
+def choices_request(body: GenerationBody, given: Prompts | Conversation) -> GenerationRequest:
     """Each dialect adds `max_tokens` and `num_logprobs`, which the two spell differently."""
     if body.best_of not in (None, 1, body.n) and not body.use_beam_search:
         raise ApiError("best_of needs use_beam_search.", "best_of", code="unsupported_parameter")
-    keeps_stop = body.include_stop_str_in_output or body.no_stop_trim
-    return GenerationRequest(
-        given,
+    return replace(
+        shared_request(body, given),
         n=body.n,
-        min_tokens=body.min_tokens,
-        sampling=_sampling(body),
-        stops=Stops(body.stop, body.stop_token_ids, body.ignore_eos, keeps_stop),
         constraint=_constraint_spec(body),
-        ban=Ban(tuple(body.bad_words), body.bad_words_whole) if body.bad_words else None,
         beam_search=BeamSearch(body.best_of, body.length_penalty) if body.use_beam_search else None,
-        skips_special_tokens=body.skip_special_tokens,
-        cache_salt=body.cache_salt,
-        is_streamed=body.stream,
         wants_notices=body.stream and body.stream_options.include_progress,
         wants_running_usage=body.stream and body.stream_options.continuous_usage_stats,
-    )
-
-
-def _sampling(body: GenerationBody) -> SamplingParams:
-    if body.repeat_last_n not in (-1, 0) and any(
-        getattr(body, name) not in (None, off) for name, off in NO_PENALTIES.items()
-    ):
-        message = "repeat_last_n is not supported: the penalties look at the whole text. Use -1."
-        raise ApiError(message, "repeat_last_n", code="unsupported_parameter")
-    return SamplingParams(
-        temperature=body.temperature,
-        top_p=body.top_p,
-        top_k=body.top_k,
-        min_p=body.min_p,
-        repetition_penalty=body.repetition_penalty,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        disables_penalties=body.repeat_last_n == 0,
-        seed=body.seed,
-        logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
     )
 
 
@@ -72,9 +40,7 @@ def _constraint_spec(body: GenerationBody) -> ConstraintSpec | None:
         ConstraintSpec("json", schema, "response_format"),
         ConstraintSpec("json", _parsed_schema(own_schema, "json_schema"), "json_schema"),
         ConstraintSpec("json", _parsed_schema(outputs.json_, f"{prefix}json"), f"{prefix}json"),
-        ConstraintSpec(
-            "json", _ANY_OBJECT if outputs.json_object else None, f"{prefix}json_object"
-        ),
+        ConstraintSpec("json", ANY_OBJECT if outputs.json_object else None, f"{prefix}json_object"),
         ConstraintSpec("regex", outputs.regex, f"{prefix}regex"),
         ConstraintSpec("grammar", outputs.grammar, f"{prefix}grammar"),
         ConstraintSpec("choice", outputs.choice, f"{prefix}choice"),
@@ -95,7 +61,7 @@ def _schema_of(form: ResponseFormat) -> dict[str, Any] | None:
     if form.json_schema and form.schema_ not in (None, schema):
         raise ApiError(f"Give only one of {param}.json_schema and {param}.schema.", param)
     if form.type == "json_object":
-        return schema or _ANY_OBJECT
+        return schema or ANY_OBJECT
     if schema is None:
         if form.type == "json_schema":
             name = f"{param}.json_schema"

@@ -20,7 +20,7 @@ def _each(names: str, advice: str, *neutral_values: object) -> Table:
     return dict.fromkeys(names.split(), Unsupported(advice, neutral_values or _EMPTY))
 
 
-_STRUCTURE = "Use response_format or structured_outputs."
+_STRUCTURE = "Use response_format or structured_outputs, in Chat Completions or Completions."
 _FILTERS = "Use temperature, top_p, top_k or min_p."
 _PENALTIES = "Use repetition_penalty, presence_penalty or frequency_penalty."
 _BUDGET = "Use reasoning_effort or max_tokens."
@@ -94,7 +94,42 @@ CHAT: Table = {
     **_each("echo add_special_tokens", "Use /v1/completions."),
 }
 
-COMPLETION: Table = {**GENERATION, **_each("suffix", "Put the model's own markers in prompt.")}
+_CHAT_ONLY = "Use /v1/chat/completions."
+_OF_CHAT: Table = {
+    **GENERATION,
+    **_RENDERING,
+    **_each("n best_of", _CHAT_ONLY, 1),
+    **_each("logprobs top_logprobs use_beam_search documents", _CHAT_ONLY),
+    **_each("structured_outputs json_schema grammar ebnf regex", _CHAT_ONLY),
+    **_each("add_generation_prompt", _CHAT_ONLY, True),
+}
+
+RESPONSES: Table = {
+    **_OF_CHAT,
+    **_each("messages", "Use input."),
+    **_each("max_tokens max_completion_tokens", "Use max_output_tokens."),
+    **_each("response_format", "Use text.format."),
+    **_each("reasoning_effort", "Use reasoning.effort."),
+    **_each("continue_final_message", _CHAT_ONLY),
+    **_each("background", "Stream the response, or wait for it."),
+    **_each("conversation", "Use previous_response_id."),
+    **_each("prompt", "Send the text in instructions or input."),
+    **_each("context_management", "Shorten the conversation in the client."),
+    **_each("moderation", _REMOVE),
+}
+
+MESSAGES: Table = {
+    **_OF_CHAT,
+    **_each("response_format", "Use output_config.format."),
+    **_each("reasoning_effort", "Use output_config.effort."),
+    **_each("mcp_servers", "Connect to them in the client, and offer their tools in tools."),
+    **_each("compaction", "Shorten the conversation in the client."),
+    **_each("thread", "Send the whole conversation in messages."),
+    **_each("container resumption", _REMOVE),
+}
+
+# A client that has mixed up its dialects would lose these from the conversation.
+OF_CHAT_MESSAGE: Table = _each("tool_calls tool_call_id", _CHAT_ONLY)
 
 MESSAGE: Table = {
     **_each("audio", "Send text."),
