@@ -194,6 +194,41 @@ async def _cpu_s_per_request(
     return [(end - start) / num_requests for start, end in zip(before, cpu_s(), strict=True)]
 
 
+async def dialects(turns: int = 5, short_requests: int = 1000, long_requests: int = 256) -> None:
+    """The Ingress's CPU time for a streamed request and for a token, in each API in turn."""
+    messages = [{"role": "user", "content": "Tell me about the weather. " * 4}]
+    routes = {
+        "/v1/chat/completions": ("messages", "max_tokens"),
+        "/v1/responses": ("input", "max_output_tokens"),
+        "/v1/messages": ("messages", "max_tokens"),
+    }
+
+    async def cpu_s_per_request(path: str, num_requests: int, num_tokens: int) -> float:
+        async def user() -> None:
+            for _ in unsent:
+                async with connection.session.post(f"{connection.url}{path}", json=body) as answer:
+                    answer.raise_for_status()
+                    await answer.read()
+
+        body = dict(zip(routes[path], [messages, num_tokens], strict=True))
+        body |= {"stream": True, "ignore_eos": True}
+        unsent, before = iter(range(num_requests)), sum(process.cpu_times()[:2])
+        await asyncio.gather(*(user() for _ in range(64)))
+        return (sum(process.cpu_times()[:2]) - before) / num_requests
+
+    costs = collections.defaultdict(list)
+    with serve(import_path=STUB_ENGINE, **PLAIN_DECODING) as server:
+        (process,) = server.processes("tokenlift:Ingress")
+        async with connect(server) as connection:
+            for path in [*routes] * turns:
+                short_s = await cpu_s_per_request(path, short_requests, 1)
+                long_s = await cpu_s_per_request(path, long_requests, 201)
+                costs[path].append((short_s, (long_s - short_s) / 200))
+    for path, pairs in costs.items():
+        request_s, token_s = map(statistics.median, zip(*pairs, strict=True))
+        print(f"{path:22}{1e3 * request_s:6.2f} ms a request, {1e6 * token_s:5.1f} us a token")
+
+
 async def streaming(num_streams: tuple[int, ...] = (256, 1024), seconds: float = 10.0) -> None:
     """The tokens a second that one Ingress carries, from an engine that steps every 10 ms."""
     body = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True, "stream": True}
@@ -331,6 +366,7 @@ if __name__ == "__main__":
         windows,
         growth,
         ingress,
+        dialects,
         streaming,
         cpu_shares,
         monitoring,
