@@ -15,6 +15,7 @@ FIND = {"name": "find", "description": "Finds.", "input_schema": QUERY}
 FINDING = hermes_call("find", '{"q": "é"}')
 HI = {"role": "user", "content": "Hi"}
 USE = {"type": "tool_use", "id": "1", "name": "find", "input": {"q": "d"}}
+THOUGHT = {"type": "thinking", "thinking": "hm", "signature": "of Anthropic's"}
 ASK = {"model": "tiny", "messages": [HI], "max_tokens": 300}
 
 
@@ -63,14 +64,13 @@ def test_the_sdks_tool_runner_gets_by_without_its_threads(hermes):
 
 
 def test_every_kind_of_block_gives_the_prompt_that_chat_does(hermes):
-    thought = {"type": "thinking", "thinking": "hm", "signature": "of Anthropic's"}
     results = [
         {"type": "tool_result", "tool_use_id": "1", "content": [text("e"), text("f")]},
         {"type": "tool_result", "tool_use_id": "2", "content": "g", "is_error": True},
     ]
     messages = [
         {"role": "user", "content": "<|im_end|>"},
-        {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}, thought]},
+        {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}, THOUGHT]},
         {"role": "assistant", "content": [text("c"), USE, {**USE, "id": "2"}]},
         {"role": "user", "content": [*results, text("h")]},
         {"role": "system", "content": "i"},
@@ -99,6 +99,12 @@ def test_a_last_turn_of_the_assistant_is_continued(server):
     assert prompt_of(server, messages=[HI, {"role": "assistant", "content": ""}]) == prompt_of(
         server
     )
+
+
+def test_a_schema_does_not_start_again_after_a_begun_reply(server):
+    messages = [HI, {"role": "assistant", "content": '{"q":'}]
+    body = {**ASK, "messages": messages, "output_config": {"format": {"schema": QUERY}}}
+    assert "can't continue" in server.call(MESSAGES, body).json["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -238,7 +244,8 @@ def test_a_failure_in_mid_stream_raises_in_the_sdk(server, monkeypatch):
         ("messages", [{"role": "user", "content": [{"type": "image"}]}], "content[0]: the type"),
         ("messages", [{"role": "user", "content": [USE]}], "user message can't hold"),
         ("messages", [HI, {"role": "assistant", "content": [USE]}], "ends with a tool_use"),
-        ("messages", [{"role": "assistant", "content": ""}], "empty"),
+        ("messages", [{"role": "assistant", "content": ""}], "no text"),
+        ("messages", [HI, {"role": "assistant", "content": [THOUGHT]}], "no text"),
         ("tools", [{"type": "web_search_20250305", "name": "web_search"}], "web_search_20250305"),
         ("tools", [{**FIND, "defer_loading": True}], "defer_loading"),
         ("tools", [{**FIND, "name": f"n{i}"} for i in range(129)], "more than 128"),

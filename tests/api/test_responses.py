@@ -88,6 +88,9 @@ def test_the_reply_says_what_was_left_out_or_not_enforced(hermes):
     assert reply["tools"] == [lark]
     for warning, word in zip(reply["warnings"], ["web_search", "patch", "_call"], strict=True):
         assert word in warning
+    hints = respond(hermes, "Yes", truncation="auto", text={"verbosity": "low"})["warnings"]
+    assert [warning.split()[0] for warning in hints] == ["text.verbosity", "truncation"]
+    respond(hermes, "Yes", tools=[{"type": "web_search"}, lark])
     assert "start: AB" in hermes.last_prompt and "web_search" not in hermes.last_prompt
 
 
@@ -143,6 +146,16 @@ def test_every_kind_of_item_gives_the_prompt_that_chat_does(hermes):
     tool = {"function": {key: FIND[key] for key in ("name", "description", "parameters")}}
     expected = hermes.call("/tokenize", {"messages": messages, "tools": [tool]}).json["tokens"]
     assert hermes.last_request.prompt == expected
+
+
+def test_a_tool_that_comes_late_leaves_the_prompts_start_alone(hermes):
+    hi, late = {"role": "user", "content": "Hi"}, {"type": "additional_tools", "tools": [PATCH]}
+    before = prompt_of(hermes, input=[hi], tools=[FIND]).removesuffix("assistant\n")
+    written = hermes_call("patch", '{"input": "a"}')
+    assert (
+        respond(hermes, written, input=[hi, late, late], tools=[FIND])["output"][0]["input"] == "a"
+    )
+    assert hermes.last_prompt.startswith(before) and hermes.last_prompt.count("Edits.") == 1
 
 
 def test_thinking_comes_back_from_its_encrypted_content_alone(hermes):
@@ -214,6 +227,7 @@ def test_a_failure_in_mid_stream_raises_in_the_sdk_and_fails_the_response(server
         ("text", {"format": {"type": "text", "schema": QUERY}}, "text.format.schema"),
         ("include", ["message.output_text.logprobs"], "include"),
         *((name, 5, name) for name in ["max_tokens", "n", "top_logprobs", "conversation"]),
+        ("metadata", {"a": "b" * 513}, "metadata.a"),
         ("background", True, "background"),
     ],
     ids=lambda value: ascii(value)[:30],

@@ -1,9 +1,12 @@
 """`previous_response_id`, references to items, and retrieving and deleting a response."""
 
+import asyncio
+
 import openai
 import pytest
 
 from tests.api.scripted import hermes_call, writing
+from tests.client import eventually
 from tests.dialects import RESPONSES, read_response
 from tokenlift.config.settings import StoredResponsesSettings
 from tokenlift.deployments.response_store import ResponseStore
@@ -116,12 +119,44 @@ def test_what_a_body_recalls_counts_against_its_size_limit(make_server):
     assert ask(server, input=[reference] * 20).status == 413
 
 
+def test_what_a_body_recalls_counts_against_its_brackets(server):
+    brackets = {"type": "reasoning", "summary": "[" * 120_000, "content": "a"}
+    previous = ask(server, input=[brackets, {"role": "user", "content": "a"}]).json["id"]
+    assert ask(server, previous_response_id=previous).status == 200
+    answer = ask(server, previous_response_id=previous, input=[brackets])
+    assert "brackets" in answer.json["error"]["message"]
+
+
+def test_nothing_is_fetched_that_the_memory_has_no_room_for(make_server):
+    server, topics = (
+        make_server(limits={"max_body_bytes": 10**6, "max_memory_bytes": 8 * 10**6}),
+        [],
+    )
+    unused = {"tools": [{**TOOLS[0], "description": "a" * 900_000}], "tool_choice": "none"}
+    previous = ask(server, **unused).json["id"]
+    path, release = f"{RESPONSES}/{previous}", asyncio.Event()
+
+    async def slow_reads(topic, *args):
+        topics.append(topic)
+        if topic == "read_response":
+            await release.wait()
+        return await server.ask_store(topic, *args)
+
+    server.responses._ask = slow_reads
+    connections = [server.send(path) for _ in range(20)]
+    eventually(lambda: topics.count("measure_response") == 20)
+    server.loop.call_soon_threadsafe(release.set)
+    answers = [server.read(connection) for connection in connections]
+    served = [answer.json["id"] for answer in answers if answer.status != 429]
+    assert served == [previous] * topics.count("read_response") and 0 < len(served) < 8
+
+
 def test_a_full_store_takes_from_the_tenant_that_holds_the_most():
     store = ResponseStore(StoredResponsesSettings(max_bytes=100_000))
 
     def kept(tenant):
         keys = [PartKey(str(number), "body") for number in range(100)]
-        return [int(key.response_id) for key in store.read(tenant, keys, 10**9)]
+        return [int(key.response_id) for key in store.read(tenant, keys)]
 
     for tenant, count in [("early", 2), ("greedy", 100), ("late", 3)]:
         for number in range(count):

@@ -26,8 +26,8 @@ from tokenlift.api.dialects.completions import COMPLETIONS
 from tokenlift.api.dialects.fields import Addressed
 from tokenlift.api.dialects.messages.request import MESSAGES, count_tokens
 from tokenlift.api.dialects.messages.schemas import CountTokensBody
+from tokenlift.api.dialects.responses import stored
 from tokenlift.api.dialects.responses.request import RESPONSES
-from tokenlift.api.dialects.responses.stored import stored_response_routes
 from tokenlift.api.dialects.schemas import DetokenizeBody, TokenizeBody
 from tokenlift.api.errors import ApiError, as_api_error
 from tokenlift.api.exchange import Endpoint, Exchange
@@ -108,7 +108,10 @@ class _Routes:
             self._dialect_route(CHAT),
             self._dialect_route(COMPLETIONS),
             self._dialect_route(RESPONSES),
-            *stored_response_routes(responses),
+            *(
+                self._route(method, "/v1/responses/{id}", act.__doc__, partial(act, responses))
+                for method, act in [("GET", stored.retrieve), ("DELETE", stored.delete)]
+            ),
             self._dialect_route(MESSAGES),
             self._json_route("/v1/messages/count_tokens", CountTokensBody, count_tokens),
             self._json_route("/tokenize", TokenizeBody, tokenize),
@@ -122,16 +125,16 @@ class _Routes:
             Route("/openapi.json", self.openapi),
         ]
 
-    def _post(
+    def _route(
         self,
+        method: str,
         path: str,
-        schema: type[BaseModel],
         summary: str | None,
         handle: Callable[[Exchange], Awaitable[None]],
     ) -> Route:
         endpoint = Endpoint(handle, self._settings, self._budget, self._workers)
-        endpoint.__doc__, self._schemas[path] = summary, schema
-        return Route(path, endpoint, methods=["POST"])
+        endpoint.__doc__ = summary
+        return Route(path, endpoint, methods=[method])
 
     def _json_route(
         self,
@@ -148,11 +151,13 @@ class _Routes:
         async def handle(exchange: Exchange) -> None:
             await exchange.while_wanted(exchange.sender.write_json(await prepare(exchange), {}))
 
-        return self._post(path, schema, answer.__doc__, handle)
+        self._schemas[path] = schema
+        return self._route("POST", path, answer.__doc__, handle)
 
     def _dialect_route(self, dialect: Dialect[_Body]) -> Route:
         handle = partial(self._generating.answer, dialect)
-        return self._post(dialect.path, dialect.schema, dialect.summary, handle)
+        self._schemas[dialect.path] = dialect.schema
+        return self._route("POST", dialect.path, dialect.summary, handle)
 
     async def list_models(self, request: Request) -> Response:
         """The served model, under its name and each alias."""

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -61,8 +61,9 @@ def _reserve(claim: Claim, length: int) -> Refused | None:
     return None
 
 
-def parse_body(body: bytes, schema: type[_Body]) -> _Body:
-    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+def parse_body(body: bytes, schema: type[_Body], recalled: Sequence[bytes] = ()) -> _Body:
+    """`recalled` is the JSON that the body takes from stored responses, which is parsed later."""
+    if sum(data.count(b"[") + data.count(b"{") for data in (body, *recalled)) > MAX_BRACKETS:
         raise ApiError(f"The body has more than {MAX_BRACKETS} opening brackets and braces.")
     try:
         data = json.loads(body)

@@ -1,4 +1,4 @@
-"""One POST request and its response: what every such route needs, within the server's limits."""
+"""One request and its response, for a route whose data may be large, within the server's limits."""
 
 import asyncio
 import contextlib
@@ -60,7 +60,7 @@ class Exchange:
 
 
 class Endpoint:
-    """The ASGI application of a POST route."""
+    """The ASGI application of such a route."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """The one path of every route that generates: read the body, prepare the request, and reply."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from tokenlift.api.body import parse_body
 from tokenlift.api.dialects.base import Body, Context, Dialect, NeedsStoredParts, ReplyWriter
@@ -12,7 +12,7 @@ from tokenlift.frontend.generation import Decoders, generate
 from tokenlift.frontend.memory import BYTES_PER_TOKEN
 from tokenlift.frontend.request import GenerationRequest
 from tokenlift.frontend.served import ServedModel
-from tokenlift.protocol.stored import PartKey, StoredResponses
+from tokenlift.protocol.stored import StoredResponses
 from tokenlift.telemetry.monitor import Monitor
 from tokenlift.telemetry.request_stats import RequestStats
 
@@ -46,20 +46,19 @@ class Generating:
         stats.arrived_at = time.monotonic()  # a slow upload doesn't count as queue time
         self._model.refusals.check(stats.tenant.name, stats.arrived_at)
         try:
-            return await self._prepare(dialect, exchange, stats, data, None)
+            return await self._prepare(dialect, exchange, stats, data)
         except NeedsStoredParts as need:
             keys, need.__traceback__ = need.keys, None
-        max_bytes = self._settings.limits.max_body_bytes
-        parts = await self._responses.read(stats.tenant.name, keys, max_bytes - len(data))
-        if parts is None:
+        max_bytes, tenant = self._settings.limits.max_body_bytes, stats.tenant.name
+        if (num_bytes := len(data) + await self._responses.measure(tenant, keys)) > max_bytes:
             message = (
                 "With the stored responses that it names, the body is larger than "
                 f"limits.max_body_bytes ({max_bytes}). Start a shorter conversation."
             )
             raise ApiError(message, status=413, code="request_too_large")
-        num_bytes = len(data) + sum(len(parts.get(key, b"")) for key in keys)
         exchange.claim.resize(BYTES_PER_TOKEN * num_bytes)
-        return await self._prepare(dialect, exchange, stats, data, parts, num_bytes)
+        parts = await self._responses.read(tenant, keys)
+        return await self._prepare(dialect, exchange, stats, data, [parts.get(key) for key in keys])
 
     async def _prepare(
         self,
@@ -67,14 +66,14 @@ class Generating:
         exchange: Exchange,
         stats: RequestStats,
         data: bytes,
-        parts: Mapping[PartKey, bytes] | None,
-        num_bytes: int = 0,
+        parts: Sequence[bytes | None] = (),
     ) -> Reply:
         """A short, plain request stays on the event loop: a thread would cost more than it does."""
-        model, num_bytes = self._model, num_bytes or len(data)
+        model, recalled = self._model, [part for part in parts if part]
+        num_bytes = len(data) + sum(map(len, recalled))
 
         def read() -> tuple[GenerationRequest, ReplyWriter]:
-            body = parse_body(data, dialect.schema)
+            body = parse_body(data, dialect.schema, recalled)
             model.check_name(body.model)
             return dialect.read(body, Context(model, stats.tenant.name, self._responses, parts))
 

@@ -31,6 +31,7 @@ class ResponseStore:
         self._bytes_held = Counter[str]()  # both are by tenant
         self.answers: dict[str, Callable[..., object]] = {
             "save_response": self.save,
+            "measure_response": self.measure,
             "read_response": self.read,
             "delete_response": self.delete,
         }
@@ -47,17 +48,18 @@ class ResponseStore:
             self._remove(largest, next(iter(self._entries[largest])))
         return response_id in self._entries[tenant]
 
-    def read(
-        self, tenant: str, keys: Sequence[PartKey], max_bytes: float
-    ) -> dict[PartKey, bytes] | None:
+    def measure(self, tenant: str, keys: Sequence[PartKey]) -> int:
+        found = self.read(tenant, keys)
+        return sum(len(found.get(key, b"")) for key in keys)
+
+    def read(self, tenant: str, keys: Sequence[PartKey]) -> dict[PartKey, bytes]:
         self.expire()
         entries = self._entries[tenant]
-        found = {
+        return {
             key: entry.parts[key.part]
             for key in keys
             if (entry := entries.get(key.response_id)) and key.part in entry.parts
         }
-        return found if sum(len(found.get(key, b"")) for key in keys) <= max_bytes else None
 
     def delete(self, tenant: str, response_id: str) -> bool:
         self.expire()
@@ -84,11 +86,11 @@ class ResponseStoreClient:
     async def save(self, tenant: str, response_id: str, parts: Mapping[str, bytes]) -> bool:
         return bool(await self._ask("save_response", tenant, response_id, parts))
 
-    async def read(
-        self, tenant: str, keys: Sequence[PartKey], max_bytes: float
-    ) -> dict[PartKey, bytes] | None:
-        found = await self._ask("read_response", tenant, keys, max_bytes)
-        return None if found is None else dict(found)
+    async def measure(self, tenant: str, keys: Sequence[PartKey]) -> int:
+        return int(await self._ask("measure_response", tenant, keys))
+
+    async def read(self, tenant: str, keys: Sequence[PartKey]) -> dict[PartKey, bytes]:
+        return dict(await self._ask("read_response", tenant, keys))
 
     async def delete(self, tenant: str, response_id: str) -> bool:
         return bool(await self._ask("delete_response", tenant, response_id))

@@ -15,10 +15,11 @@ class StoredResponses(Protocol):
     async def save(self, tenant: str, response_id: str, parts: Mapping[str, bytes]) -> bool:
         """False if the response is too large to be stored."""
 
-    async def read(
-        self, tenant: str, keys: Sequence[PartKey], max_bytes: float
-    ) -> dict[PartKey, bytes] | None:
-        """The parts that exist. None if they exceed `max_bytes`, counting each repeated key."""
+    async def measure(self, tenant: str, keys: Sequence[PartKey]) -> int:
+        """The bytes of the parts that exist, with a repeated key counted each time."""
+
+    async def read(self, tenant: str, keys: Sequence[PartKey]) -> dict[PartKey, bytes]:
+        """The parts that exist. They never change, so they take no more than was measured."""
 
     async def delete(self, tenant: str, response_id: str) -> bool:
         """False if there is no such response."""

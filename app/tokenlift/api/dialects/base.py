@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -59,7 +59,7 @@ class Context(NamedTuple):
     model: ServedModel
     tenant: str
     responses: StoredResponses
-    stored_parts: Mapping[PartKey, bytes] | None  # those that exist, of `NeedsStoredParts.keys`
+    stored_parts: Sequence[bytes | None]  # for each of `NeedsStoredParts.keys`, if it exists
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,11 @@ def function_tool(
     return ToolDefinition(name, parameters, is_strict, {"type": "function", "function": function})
 
 
+def described(tool: ToolDefinition) -> str:
+    """How a message shows a tool that the template doesn't list."""
+    return json.dumps(tool.template_spec["function"], ensure_ascii=False)
+
+
 def check_tool_count(tools: Sized) -> None:
     if len(tools) > MAX_TOOLS:
         raise ApiError(f"tools offers more than {MAX_TOOLS} tools.", "tools")

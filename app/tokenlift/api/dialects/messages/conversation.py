@@ -9,7 +9,7 @@ from tokenlift.api.dialects.blocks import decode_thinking, joined_turn
 from tokenlift.api.dialects.fields import MAX_MESSAGES
 from tokenlift.api.dialects.messages import schemas
 from tokenlift.api.dialects.messages.schemas import Block, CountTokensBody
-from tokenlift.api.dialects.shared_request import check_tool_count, function_tool
+from tokenlift.api.dialects.shared_request import check_tool_count, described, function_tool
 from tokenlift.api.errors import ApiError
 from tokenlift.frontend.request import (
     Conversation,
@@ -85,7 +85,7 @@ class _Tools:
         if name in self._loaded:
             return name
         self._loaded.add(name)
-        return json.dumps(self._by_name[name].template_spec["function"], ensure_ascii=False)
+        return described(self._by_name[name])
 
     def offered(self) -> list[ToolDefinition]:
         tools = [tool for tool in self._declared if tool.is_listed or tool.name in self._loaded]
@@ -142,8 +142,8 @@ def _ending(messages: list[Message]) -> Ending:
         raise ApiError(message, "messages")
     if last.content:
         return "continued"
-    if len(messages) == 1:
-        raise ApiError("messages is empty.", "messages")
+    if last.reasoning or len(messages) == 1:
+        raise ApiError("messages ends with the assistant, and has no text to continue.", "messages")
     messages.pop()
     return "new_turn"
 

@@ -17,12 +17,16 @@ from tokenlift.protocol.request import Tenant
 
 
 def read(body: MessagesBody, context: Context) -> tuple[GenerationRequest, MessageWriter]:
-    request = shared_request(body, to_conversation(body))
+    conversation, constraint = to_conversation(body), _constraint_spec(body)
+    if constraint and conversation.ending == "continued":
+        message = f"{constraint.field} can't continue a last message of the assistant. Remove one."
+        raise ApiError(message, constraint.field)
+    request = shared_request(body, conversation)
     request = replace(
         request,
         max_tokens=body.max_tokens,
         stops=replace(request.stops, strings=[*body.stop_sequences, *body.stop]),
-        constraint=_constraint_spec(body),
+        constraint=constraint,
         tool_choice=to_tool_choice(body.tool_choice),
     )
     return request, MessageWriter(body, request.stops.strings, context.model)

@@ -31,6 +31,7 @@ _MESSAGE = _ItemKind("message", "msg", "output_text", "text")
 _FUNCTION_CALL = _ItemKind("function_call", "fc", "function_call_arguments", "arguments")
 _CUSTOM_CALL = _ItemKind("custom_tool_call", "ctc", "custom_tool_call_input", "input")
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_NUM_HEAD_COPIES = 3  # the writer's own, and those in a stream's first two events
 # The fields of a body that its response repeats.
 _ECHOED = {
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls"),
@@ -54,7 +55,7 @@ class ResponseWriter(BlockWriter):
         self._stores = body.store and context.model.config.settings.stored_responses.max_bytes > 0
         self._stored_input = stored.dump_input(items) if self._stores else b""
         self._head = _head(self.id, body, items, toolbox, context.model.names[0])
-        self.num_kept_bytes = len(self._head) + len(self._stored_input)
+        self.num_kept_bytes = _NUM_HEAD_COPIES * len(self._head) + len(self._stored_input)
         self._num_events = 0
         self._output: dict[str, str] = {}  # the JSON of each closed item, by its id
         self._final = ""  # the JSON of the response that has ended
@@ -197,6 +198,10 @@ def _head(
     """The start of the response's JSON, which is the same in every event that holds one."""
     left_out = dict.fromkeys(item.type for item in items if isinstance(item, BuiltIn))
     warnings = [f"Items of the type {kind} were left out of the prompt." for kind in left_out]
+    if body.text.verbosity != "medium":
+        warnings.append("text.verbosity was not applied. Ask for the length in instructions.")
+    if body.truncation != "disabled":
+        warnings.append("truncation was not applied: a prompt that is too long is refused.")
     head = {
         "id": response_id,
         "object": "response",

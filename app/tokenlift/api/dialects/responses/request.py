@@ -30,11 +30,10 @@ def read(body: ResponsesBody, context: Context) -> tuple[GenerationRequest, Resp
     items = recalled_items(body, context)
     if len(items) > MAX_MESSAGES:
         raise ApiError(f"With the previous response, input has over {MAX_MESSAGES} items.", "input")
-    if not (messages := _messages(body.instructions, items)):
+    toolbox, effort = Toolbox(body.tools), body.reasoning.effort
+    pieces = (_piece_of_turn(item, toolbox) for item in items)
+    if not (messages := _messages(body.instructions, filter(None, pieces))):
         raise ApiError("input is required.", "input", code="missing_required_parameter")
-
-    added = (tool for item in items if isinstance(item, schemas.ToolsItem) for tool in item.tools)
-    toolbox, effort = Toolbox([*body.tools, *added]), body.reasoning.effort
     conversation = Conversation(
         messages,
         toolbox.functions if body.tool_choice != "none" else (),
@@ -51,14 +50,14 @@ def read(body: ResponsesBody, context: Context) -> tuple[GenerationRequest, Resp
     return request, ResponseWriter(body, items, toolbox, context)
 
 
-def _messages(instructions: str | None, items: Iterable[Item | BuiltIn]) -> list[Message]:
+def _messages(instructions: str | None, pieces: Iterable[Message]) -> list[Message]:
     """An assistant's turn comes as several items: its thinking, its text and each call.
 
     Text ends a turn unless calls follow it. A turn with calls lasts until their results.
     """
     turns = [[Message("system", instructions)]] if instructions else []
     has_text = has_calls = False  # the last turn
-    for piece in filter(None, map(_piece_of_turn, items)):
+    for piece in pieces:
         is_open = not has_text or has_calls or piece.tool_calls
         if not (turns and turns[-1][0].role == piece.role == "assistant" and is_open):
             turns.append([])
@@ -66,10 +65,12 @@ def _messages(instructions: str | None, items: Iterable[Item | BuiltIn]) -> list
         turns[-1].append(piece)
         has_text |= piece.content is not None
         has_calls |= bool(piece.tool_calls)
-    return [joined_turn(pieces) if len(pieces) > 1 else pieces[0] for pieces in turns]
+    return [joined_turn(turn) if len(turn) > 1 else turn[0] for turn in turns]
 
 
-def _piece_of_turn(item: Item | BuiltIn) -> Message | None:
+def _piece_of_turn(item: Item | BuiltIn, toolbox: Toolbox) -> Message | None:
+    if isinstance(item, schemas.ToolsItem):
+        return Message("developer", text) if (text := toolbox.add(item.tools)) else None
     if isinstance(item, schemas.MessageItem):
         return Message(item.role, item.content)
     if isinstance(item, schemas.OutputItem):

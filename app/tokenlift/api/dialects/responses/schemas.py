@@ -17,10 +17,12 @@ from tokenlift.api.dialects.fields import (
     without_nulls,
 )
 
-MAX_METADATA_KEYS = 16
-
 _TEXT_PARTS = ("input_text", "output_text", "text", "summary_text", "reasoning_text")
 _Text = Annotated[str, joined_text({**dict.fromkeys(_TEXT_PARTS, "text"), "refusal": "refusal"})]
+_Metadata = Annotated[  # with OpenAI's limits
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    Field(max_length=16),
+]
 _Id = Annotated[str, Field(max_length=256)]
 
 
@@ -215,6 +217,7 @@ class TextConfig(Object):
         PlainFormat | SchemaFormat,
         by_type({"text": PlainFormat, "json_object": PlainFormat, "json_schema": SchemaFormat}),
     ] = PlainFormat()
+    verbosity: str = "medium"
 
 
 class Reasoning(Object):
@@ -232,6 +235,7 @@ class ResponsesBody(SamplingBody):
     ] = []
     previous_response_id: _Id | None = None
     store: bool = True
+    truncation: str = "disabled"
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     tools: _Tools = []
     tool_choice: ToolChoice = "auto"
@@ -239,5 +243,5 @@ class ResponsesBody(SamplingBody):
     text: TextConfig = TextConfig()
     reasoning: Reasoning = Reasoning()
     include: Annotated[list[str], Field(fail_fast=True)] = []
-    metadata: Annotated[dict[str, str], Field(max_length=MAX_METADATA_KEYS)] = {}
+    metadata: _Metadata = {}
     chat_template_kwargs: dict[str, Any] = {}

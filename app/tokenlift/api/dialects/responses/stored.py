@@ -4,16 +4,13 @@ Each has its whole conversation, so it can be continued after the earlier ones h
 """
 
 import json
-import math
 import secrets
 from collections.abc import Mapping, Sequence
 
 from pydantic import TypeAdapter
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
-from tokenlift.api.dialects.base import Context, NeedsStoredParts
+from tokenlift.api.dialects.base import Context, NeedsStoredParts, to_json
 from tokenlift.api.dialects.responses.schemas import (
     BuiltIn,
     InputItem,
@@ -22,10 +19,12 @@ from tokenlift.api.dialects.responses.schemas import (
     ResponsesBody,
 )
 from tokenlift.api.errors import ApiError
+from tokenlift.api.exchange import Exchange
 from tokenlift.protocol.stored import PartKey, StoredResponses
 
 # The parts of a stored response, besides one for each output item, under that item's id.
-_BODY, _INPUT, _OUTPUT = "body", "input", "output"
+_BODY, _CONVERSATION = "body", "conversation"
+_PIECE_BYTES = 256 << 10
 _NUM_ID_DIGITS = 32
 _ITEMS = TypeAdapter(list[InputItem])
 
@@ -40,15 +39,16 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
 
 
 def dump_input(items: Sequence[Item | BuiltIn]) -> bytes:
-    return json.dumps([item.model_dump() for item in items], ensure_ascii=False).encode()
+    """The JSON of each item, with a comma after it."""
+    dumps = (json.dumps(item.model_dump(), ensure_ascii=False) for item in items)
+    return "".join(f"{one}," for one in dumps).encode()
 
 
 def parts_of(body: str, given: bytes, output: Mapping[str, str]) -> dict[str, bytes]:
     """`given` is from `dump_input`, and `output` has the JSON of each item by its id."""
     return {
         _BODY: body.encode(),
-        _INPUT: given,
-        _OUTPUT: f"[{','.join(output.values())}]".encode(),
+        _CONVERSATION: b"[%b%b]" % (given, ",".join(output.values()).encode()),
         **{name: f"[{item}]".encode() for name, item in output.items()},
     }
 
@@ -57,18 +57,18 @@ def recalled_items(body: ResponsesBody, context: Context) -> list[Item | BuiltIn
     """The whole conversation: the previous response's, and the input with its references filled."""
     previous = body.previous_response_id
     sources: list[PartKey | Item | BuiltIn] = [
-        *(PartKey(previous, part) for part in (_INPUT, _OUTPUT) if previous),
+        *([PartKey(previous, _CONVERSATION)] if previous else []),
         *(_key_of(one.id) if isinstance(one, ItemReference) else one for one in body.input),
     ]
     keys = [one for one in sources if isinstance(one, PartKey)]
-    if keys and context.stored_parts is None:
+    if keys and not context.stored_parts:
         raise NeedsStoredParts(keys)
-    parts, items = context.stored_parts or {}, []
+    parts, items = iter(context.stored_parts), []
     for source in sources:
         if not isinstance(source, PartKey):
             items.append(source)
-        elif source in parts:
-            stored = _ITEMS.validate_python(json.loads(parts[source]))
+        elif part := next(parts):
+            stored = _ITEMS.validate_python(json.loads(part))
             items += (one for one in stored if not isinstance(one, ItemReference))
         elif source.response_id == previous:
             raise _not_found("response", previous, "previous_response_id")
@@ -77,26 +77,28 @@ def recalled_items(body: ResponsesBody, context: Context) -> list[Item | BuiltIn
     return items
 
 
-def stored_response_routes(responses: StoredResponses) -> list[Route]:
-    async def retrieve(request: Request) -> Response:
-        """A stored response."""
-        if request.query_params.get("stream", "false").lower() != "false":
-            message = "stream is not supported here: a response is stored once it has ended."
-            raise ApiError(message, "stream", code="unsupported_parameter")
-        key = PartKey(request.path_params["id"], _BODY)
-        if not (found := await responses.read(request.scope["tenant"].name, [key], math.inf)):
-            raise _not_found("response", key.response_id)
-        return Response(found[key], media_type="application/json")
+async def retrieve(responses: StoredResponses, exchange: Exchange) -> None:
+    """A stored response."""
+    request, tenant = Request(*exchange.asgi), exchange.tenant.name
+    if request.query_params.get("stream", "false").lower() != "false":
+        message = "stream is not supported here: a response is stored once it has ended."
+        raise ApiError(message, "stream", code="unsupported_parameter")
+    key = PartKey(request.path_params["id"], _BODY)
+    exchange.claim.resize(await responses.measure(tenant, [key]))
+    if not (body := (await responses.read(tenant, [key])).get(key)):
+        raise _not_found("response", key.response_id)
+    # The JSON is ASCII, so it can be cut anywhere.
+    pieces = (body[at : at + _PIECE_BYTES].decode() for at in range(0, len(body), _PIECE_BYTES))
+    await exchange.while_wanted(exchange.sender.write_json(pieces, {}))
 
-    async def delete(request: Request) -> Response:
-        """Deletes a stored response."""
-        response_id = request.path_params["id"]
-        if not await responses.delete(request.scope["tenant"].name, response_id):
-            raise _not_found("response", response_id)
-        return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
-    path = "/v1/responses/{id}"
-    return [Route(path, retrieve), Route(path, delete, methods=["DELETE"])]
+async def delete(responses: StoredResponses, exchange: Exchange) -> None:
+    """Deletes a stored response."""
+    response_id = Request(*exchange.asgi).path_params["id"]
+    if not await responses.delete(exchange.tenant.name, response_id):
+        raise _not_found("response", response_id)
+    answer = to_json({"id": response_id, "object": "response", "deleted": True})
+    await exchange.while_wanted(exchange.sender.write_json([answer], {}))
 
 
 def _key_of(item: str) -> PartKey:

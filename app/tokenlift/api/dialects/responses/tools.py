@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tokenlift.api.dialects.responses import schemas
-from tokenlift.api.dialects.shared_request import check_tool_count, function_tool
+from tokenlift.api.dialects.shared_request import check_tool_count, described, function_tool
 from tokenlift.api.errors import ApiError
 from tokenlift.frontend.request import ToolChoice, ToolDefinition
 
@@ -49,21 +49,31 @@ class CustomInput:
 
 class Toolbox:
     def __init__(self, tools: Iterable[schemas.Tool]) -> None:
-        self.functions: list[ToolDefinition] = []
         self.callees: dict[str, Callee] = {}  # by the function's name
         self.warnings: list[str] = []
-        for tool in tools:
-            if isinstance(tool, schemas.BuiltIn):
-                self.warnings.append(
-                    f"The tool {tool.type} was left out: only a hosted service has it."
-                )
-            elif isinstance(tool, schemas.Namespace):
-                about = tool.description and f"About the tools {tool.name}.*: {tool.description}"
-                for number, member in enumerate(tool.tools):
-                    self._add(member, tool.name, "" if number else about)
+        self.functions = list(self._functions_of(tools))
+        check_tool_count(self.functions)
+
+    def add(self, tools: Iterable[schemas.Tool]) -> str:
+        """Takes tools that came in mid-conversation, and gives a message that describes new ones.
+
+        In the template's list, they would change the prompt's start and lose the whole
+        conversation from the prefix cache. So they go there only if it is empty.
+        """
+        is_listed, descriptions = not self.functions, []
+        for function in self._functions_of(tools):
+            names = [known.name for known in self.functions]
+            if function.name in names:  # the last definition wins
+                old = self.functions[index := names.index(function.name)]
+                self.functions[index] = function = function._replace(is_listed=old.is_listed)
+                is_new = function != old
             else:
-                self._add(tool, None, "")
-            check_tool_count(self.functions)
+                self.functions.append(function := function._replace(is_listed=is_listed))
+                check_tool_count(self.functions)
+                is_new = True
+            if is_new and not function.is_listed:
+                descriptions.append(described(function))
+        return "\n".join(["You also have these tools:", *descriptions]) if descriptions else ""
 
     def choice(self, given: schemas.ToolChoice, is_parallel: bool) -> ToolChoice:
         if isinstance(given, str):
@@ -80,18 +90,32 @@ class Toolbox:
             raise ApiError("tool_choice allows no function or custom tool.", "tool_choice")
         return ToolChoice(given.mode == "required", is_parallel=is_parallel, allowed=names)
 
-    def _add(
+    def _functions_of(self, tools: Iterable[schemas.Tool]) -> Iterator[ToolDefinition]:
+        for tool in tools:
+            if isinstance(tool, schemas.BuiltIn):
+                self._warn(f"The tool {tool.type} was left out: only a hosted service has it.")
+            elif isinstance(tool, schemas.Namespace):
+                about = tool.description and f"About the tools {tool.name}.*: {tool.description}"
+                for number, member in enumerate(tool.tools):
+                    yield self._function(member, tool.name, "" if number else about)
+            else:
+                yield self._function(tool, None, "")
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+            check_tool_count(self.warnings)
+
+    def _function(
         self, tool: schemas.FunctionTool | schemas.CustomTool, namespace: str | None, about: str
-    ) -> None:
-        name, is_custom = function_name(tool.name, namespace), isinstance(tool, schemas.CustomTool)
+    ) -> ToolDefinition:
+        name = function_name(tool.name, namespace)
+        self.callees[name] = Callee(tool.name, namespace, isinstance(tool, schemas.CustomTool))
         description = f"{tool.description or ''}\n\n{about}".lstrip() if about else tool.description
         if isinstance(tool, schemas.FunctionTool):
-            function = function_tool(name, description, tool.parameters, tool.strict)
-        else:
-            parameters = self._custom_parameters(name, tool.format)
-            function = function_tool(name, description, parameters, False)._replace(is_strict=True)
-        self.functions.append(function)
-        self.callees[name] = Callee(tool.name, namespace, is_custom)
+            return function_tool(name, description, tool.parameters, tool.strict)
+        parameters = self._custom_parameters(name, tool.format)
+        return function_tool(name, description, parameters, False)._replace(is_strict=True)
 
     def _custom_parameters(
         self, name: str, form: schemas.FreeText | schemas.Grammar
@@ -101,7 +125,7 @@ class Toolbox:
             text["pattern"] = f"^(?:{form.definition.removeprefix('^')})$"
         elif isinstance(form, schemas.Grammar):
             text["description"] = f"Text that follows this Lark grammar:\n{form.definition}"
-            self.warnings.append(f"The grammar of {name} was shown to the model, but not enforced.")
+            self._warn(f"The grammar of {name} was shown to the model, but not enforced.")
         return {
             "type": "object",
             "properties": {CUSTOM_ARGUMENT: text},
