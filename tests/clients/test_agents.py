@@ -18,7 +18,7 @@ KEY = "a-key-of-the-test"
 START = """
 import json, sys
 url, key, model = sys.argv[1:]
-QUESTION, cities = "What is the weather in Paris? /no_think", []
+QUESTION, cities = "What is the weather in Paris?", []
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 ABOUT = {"name": "get_weather", "description": "Get the current weather in a city."}
 
@@ -74,6 +74,10 @@ os.environ |= {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": key}
 answer = Agent(f"openai:{model}", tools=[get_weather]).run_sync(QUESTION).output
 """,
 }
+TASK = (
+    "Call the exec_command tool once, with the command `cat note.txt`. As soon as you have seen "
+    "its output, stop calling tools and tell me the secret word."
+)
 CODEX_CONFIG = """
 model = "{model}"
 model_provider = "tokenlift"
@@ -109,6 +113,7 @@ def run(command, folder, **variables):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
+        timeout=480,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -130,12 +135,13 @@ def test_codex_completes_a_turn_with_a_command(server, tmp_path):
     (home := tmp_path / "home").mkdir()
     (home / "config.toml").write_text(CODEX_CONFIG.format(model=MODEL, url=server.url))
     (tmp_path / "note.txt").write_text("The secret word is marmalade.\n")
-    task = "Call the exec_command tool with the command `cat note.txt`, and say what it printed."
-    command = [FOLDER / "node_modules/.bin/codex", "exec", "--json", "--skip-git-repo-check", task]
-    output = run(command, tmp_path, CODEX_HOME=str(home), TOKENLIFT_KEY=KEY)
-    events = [json.loads(line) for line in output.splitlines()]
-    items = [event["item"] for event in events if event["type"] == "item.completed"]
-    assert any("marmalade" in item.get("aggregated_output", "") for item in items), output
+    command = [FOLDER / "node_modules/.bin/codex", "exec", "--json", "--skip-git-repo-check", TASK]
+    for _ in range(3):  # Codex sends no seed, and so small a model sometimes only makes up a reply
+        output = run(command, tmp_path, CODEX_HOME=str(home), TOKENLIFT_KEY=KEY)
+        events = [json.loads(line) for line in output.splitlines()]
+        if commands := [one for one in events if one.get("item", {}).get("exit_code") == 0]:
+            break
+    assert "marmalade" in commands[0]["item"]["aggregated_output"], output
     assert events[-1]["type"] == "turn.completed"
     last = logged(server)[-1]
     assert last["cached_tokens"] > 0.9 * last["prompt_tokens"]
