@@ -61,8 +61,8 @@ def test_code_llamas_prompt_is_the_one_that_transformers_makes():
 def test_mistrals_prompt_has_the_suffix_first():
     pretrained = tiny.sentencepiece_tokenizer()
     pretrained.add_tokens(["[PREFIX]", "[MIDDLE]", "[SUFFIX]"], special_tokens=True)
-    found = find_infill(Tokenizer(pretrained, len(pretrained))).encode("the", "dog", 99, True)
-    expected = ["<s>", "[SUFFIX]", "d", "og", "[PREFIX]", "▁the"]
+    found = find_infill(Tokenizer(pretrained, len(pretrained))).encode(" the", "dog", 99, True)
+    expected = ["<s>", "[SUFFIX]", "d", "og", "[PREFIX]", "▁", "▁the"]
     assert pretrained.convert_ids_to_tokens(found) == expected
 
 

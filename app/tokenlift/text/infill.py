@@ -29,8 +29,8 @@ _ENDS = (
     *("<|endoftext|>", "▁<EOT>", "<|fim_pad|>", "<fim_pad>", "<fim-pad>"),
     *("<|file_sep|>", "<file_sep>", "<|file_separator|>", "<|repo_name|>"),
 )
-# SentencePiece puts a space before a text. The suffix gets none, so it is encoded after a
-# character that merges with nothing.
+# SentencePiece may put a space before a text, but not before one that follows this character, which
+# merges with nothing.
 _LEAD = "\N{WHITE SMILING FACE}"
 
 
@@ -47,15 +47,19 @@ class Infill:
 
     def encode(self, prefix: str, suffix: str, max_tokens: int, add_bos: bool) -> list[int]:
         """A marker in either text stays text, since the file that is being edited may hold one."""
-        layout, tokenizer, encode = self._layout, self._tokenizer, self._markers.encode_as_text
-        lead = _LEAD * tokenizer.vocabulary.strips_first_space
-        num_lead = len(encode(lead))
-        before = [self._token_of[layout.prefix], *encode(prefix, max_tokens)]
-        after = [self._token_of[layout.suffix], *encode(lead + suffix, max_tokens)[num_lead:]]
-        start = tokenizer.start_tokens if add_bos else []
+        layout, has_space = self._layout, self._tokenizer.vocabulary.strips_first_space
+        prefix = f" {prefix}" if prefix and has_space else prefix  # as in training
+        before = [self._token_of[layout.prefix], *self._encode_exactly(prefix, max_tokens)]
+        after = [self._token_of[layout.suffix], *self._encode_exactly(suffix, max_tokens)]
+        start = self._tokenizer.start_tokens if add_bos else []
         if layout.is_suffix_first:
             return [*start, *after, *before]
         return [*start, *before, *after, self._token_of[layout.middle]]
+
+    def _encode_exactly(self, text: str, max_tokens: int) -> list[int]:
+        lead = _LEAD * self._tokenizer.vocabulary.strips_first_space
+        encode = self._markers.encode_as_text
+        return encode(lead + text, max_tokens)[len(encode(lead)) :]
 
 
 def find_infill(tokenizer: Tokenizer) -> Infill | None:
