@@ -42,6 +42,17 @@ def writing(server, text, finish="stop"):
         yield masked
 
 
+def failing(server):
+    """The request's own step fails after its first token."""
+
+    async def run(request, admitted, take):
+        admitted(False)
+        take(Progress(request.id, [40]))
+        take(Progress(request.id, (), "error", error="it broke"))
+
+    return mock.patch.object(server.decoders, "run", run)
+
+
 def hermes_call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 

@@ -5,10 +5,9 @@ import json
 import anthropic
 import pytest
 
-from tests.api.scripted import hermes_call, writing
+from tests.api.scripted import failing, hermes_call, writing
 from tests.dialects import MESSAGES, both_ways, greeting, text_of
 from tokenlift.protocol.errors import Refused, Unavailable
-from tokenlift.protocol.request import Progress
 
 QUERY = {"type": "object", "properties": {"q": {"type": "string"}}, "required": ["q"]}
 FIND = {"name": "find", "description": "Finds.", "input_schema": QUERY}
@@ -226,15 +225,12 @@ def test_errors_have_anthropics_shape_wherever_they_arise(make_server, monkeypat
         assert refusal(lambda: messages.create(**ASK, stream=True)) == expected
 
 
-def test_a_failure_in_mid_stream_raises_in_the_sdk(server, monkeypatch):
-    async def run(request, admitted, take):
-        admitted(False)
-        take(Progress(request.id, [40]))
-        take(Progress(request.id, (), "error", error="it broke"))
-
-    monkeypatch.setattr(server.decoders, "run", run)
-    status, kind, message = refusal(lambda: list(sdk(server).messages.create(**ASK, stream=True)))
-    assert (status, kind) == (200, "api_error") and "it broke" in message
+def test_a_failure_in_mid_stream_raises_in_the_sdk(server):
+    with failing(server):
+        status, kind, message = refusal(
+            lambda: list(sdk(server).messages.create(**ASK, stream=True))
+        )
+        assert (status, kind) == (200, "api_error") and "it broke" in message
 
 
 @pytest.mark.parametrize(

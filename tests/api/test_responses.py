@@ -6,9 +6,8 @@ import openai
 import pydantic
 import pytest
 
-from tests.api.scripted import hermes_call, writing
+from tests.api.scripted import failing, hermes_call, writing
 from tests.dialects import RESPONSES, both_ways, response_events, text_of
-from tokenlift.protocol.request import Progress
 
 QUERY = {"type": "object", "properties": {"q": {"type": "string"}}, "required": ["q"]}
 FIND = {"type": "function", "name": "find", "description": "Finds.", "parameters": QUERY}
@@ -192,20 +191,15 @@ def test_the_sdk_streams_a_call_and_parses_a_schema(hermes):
         assert respond(hermes, '{"q": "a"}', text={"format": form})["status"] == "completed"
 
 
-def test_a_failure_in_mid_stream_raises_in_the_sdk_and_fails_the_response(server, monkeypatch):
-    async def run(request, admitted, take):
-        admitted(False)
-        take(Progress(request.id, [40]))
-        take(Progress(request.id, (), "error", error="it broke"))
-
-    monkeypatch.setattr(server.decoders, "run", run)
-    *_, error, failed = response_events(server.call(RESPONSES, {"input": "Hi", "stream": True}))
-    assert (error["type"], failed["type"]) == ("error", "response.failed")
-    assert failed["response"]["error"] == {"code": "server_error", "message": error["message"]}
-    assert server.call(f"{RESPONSES}/{failed['response']['id']}").status == 404
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
-    with pytest.raises(openai.APIError, match="it broke"):
-        list(client.responses.create(model="tiny", input="Hi", stream=True))
+def test_a_failure_in_mid_stream_raises_in_the_sdk_and_fails_the_response(server):
+    with failing(server):
+        *_, error, failed = response_events(server.call(RESPONSES, {"input": "Hi", "stream": True}))
+        assert (error["type"], failed["type"]) == ("error", "response.failed")
+        assert failed["response"]["error"] == {"code": "server_error", "message": error["message"]}
+        assert server.call(f"{RESPONSES}/{failed['response']['id']}").status == 404
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+        with pytest.raises(openai.APIError, match="it broke"):
+            list(client.responses.create(model="tiny", input="Hi", stream=True))
 
 
 @pytest.mark.parametrize(

@@ -61,5 +61,5 @@ class Claim:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.num_kept_bytes = 0
-        self.resize(0)
+        self._budget.change(self._tenant, self._num_bytes, 0)
+        self._num_bytes = 0
