@@ -1,5 +1,6 @@
 """Agents at their defaults, set up as docs/clients.md says, each through a tool loop."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -11,8 +12,8 @@ from tests.servers import serve_run
 from tokenlift.models.checkpoint.files import find_model
 
 FOLDER = Path(__file__).parents[2] / "build/agents"
-# It calls tools, and its context holds Codex's instructions.
-MODEL = "HuggingFaceTB/SmolLM3-3B"
+SMALL_MODEL = "ibm-granite/granite-4.0-350m"
+LARGER_MODEL = "HuggingFaceTB/SmolLM3-3B"  # the small one loses its way in Codex's instructions
 KEY = "a-key-of-the-test"
 
 START = """
@@ -91,12 +92,23 @@ env_key = "TOKENLIFT_KEY"
 """
 
 
+@contextlib.contextmanager
+def serving(**model):
+    find_model(model["id"], None).weights()
+    with serve_run({"KEY": KEY}, model=model, tenants=[{"name": "a", "api_key_env": "KEY"}]) as one:
+        one.wait_for_log("Ready: ")
+        yield one
+
+
 @pytest.fixture(scope="module")
 def server():
-    find_model(MODEL, None).weights()
-    model, tenant = {"id": MODEL, "quantization": "int8"}, {"name": "a", "api_key_env": "KEY"}
-    with serve_run({"KEY": KEY}, model=model, tenants=[tenant]) as started:
-        started.wait_for_log("Ready: ")
+    with serving(id=SMALL_MODEL) as started:
+        yield started
+
+
+@pytest.fixture
+def larger_server():
+    with serving(id=LARGER_MODEL, quantization="int8") as started:
         yield started
 
 
@@ -106,24 +118,22 @@ def logged(server):
 
 
 def run(command, folder, **variables):
-    done = subprocess.run(
+    return subprocess.run(
         command,
         cwd=folder,
         env={**os.environ, **variables},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=480,
     )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize("client", LOOPS)
 def test_a_library_finishes_a_tool_loop(server, tmp_path, client):
     script = f"{START}{LOOPS[client]}\nprint(json.dumps([cities, answer]))"
-    output = run([FOLDER / "bin/python", "-c", script, server.url, KEY, MODEL], tmp_path)
-    cities, answer = json.loads(output.splitlines()[-1])
+    done = run([FOLDER / "bin/python", "-c", script, server.url, KEY, SMALL_MODEL], tmp_path)
+    assert done.returncode == 0, done.stderr
+    cities, answer = json.loads(done.stdout.splitlines()[-1])
     assert "Paris" in cities[0] and "23" in answer
     last = logged(server)[-1]
     assert last["id"].startswith("msg_" if client == "anthropic" else "resp_")
@@ -131,17 +141,21 @@ def test_a_library_finishes_a_tool_loop(server, tmp_path, client):
 
 
 @pytest.mark.timeout(1800)
-def test_codex_completes_a_turn_with_a_command(server, tmp_path):
+def test_codex_completes_a_turn_with_a_command(larger_server, tmp_path):
     (home := tmp_path / "home").mkdir()
-    (home / "config.toml").write_text(CODEX_CONFIG.format(model=MODEL, url=server.url))
+    (home / "config.toml").write_text(
+        CODEX_CONFIG.format(model=LARGER_MODEL, url=larger_server.url)
+    )
     (tmp_path / "note.txt").write_text("The secret word is marmalade.\n")
     command = [FOLDER / "node_modules/.bin/codex", "exec", "--json", "--skip-git-repo-check", TASK]
-    for _ in range(3):  # Codex sends no seed, and so small a model sometimes only makes up a reply
-        output = run(command, tmp_path, CODEX_HOME=str(home), TOKENLIFT_KEY=KEY)
-        events = [json.loads(line) for line in output.splitlines()]
-        if commands := [one for one in events if one.get("item", {}).get("exit_code") == 0]:
+    # Codex sends no seed, and so small a model may make up a result, or never stop thinking.
+    for _ in range(3):
+        done = run(command, tmp_path, CODEX_HOME=str(home), TOKENLIFT_KEY=KEY)
+        events = [json.loads(line) for line in done.stdout.splitlines()]
+        printed = "".join(one.get("item", {}).get("aggregated_output", "") for one in events)
+        if printed and "max_output_tokens" not in done.stdout:
             break
-    assert "marmalade" in commands[0]["item"]["aggregated_output"], output
+    assert done.returncode == 0 and "marmalade" in printed, done.stdout + done.stderr
     assert events[-1]["type"] == "turn.completed"
-    last = logged(server)[-1]
+    last = logged(larger_server)[-1]
     assert last["cached_tokens"] > 0.9 * last["prompt_tokens"]
