@@ -168,6 +168,16 @@ BLOCK_ROUTES = {
 }
 
 
+# Left to chance, the tiny model would hardly ever call a tool.
+MUST_CALL = {
+    RESPONSES: {"tools": [{"type": "custom", "name": "a"}], "tool_choice": "required"},
+    MESSAGES: {
+        "tools": [{"name": "a", "input_schema": {"type": "object"}}],
+        "tool_choice": {"type": "any"},
+    },
+}
+
+
 def places_in(value):
     """Every container and key in some JSON."""
     if isinstance(value, dict | list):
@@ -180,7 +190,10 @@ def places_in(value):
 def block_bodies(draw, path):
     required, optional = BLOCK_ROUTES[path]
     shared = {name: one for name, one in SHARED_FIELDS.items() if name != "n"}
-    body = copy.deepcopy(draw(st.fixed_dictionaries(required, optional=optional)))
+    body = draw(st.fixed_dictionaries(required, optional=optional))
+    if draw(st.integers(0, 2)) == 0:
+        body |= {**MUST_CALL[path], "max_tokens" if path == MESSAGES else "max_output_tokens": 80}
+    body = copy.deepcopy(body)
     if draw(st.booleans()):
         container, key = draw(st.sampled_from(list(places_in(body))))
         container[key] = draw(JUNK.filter(lambda junk: junk is not None))
