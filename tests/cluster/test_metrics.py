@@ -125,12 +125,19 @@ def test_rays_own_exporter_has_the_main_series(server, streams):
     eventually(lambda: (total("output_tokens_total"), total("decoders")) == (output, 2), 60)
 
 
-def test_serves_own_counts_of_a_decoders_requests_are_true(server, streams):
-    def of_decoders(name):
+def test_serves_own_counts_of_a_decoders_requests_are_true(tiny_model):
+    """It has one Decoder. With two, a waiting request may move, and both would count it."""
+
+    def of_decoder(name):
         return server.ray_total(f"serve_{name}", 'deployment="Decoder"')
 
-    eventually(lambda: of_decoders("deployment_request_counter_total") == len(streams), 60)
-    assert of_decoders("replica_processing_queries") == 0
+    engine = {"threads": 1, "max_batch_size": 4}
+    with serve_run(model={"id": str(tiny_model)}, engine=engine) as server:
+        server.wait_for_log("Ready: ")
+        streams = [Stream(server, {"prompt": "a", "max_tokens": 20}) for _ in range(80)]
+        assert all(stream.result() for stream in streams)
+        eventually(lambda: of_decoder("deployment_request_counter_total") == len(streams), 60)
+        assert of_decoder("replica_processing_queries") == 0
 
 
 def test_each_deployments_log_is_in_rays_dashboard(server):
