@@ -131,8 +131,8 @@ def test_serves_own_counts_of_a_decoders_requests_are_true(tiny_model):
     def of_decoder(name):
         return server.ray_total(f"serve_{name}", 'deployment="Decoder"')
 
-    engine = {"threads": 1, "max_batch_size": 4}
-    with serve_run(model={"id": str(tiny_model)}, engine=engine) as server:
+    settings = {"engine": {"threads": 1, "max_batch_size": 4}, "autoscaling": {"max_replicas": 1}}
+    with serve_run(model={"id": str(tiny_model)}, **settings) as server:
         server.wait_for_log("Ready: ")
         streams = [Stream(server, {"prompt": "a", "max_tokens": 20}) for _ in range(80)]
         assert all(stream.result() for stream in streams)
