@@ -9,6 +9,7 @@ import time
 import pytest
 
 from tests.client import eventually, joined, whole
+from tokenlift.api.sender import Sender
 from tokenlift.api.workers import Workers
 from tokenlift.frontend.errors import RequestError
 from tokenlift.frontend.memory import Claim, MemoryBudget
@@ -162,3 +163,13 @@ def test_a_client_that_never_reads_its_reply_gives_its_memory_back(make_server):
         for _ in range(2):
             stack.enter_context(contextlib.closing(server.send("/tokenize", body)))
         eventually(lambda: server.call("/tokenize", body).status == 200)
+
+
+def test_one_long_part_is_written_in_pieces_that_a_slow_client_can_finish_in_time():
+    text, sent = json.dumps("é" * (4 * MIB), ensure_ascii=False), []
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+
+    asyncio.run(Sender(send, send, client_timeout_s=1).write_json([text], {}))
+    assert b"".join(sent).decode() == text and max(map(len, sent)) <= MIB

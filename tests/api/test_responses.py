@@ -214,6 +214,11 @@ def test_a_failure_in_mid_stream_raises_in_the_sdk_and_fails_the_response(server
         ("tools", [{"type": "function", "function": FIND}], "tools[0].name"),
         ("tools", [FIND, FIND], "tools"),
         ("tools", [{**FILES, "name": f"n{i}"} for i in range(65)], "tools"),
+        (
+            "input",
+            [{"type": "additional_tools", "tools": [{"type": f"t{i}"}]} for i in range(129)],
+            "tools",
+        ),
         ("tool_choice", {"type": "web_search"}, "tool_choice"),
         ("tool_choice", {"type": "function", "name": "other"}, "tool_choice"),
         ("tool_choice", {"type": "allowed_tools", "tools": []}, "tool_choice"),

@@ -187,6 +187,20 @@ def test_the_schedulers_death_loses_no_request_running_or_queued(server, undistu
     assert server.log.count("The Scheduler has started") == 2
 
 
+def test_the_schedulers_death_empties_the_store_and_an_old_id_gets_a_404(server):
+    def ask(previous=None):
+        body = {**greeting(RESPONSES, max_tokens=2), "previous_response_id": previous}
+        return server.call(RESPONSES, body)
+
+    eventually(lambda: ask().json["store"])
+    old = ask().json["id"]
+    assert ask(old).status == 200
+    server.processes("tokenlift:Scheduler")[0].kill()
+    eventually(lambda: ask(old).status == 404, 120)
+    assert ask(old).json["error"]["code"] == "previous_response_not_found"
+    eventually(lambda: ask(ask().json["id"]).status == 200)
+
+
 def test_an_ingresses_death_leaks_no_row(server):
     doomed = [Stream(server, LONG) for _ in range(2 * NUM_ROWS)]
     eventually(lambda: sum(bool(stream.chunks) for stream in doomed) == NUM_ROWS)

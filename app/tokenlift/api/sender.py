@@ -3,7 +3,7 @@
 import asyncio
 import time
 import types
-from collections.abc import Awaitable, Generator, Iterable, Mapping
+from collections.abc import Awaitable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from starlette.types import Send
@@ -53,7 +53,7 @@ class Sender:
         headers, has_started = {**headers, "content-type": "application/json"}, False
         piece: list[str] = []
         length, paused_at = 0, time.monotonic()
-        for part in parts:
+        for part in _cut_long(parts):
             piece.append(part)
             if (length := length + len(part)) > _PIECE_LENGTH:
                 if not has_started:
@@ -79,6 +79,13 @@ class Sender:
     async def _finish(self, sending: Awaitable[None]) -> None:
         await sending
         self._is_writing = self.is_blocked = False
+
+
+def _cut_long(parts: Iterable[str]) -> Iterator[str]:
+    """The client's timeout runs for each write, so a slow reader must never get a long one."""
+    for part in parts:
+        for start in range(0, len(part), _PIECE_LENGTH):
+            yield part[start : start + _PIECE_LENGTH]
 
 
 @types.coroutine

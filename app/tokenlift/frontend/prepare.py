@@ -149,19 +149,14 @@ def _stop_tokens(request: GenerationRequest, model: ServedModel) -> tuple[int, .
         tokens |= model.eos_tokens
         if isinstance(request.input, Conversation):
             tokens |= model.end_of_turn_tokens
-        elif request.input.suffix and model.infill:
-            tokens |= {
-                one for one in model.infill.end_tokens if one < model.config.model.vocab_size
-            }
+        elif request.input.suffix:
+            tokens |= model.end_of_middle_tokens
     return tuple(tokens)
 
 
-def _control_tokens(texts: Iterable[str], model: ServedModel) -> list[int]:
+def _control_tokens(texts: Iterable[str], model: ServedModel) -> set[int]:
     """The control tokens that these texts spell. They print nothing, so only their ids match."""
-    tokens = (model.vocabulary.control_token_of.get(text) for text in texts)
-    return [
-        token for token in tokens if token is not None and token < model.config.model.vocab_size
-    ]
+    return model.writable(map(model.vocabulary.control_token_of.get, texts))
 
 
 def _common_request(

@@ -1,7 +1,7 @@
 """The served model as the frontend knows it: its names, tokenizer, chat template and bans."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from importlib import metadata
 from typing import Any
 
@@ -37,16 +37,21 @@ class ServedModel:
         self.added_token_of = {
             one: token for one, token in added if token < config.model.vocab_size
         }
-        ends = self.template.end_tokens if self.template else set()
-        self.end_of_turn_tokens = {token for token in ends if token < config.model.vocab_size}
+        self.end_of_turn_tokens = self.writable(self.template.end_tokens if self.template else ())
         self.infill = find_infill(self.tokenizer)
+        self.end_of_middle_tokens = self.writable(self.infill.end_tokens if self.infill else ())
         self.refusals = Refusals()
         self.grammars = Grammars()
         self._operators_bans = [(config.ban, compile_ban(config.ban))] if config.ban else []
         self._facts = _facts_behind_a_reply(config)
         # Some checkpoints end a turn with a token that only their tokenizer names.
-        eos = {*config.checkpoint.eos_tokens, self.tokenizer.pretrained.eos_token_id} - {None}
-        self.eos_tokens = {token for token in eos if token < config.model.vocab_size}
+        eos = [*config.checkpoint.eos_tokens, self.tokenizer.pretrained.eos_token_id]
+        self.eos_tokens = self.writable(eos)
+
+    def writable(self, tokens: Iterable[int | None]) -> set[int]:
+        """Those that the model can write. Its tokenizer may have spare tokens past its logits."""
+        size = self.config.model.vocab_size
+        return {token for token in tokens if token is not None and token < size}
 
     def describe_format(self, tenant: Tenant | None = None) -> dict[str, Any] | None:
         """How the model writes calls and thinking, as far as its template has shown."""

@@ -44,22 +44,22 @@ class Infill:
             if (token := tokenizer.backend.token_to_id(spelling)) is not None
         }
         self.end_tokens = set(self._token_of.values())
+        self._lead = _LEAD if tokenizer.vocabulary.strips_first_space else ""
+        self._num_lead_tokens = len(self._markers.encode_as_text(self._lead))
 
     def encode(self, prefix: str, suffix: str, max_tokens: int, add_bos: bool) -> list[int]:
         """A marker in either text stays text, since the file that is being edited may hold one."""
         layout, has_space = self._layout, self._tokenizer.vocabulary.strips_first_space
         prefix = f" {prefix}" if prefix and has_space else prefix  # as in training
-        before = [self._token_of[layout.prefix], *self._encode_exactly(prefix, max_tokens)]
-        after = [self._token_of[layout.suffix], *self._encode_exactly(suffix, max_tokens)]
+        before = [self._token_of[layout.prefix], *self._encode_unspaced(prefix, max_tokens)]
+        after = [self._token_of[layout.suffix], *self._encode_unspaced(suffix, max_tokens)]
         start = self._tokenizer.start_tokens if add_bos else []
         if layout.is_suffix_first:
             return [*start, *after, *before]
         return [*start, *before, *after, self._token_of[layout.middle]]
 
-    def _encode_exactly(self, text: str, max_tokens: int) -> list[int]:
-        lead = _LEAD * self._tokenizer.vocabulary.strips_first_space
-        encode = self._markers.encode_as_text
-        return encode(lead + text, max_tokens)[len(encode(lead)) :]
+    def _encode_unspaced(self, text: str, max_tokens: int) -> list[int]:
+        return self._markers.encode_as_text(self._lead + text, max_tokens)[self._num_lead_tokens :]
 
 
 def find_infill(tokenizer: Tokenizer) -> Infill | None:

@@ -56,7 +56,7 @@ class Block:
 class BlockWriter(ReplyWriter):
     """Sorts a reply's deltas into blocks, and tells its subclass as each opens, grows and closes.
 
-    A whole reply takes the same steps and drops the frames, so the two can't differ.
+    A whole reply takes the same steps, and only makes no frames, so the two can't differ.
     """
 
     def __init__(self, is_streamed: bool) -> None:
@@ -93,11 +93,15 @@ class BlockWriter(ReplyWriter):
     def _on_first_token(self) -> None:
         """The prompt's usage is known from here on."""
 
+    def _text_of(self, piece: str) -> str:
+        """What the open block gains from a piece that the model wrote."""
+        return piece
+
     @abstractmethod
     def _open(self, block: Block) -> None: ...
 
     @abstractmethod
-    def _extend(self, block: Block, piece: str) -> None: ...
+    def _emit_piece(self, block: Block, piece: str) -> None: ...
 
     @abstractmethod
     def _close(self, block: Block, is_whole: bool) -> None: ...
@@ -130,8 +134,9 @@ class BlockWriter(ReplyWriter):
 
     def _add_piece(self, kind: BlockKind, piece: str) -> None:
         block = self._block if self._block and self._block.kind == kind else self._begin(kind)
-        block.pieces.append(piece)
-        self._extend(block, piece)
+        block.pieces.append(piece := self._text_of(piece))
+        if piece and self.is_streamed:
+            self._emit_piece(block, piece)
 
     def _begin(self, kind: BlockKind, tool_name: str = "") -> Block:
         if last := self._block:

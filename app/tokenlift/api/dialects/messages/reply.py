@@ -76,7 +76,7 @@ class MessageWriter(BlockWriter):
             f'"delta":{{"type":"{kind}","{key}":'
         )
 
-    def _extend(self, block: Block, piece: str) -> None:
+    def _emit_piece(self, block: Block, piece: str) -> None:
         if not (block.kind == "thinking" and self._hides_thinking):
             data = f"{self._before_piece}{encode_basestring_ascii(piece)}}}}}"
             self._frames.append(event_frame("content_block_delta", data))

@@ -30,7 +30,6 @@ _REASONING = _ItemKind("reasoning", "rs", "reasoning_text", "text")
 _MESSAGE = _ItemKind("message", "msg", "output_text", "text")
 _FUNCTION_CALL = _ItemKind("function_call", "fc", "function_call_arguments", "arguments")
 _CUSTOM_CALL = _ItemKind("custom_tool_call", "ctc", "custom_tool_call_input", "input")
-_INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _NUM_HEAD_COPIES = 3  # the writer's own, and those in a stream's first two events
 # The fields of a body that its response repeats.
 _ECHOED = {
@@ -77,11 +76,12 @@ class ResponseWriter(BlockWriter):
 
     async def finish(self) -> str:
         """Stores the response first, so that the next request finds it through any Ingress."""
-        reason = _INCOMPLETE_REASONS.get(self._last_delta.finish or "")
-        status = "incomplete" if reason else "completed"
+        is_cut_short, finish = self._is_cut_short, self._last_delta.finish
+        status = "incomplete" if is_cut_short else "completed"
+        reason = "max_output_tokens" if finish == "length" else finish
         ending = {
-            "incomplete_details": {"reason": reason} if reason else None,
-            "completed_at": None if reason else int(time.time()),
+            "incomplete_details": {"reason": reason} if is_cut_short else None,
+            "completed_at": None if is_cut_short else int(time.time()),
             "usage": self._usage_fields(),
         }
         self._final = self._response(status, **ending)
@@ -121,12 +121,12 @@ class ResponseWriter(BlockWriter):
         self._delta_event = f"response.{self._kind.event}.delta"
         self._delta_fields = to_json(self._text_event_fields())[1:-1]
 
-    def _extend(self, block: Block, piece: str) -> None:
-        if self._kind is _CUSTOM_CALL:
-            piece = block.pieces[-1] = self._custom_input.push(piece)
-        if piece:
-            fields = f'{self._delta_fields},"delta":{encode_basestring_ascii(piece)}'
-            self._emit_json(self._delta_event, fields)
+    def _text_of(self, piece: str) -> str:
+        return self._custom_input.push(piece) if self._kind is _CUSTOM_CALL else piece
+
+    def _emit_piece(self, block: Block, piece: str) -> None:
+        fields = f'{self._delta_fields},"delta":{encode_basestring_ascii(piece)}'
+        self._emit_json(self._delta_event, fields)
 
     def _close(self, block: Block, is_whole: bool) -> None:
         kind, text = self._kind, block.text

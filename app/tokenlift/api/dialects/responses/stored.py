@@ -24,7 +24,6 @@ from tokenlift.protocol.stored import PartKey, StoredResponses
 
 # The parts of a stored response, besides one for each output item, under that item's id.
 _BODY, _CONVERSATION = "body", "conversation"
-_PIECE_BYTES = 256 << 10
 _NUM_ID_DIGITS = 32
 _ITEMS = TypeAdapter(list[InputItem])
 
@@ -87,9 +86,7 @@ async def retrieve(responses: StoredResponses, exchange: Exchange) -> None:
     exchange.claim.resize(await responses.measure(tenant, [key]))
     if not (body := (await responses.read(tenant, [key])).get(key)):
         raise _not_found("response", key.response_id)
-    # The JSON is ASCII, so it can be cut anywhere.
-    pieces = (body[at : at + _PIECE_BYTES].decode() for at in range(0, len(body), _PIECE_BYTES))
-    await exchange.while_wanted(exchange.sender.write_json(pieces, {}))
+    await exchange.while_wanted(exchange.sender.write_json([body.decode()], {}))
 
 
 async def delete(responses: StoredResponses, exchange: Exchange) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from tokenlift.api.dialects.fields import MAX_TOOLS
 from tokenlift.api.dialects.responses import schemas
 from tokenlift.api.dialects.shared_request import check_tool_count, described, function_tool
 from tokenlift.api.errors import ApiError
@@ -104,7 +105,9 @@ class Toolbox:
     def _warn(self, warning: str) -> None:
         if warning not in self.warnings:
             self.warnings.append(warning)
-            check_tool_count(self.warnings)
+        if len(self.warnings) > MAX_TOOLS:
+            message = f"tools has more than {MAX_TOOLS} tools that can't be offered as they are."
+            raise ApiError(message, "tools")
 
     def _function(
         self, tool: schemas.FunctionTool | schemas.CustomTool, namespace: str | None, about: str
