@@ -18,6 +18,8 @@ from harness.servers import PLAIN_DECODING, STUB_ENGINE, Connection, connect, di
 _MAX_BYTES = (8 << 20) - 1000
 _CHAT = "/v1/chat/completions"
 _COMPLETIONS = "/v1/completions"
+_RESPONSES = "/v1/responses"
+_MESSAGES = "/v1/messages"
 
 
 def _repeated(text: str, num_bytes: int = _MAX_BYTES) -> str:
@@ -25,7 +27,7 @@ def _repeated(text: str, num_bytes: int = _MAX_BYTES) -> str:
 
 
 def _largest_requests() -> Iterator[tuple[str, str, dict[str, Any]]]:
-    def chat(role: str, content: str) -> dict[str, Any]:
+    def chat(role: str, content: object) -> dict[str, Any]:
         return {"messages": [{"role": role, "content": content}]}
 
     digits = " ".join(map(str, range(2_000_000)))[:_MAX_BYTES]
@@ -44,6 +46,16 @@ def _largest_requests() -> Iterator[tuple[str, str, dict[str, Any]]]:
     yield "scored prompts", _COMPLETIONS, {"prompt": [words] * 6, **scored}
     many = {"n": 128, "logprobs": True, "top_logprobs": 20}
     yield "128 choices with logprobs", _CHAT, {**chat("user", "Hi"), **many}
+    # A response repeats its tools, even those that the prompt doesn't show.
+    hidden = [{"type": "function", "name": "f", "description": digits}]
+    repeated = {"input": "Hi", "tools": hidden, "tool_choice": "none", "stream": True}
+    yield "a tool that is repeated and stored", _RESPONSES, {**repeated, "max_output_tokens": 1}
+    tools = [{"type": "function", "name": f"f{number}"} for number in range(128)]
+    items = [{"type": "additional_tools", "tools": tools}] * 1500
+    yield "192,000 tools in items", _RESPONSES, {"input": items}
+    blocks = chat("assistant", [{"type": "text", "text": "a"}] * 199_000)
+    yield "199,000 blocks", _MESSAGES, {**blocks, "max_tokens": 1}
+    yield "digits", f"{_MESSAGES}/count_tokens", chat("user", digits)
 
 
 async def floods(count: int = 20, seconds: float = 20.0) -> None:
