@@ -101,8 +101,14 @@ def serving(**model):
 
 
 @pytest.fixture(scope="module")
-def server():
-    with serving(id=SMALL_MODEL) as started:
+def server(tmp_path_factory):
+    """It is greedy by default. The clients send no seed, and one sample in nine calls no tool."""
+    folder = tmp_path_factory.mktemp("greedy")
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    for file in find_model(SMALL_MODEL, None).weights()[0].parent.iterdir():
+        if not (folder / file.name).exists():
+            (folder / file.name).symlink_to(file)
+    with serving(id=str(folder), served_name=SMALL_MODEL) as started:
         yield started
 
 
