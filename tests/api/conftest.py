@@ -62,8 +62,14 @@ class LocalDecoders:
         self.requests.append(replace(request, prompt=list(request.prompt)))
         self.loop.submit(request)
         try:
-            while not take(await inbox.get()):
-                pass
+            output = []
+            while True:
+                progress = await inbox.get()
+                output += progress.tokens
+                if progress.finish == "requeued":
+                    self.loop.submit(replace(request, output=tuple(output)))
+                elif take(progress):
+                    return
         finally:
             del self._inboxes[request.id]
             self.loop.cancel(request.id)

@@ -5,6 +5,8 @@ import re
 import sys
 import threading
 from datetime import datetime
+from functools import partial
+from unittest import mock
 
 import jsonschema
 import openai
@@ -15,6 +17,7 @@ from tests.api.conftest import serving
 from tests.api.scripted import writing
 from tests.client import eventually, joined, whole
 from tests.schemas import SCHEMAS, Person
+from tokenlift.engine.constraints import grammar
 from tokenlift.frontend import grammars
 
 FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
@@ -139,6 +142,58 @@ def pieces_server(tmp_path_factory):
 def test_a_bad_grammar_is_a_400(server, body):
     answer = server.chat(**body)
     assert answer.status == 400 and answer.json["error"]["param"].startswith(tuple(body))
+
+
+EXPONENTIAL = "start: /[0-9]{8}(.*[aeiou].{40}){20}/"
+AMBIGUOUS = "start: e\ne: e e | e e e | /[a-z]/"
+
+
+@pytest.mark.parametrize(
+    ("text", "limit", "reason"),
+    [
+        (EXPONENTIAL, {"step_lexer_fuel": 500}, "too many expressions"),
+        (EXPONENTIAL, {"max_lexer_states": 40}, "too many states"),
+        (AMBIGUOUS, {"step_max_items": 200}, "Too many items"),
+        (AMBIGUOUS, {"max_items_in_row": 30}, "Current row has"),
+    ],
+    ids=["fuel", "states", "items", "row"],
+)
+def test_a_grammar_that_proves_too_complex_in_mid_reply_is_the_clients_fault(
+    server, monkeypatch, caplog, text, limit, reason
+):
+    monkeypatch.setattr(grammar, "LLParserLimits", partial(grammar.LLParserLimits, **limit))
+    uncached = f"{text}\n// {reason}"
+    body = {"structured_outputs": {"grammar": uncached}, "max_tokens": 100, "seed": 1}
+    body["ignore_eos"] = True
+    answer = server.complete(**body)
+    error = answer.json["error"]
+    assert (answer.status, error["param"]) == (400, "structured_outputs.grammar")
+    assert reason in error["message"]
+    first, *_, last = server.complete(**body, stream=True).chunks
+    assert first["choices"][0]["text"] and last["error"]["code"] == "invalid_value"
+    assert "Traceback" not in caplog.text
+
+
+def test_requests_with_one_grammar_do_not_use_up_each_others_limits(server, monkeypatch):
+    def replies(comment):
+        constraint = {"grammar": f"{EXPONENTIAL}\n// {comment}"}
+        body = {"structured_outputs": constraint, "n": 8, "max_tokens": 40, "ignore_eos": True}
+        return [whole(server.complete(**body, seed=seed).json) for seed in (1, 2)]
+
+    expected = replies("roomy")
+    limits = partial(grammar.LLParserLimits, max_lexer_states=1000)  # enough for one reply
+    monkeypatch.setattr(grammar, "LLParserLimits", limits)
+    with mock.patch.object(
+        server.decoders.loop, "submit", wraps=server.decoders.loop.submit
+    ) as spy:
+        assert replies("cramped") == expected
+    assert any(call.args[0].output for call in spy.call_args_list)
+
+
+def test_a_token_that_breaks_its_grammar_is_the_servers_fault(server, monkeypatch):
+    monkeypatch.setattr(grammar.Grammar, "masks", lambda *_: iter(()))
+    answer = server.complete(structured_outputs={"regex": "[0-9]{30}"}, seed=1)
+    assert (answer.status, answer.json["error"]["code"]) == (500, "generation_failed")
 
 
 def test_a_grammar_that_compiles_for_ever_is_stopped(server, monkeypatch):

@@ -14,8 +14,20 @@ log = logging.getLogger(__name__)
 NO_FINITE_LOGIT = "the model gave no finite logit to choose from"
 
 
+class GrammarTooComplex(Exception):
+    """A request's grammar needs more work for one token than is allowed."""
+
+
+class SharedLexerFailed(Exception):
+    """Another request with the same grammar may be the cause, so this one gets another attempt."""
+
+
 def failure(request_id: str, error: Exception) -> Progress:
-    """Logs an error that one request has met, and gives the progress that ends that request."""
+    """The progress of a request that has met an error. The server's own errors are logged."""
+    if isinstance(error, SharedLexerFailed):
+        return Progress(request_id, (), "requeued")
+    if isinstance(error, GrammarTooComplex):
+        return Progress(request_id, (), "error", error=str(error), is_grammars_fault=True)
     log.error("Request %s failed", request_id, exc_info=error)
     return Progress(request_id, (), "error", error=str(error) or repr(error))
 

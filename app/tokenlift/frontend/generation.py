@@ -9,6 +9,7 @@ from typing import Protocol, Self
 
 from tokenlift.frontend.errors import RequestError, as_request_error
 from tokenlift.frontend.events import Admitted, Delta, Event, Finished, Notice, Started, Usage
+from tokenlift.frontend.grammars import GrammarSource
 from tokenlift.frontend.memory import BYTES_PER_TOKEN, SMALL_BYTES, Claim
 from tokenlift.frontend.output import Choice, make_choices
 from tokenlift.frontend.prepare import PreparedRequest, prepare
@@ -272,7 +273,7 @@ class Generation:
 
     def _advance(self, group: list[Choice], progress: Progress) -> None:
         if progress.finish == "error":
-            raise RequestError(f"The request failed: {progress.error}.", kind="generation_failed")
+            raise _error_of(progress, self._constraints.grammar)
         if not self._has_started:
             self._has_started = True
             fingerprint = self._model.fingerprint(progress.numerics)
@@ -284,6 +285,13 @@ class Generation:
             self._stats.note_tokens(deltas[0].index, count, progress.prefill_s, now)
             self._num_unread_bytes += count * self._bytes_per_token
             self._num_unread_bytes += deltas[0].is_first * choice.first_bytes
+
+
+def _error_of(progress: Progress, source: GrammarSource | None) -> RequestError:
+    if source and progress.is_grammars_fault:
+        message = f"{source.field} is too complex to enforce ({progress.error}). Simplify it."
+        return RequestError(message, source.field)
+    return RequestError(f"The request failed: {progress.error}.", kind="generation_failed")
 
 
 def _prompt_bytes(prepared: PreparedRequest) -> int:

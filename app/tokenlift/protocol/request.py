@@ -96,9 +96,9 @@ class Logprobs(NamedTuple):
     top: list[tuple[int, float]]
 
 
-# A requeued request goes back to the Scheduler's queue: a higher priority preempted it, or it had
-# no batch row while another Decoder had one. A complete reply has ended its grammar, and its last
-# token is printed. A stop token is not printed.
+# A requeued request goes back to the Scheduler's queue: a higher priority preempted it, it had no
+# batch row while another Decoder had one, or a lexer that it shared failed. A complete reply has
+# ended its grammar, and its last token is printed. A stop token is not printed.
 Finish = Literal["stop", "complete", "length", "content_filter", "error", "requeued"]
 
 
@@ -113,6 +113,7 @@ class Progress(NamedTuple):
     prompt_logprobs: Sequence[Logprobs] = ()
     num_cached_tokens: int = 0
     error: str = ""
+    is_grammars_fault: bool = False  # the error is the client's to mend, and not the server's
     num_accepted: int = 0  # of its drafts: they are its first tokens
     num_rejected: int = 0
     beams: Sequence["Progress"] = ()  # the whole replies that a search has found, the best first

@@ -1,13 +1,16 @@
 """Masks each token that a grammar doesn't allow, with llguidance."""
 
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from tokenlift.engine.sequence import GrammarTooComplex, SharedLexerFailed
 from tokenlift.text.tokenizer import Tokenizer
 from tokenlift.text.vocabulary import Vocabulary
 
@@ -18,6 +21,9 @@ _BACKGROUND = ThreadPoolExecutor(1, "masks")
 # Sets of tokens that llguidance allows in one go. The short ones serve strings near a maxLength.
 _SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (4, 6, 8, 10, 12, 16, 30, "")]
 _MAX_FORCED_BYTES = 1024  # more than one step can take as drafts
+# Only llguidance's message tells a limit on its work from any other error.
+_LEXER_AT_LIMIT = re.compile("lexer error")
+_PARSER_AT_LIMIT = re.compile("parser error: (too many items|current row has)", re.IGNORECASE)
 
 
 class MarkerStarts:
@@ -48,8 +54,10 @@ class Grammar:
         markers: MarkerStarts,
         stop_tokens: Sequence[int],
         output: Sequence[int],
+        stop_sharing: Callable[[], None] | None,
     ) -> None:
-        """`matcher` is left as it is."""
+        """`matcher` keeps its position. `stop_sharing` is given if other requests use it too."""
+        self._stop_sharing = stop_sharing
         self._pristine, self._matcher = matcher, matcher.deep_copy()
         self._drafts: list[int] = []  # that have masks, and have been neither chosen nor rejected
         self._since_choice = list(output)  # the tokens since the last mask that forced no text
@@ -127,7 +135,7 @@ class Grammar:
 
     def _consume(self, token: int) -> None:
         self._matcher.consume_token(token)
-        _check(self._matcher)
+        _check(self._matcher, self._stop_sharing)
 
     def _mask(self) -> bytes:
         if self._drafts:  # their step was abandoned
@@ -138,7 +146,7 @@ class Grammar:
             self._num_in_background = max(
                 self._num_in_background, round(_NUM_BACKGROUND_MASKS * slowness**2)
             )
-        _check(self._matcher)
+        _check(self._matcher, self._stop_sharing)
         for token in self._markers.tokens_of.get(self._matcher.compute_ff_bytes(), ()):
             mask[token // 8] |= self._matcher.validate_tokens([token]) << token % 8
         may_stop = self._matcher.is_accepting()
@@ -148,16 +156,25 @@ class Grammar:
 
 
 class Matchers:
-    """Compiles grammars against the bytes that the Ingress prints, and keeps the latest."""
+    """Compiles grammars against the bytes that the Ingress prints, and keeps the latest.
+
+    The copies of a matcher share its lexer, whose states are built at first use. That makes masks
+    fast, but a lexer that reaches a limit fails for all of them. From then on, each request with
+    that grammar compiles its own.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._markers = MarkerStarts(tokenizer.vocabulary, vocab_size)
         spelling = TokenizerWrapper(_TokenizerAdapter(tokenizer, vocab_size, self._markers))
         self._tokenizer = LLTokenizer(spelling, slices=_SLICES)
         self._compiled = lru_cache(maxsize=32)(self._compile)
+        self._unshared_hashes = deque[int](maxlen=1024)
 
     def new(self, grammar: str, stop_tokens: Sequence[int], output: Sequence[int] = ()) -> Grammar:
-        return Grammar(self._compiled(grammar), self._markers, stop_tokens, output)
+        if hash(grammar) in self._unshared_hashes:
+            return Grammar(self._compile(grammar), self._markers, stop_tokens, output, None)
+        stop_sharing = partial(self._unshared_hashes.append, hash(grammar))
+        return Grammar(self._compiled(grammar), self._markers, stop_tokens, output, stop_sharing)
 
     def _compile(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
@@ -185,6 +202,13 @@ class _TokenizerAdapter:
         return [token for part in parts for token in self._tokenizer.encode_exactly(part)]
 
 
-def _check(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        raise ValueError(f"its grammar failed ({matcher.get_error().splitlines()[0][:200]})")
+def _check(matcher: LLMatcher, stop_sharing: Callable[[], None] | None = None) -> None:
+    if not matcher.is_error():
+        return
+    reason = matcher.get_error().splitlines()[0][:200]
+    if stop_sharing and _LEXER_AT_LIMIT.match(reason):
+        stop_sharing()
+        raise SharedLexerFailed(reason)
+    if _LEXER_AT_LIMIT.match(reason) or _PARSER_AT_LIMIT.match(reason):
+        raise GrammarTooComplex(reason)
+    raise ValueError(f"its grammar failed ({reason})")
