@@ -1,6 +1,7 @@
 """A real server in processes of its own, kept off the network and away from other servers."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -29,6 +30,11 @@ class Server(Client):
     @property
     def log(self):
         return (self.home / "log").read_text(errors="replace")
+
+    def logged_requests(self):
+        """The request log's finished lines. A reader can see part of one that is being written."""
+        files = (self.home / "state").rglob("requests-*.jsonl")
+        return [json.loads(line) for file in files for line in file.read_text().split("\n")[:-1]]
 
     def wait_for_log(self, pattern):
         eventually(lambda: re.search(pattern, self.log) or self.process.poll() is not None, 180)

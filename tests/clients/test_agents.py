@@ -118,11 +118,6 @@ def larger_server():
         yield started
 
 
-def logged(server):
-    files = (server.home / "state").rglob("requests-*.jsonl")
-    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
-
-
 def run(command, folder, **variables):
     return subprocess.run(
         command,
@@ -141,7 +136,7 @@ def test_a_library_finishes_a_tool_loop(server, tmp_path, client):
     assert done.returncode == 0, done.stderr
     cities, answer = json.loads(done.stdout.splitlines()[-1])
     assert "Paris" in cities[0] and "23" in answer
-    last = logged(server)[-1]
+    last = server.logged_requests()[-1]
     assert last["id"].startswith("msg_" if client == "anthropic" else "resp_")
     assert last["cached_tokens"] > 100
 
@@ -163,5 +158,5 @@ def test_codex_completes_a_turn_with_a_command(larger_server, tmp_path):
             break
     assert done.returncode == 0 and "marmalade" in printed, done.stdout + done.stderr
     assert events[-1]["type"] == "turn.completed"
-    last = logged(larger_server)[-1]
+    last = larger_server.logged_requests()[-1]
     assert last["cached_tokens"] > 0.9 * last["prompt_tokens"]

@@ -149,8 +149,7 @@ def full_disk(processes):
 @pytest.mark.skipif(sys.platform != "linux", reason="sets the limits of other processes")
 def test_a_full_disk_fails_no_request_and_loses_no_line_of_the_request_log(server):
     def logged():
-        files = (server.home / "state/tokenlift/requests").iterdir()
-        return {json.loads(line)["id"] for f in files for line in f.read_text().splitlines()}
+        return {line["id"] for line in server.logged_requests()}
 
     with full_disk(server.processes("ServeReplica")):
         ids = {server.complete(max_tokens=2).json["id"] for _ in range(120)}

@@ -1,6 +1,5 @@
 """The real model behind a real `serve run`, through the openai SDK."""
 
-import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -146,8 +145,8 @@ def test_haproxys_admin_socket_is_in_a_folder_that_no_other_user_can_enter(serve
 def test_the_request_log_is_private_and_outside_rays_temporary_folder(server):
     request_id, folder = server.chat().json["id"], server.home / "state/tokenlift/requests"
     (file,) = folder.iterdir()
-    eventually(lambda: request_id in file.read_text())
-    assert json.loads(file.read_text().splitlines()[-1])["outcome"] == "completed"
+    eventually(lambda: any(line["id"] == request_id for line in server.logged_requests()))
+    assert server.logged_requests()[-1]["outcome"] == "completed"
     assert (folder.stat().st_mode & 0o777, file.stat().st_mode & 0o777) == (0o700, 0o600)
 
 
