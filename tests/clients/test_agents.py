@@ -75,9 +75,10 @@ os.environ |= {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": key}
 answer = Agent(f"openai:{model}", tools=[get_weather]).run_sync(QUESTION).output
 """,
 }
+# The task names the model's own tags, since it often writes a call without them.
 TASK = (
-    "Call the exec_command tool once, with the command `cat note.txt`. As soon as you have seen "
-    "its output, stop calling tools and tell me the secret word."
+    "Call exec_command with cmd `cat note.txt`, inside <tool_call></tool_call> tags. "
+    "Then show me the output."
 )
 CODEX_CONFIG = """
 model = "{model}"
