@@ -21,8 +21,6 @@ _BACKGROUND = ThreadPoolExecutor(1, "masks")
 # Sets of tokens that llguidance allows in one go. The short ones serve strings near a maxLength.
 _SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (4, 6, 8, 10, 12, 16, 30, "")]
 _MAX_FORCED_BYTES = 1024  # more than one step can take as drafts
-# Only llguidance's message tells a limit on its work from any other error.
-_LEXER_AT_LIMIT = re.compile("lexer error")
 _PARSER_AT_LIMIT = re.compile("parser error: (too many items|current row has)", re.IGNORECASE)
 
 
@@ -203,12 +201,14 @@ class _TokenizerAdapter:
 
 
 def _check(matcher: LLMatcher, stop_sharing: Callable[[], None] | None = None) -> None:
+    """Only llguidance's message tells a limit on its work from any other error."""
     if not matcher.is_error():
         return
     reason = matcher.get_error().splitlines()[0][:200]
-    if stop_sharing and _LEXER_AT_LIMIT.match(reason):
+    is_lexer_at_limit = reason.startswith("lexer error")
+    if is_lexer_at_limit and stop_sharing:
         stop_sharing()
         raise SharedLexerFailed(reason)
-    if _LEXER_AT_LIMIT.match(reason) or _PARSER_AT_LIMIT.match(reason):
+    if is_lexer_at_limit or _PARSER_AT_LIMIT.match(reason):
         raise GrammarTooComplex(reason)
     raise ValueError(f"its grammar failed ({reason})")
