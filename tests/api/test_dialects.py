@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -95,6 +96,37 @@ def test_chat_shows_all_tools_and_calls_only_the_allowed_ones(hermes):
             assert bool(masked) == is_masked and hermes.last_request.prompt == with_all
     error = hermes.chat(tools=tools[:1], tool_choice=choice).json["error"]
     assert error["param"] == "tool_choice"
+
+
+@pytest.mark.parametrize(
+    ("path", "tool", "choice"),
+    [
+        (CHAT, lambda name: {"function": {"name": name}}, {"function": {"name": "b"}}),
+        (
+            RESPONSES,
+            lambda name: {"type": "function", "name": name},
+            {"type": "function", "name": "b"},
+        ),
+        (
+            MESSAGES,
+            lambda name: {"name": name, "input_schema": {"type": "object"}},
+            {"type": "tool", "name": "b"},
+        ),
+    ],
+    ids=["chat", "responses", "messages"],
+)
+def test_naming_a_tool_forces_one_call_and_leaves_the_prompt_alone(hermes, path, tool, choice):
+    """Agents force a tool for one turn only. The next turn must find it in the prefix cache."""
+    body = {**greeting(path, max_tokens=200), "tools": [tool("a"), tool("b")]}
+    hermes.call(path, body)
+    unforced = hermes.last_request.prompt
+    for text, is_masked in [("Yes", True), *((hermes_call(n, "{}"), n == "a") for n in "ab")]:
+        with writing(hermes, text) as masked:
+            assert hermes.call(path, {**body, "tool_choice": choice}).status == 200
+        assert bool(masked) == is_masked and hermes.last_request.prompt == unforced
+    with writing(hermes, "\n".join([hermes_call("b", "{}")] * 2)):
+        replies = [hermes.call(path, body), hermes.call(path, {**body, "tool_choice": choice})]
+    assert [len(re.findall(r'"(call|toolu)_\w{8}', one.text)) for one in replies] == [2, 1]
 
 
 @on_new_routes

@@ -187,6 +187,13 @@ def test_a_deferred_tool_is_loaded_without_changing_the_prompts_start(hermes):
     assert "Seldom" not in before and hermes.last_prompt.startswith(before)
     assert json.dumps(QUERY) in hermes.last_prompt.partition("Seldom")[2]
 
+    loaded, forced = hermes.last_prompt, {"tool_choice": {"type": "tool", "name": "rare"}}
+    respond(hermes, calling, tools=tools, messages=messages, **forced)
+    assert hermes.last_prompt == loaded
+    # If no result has described the tool, naming it puts it in the list.
+    assert respond(hermes, calling, tools=tools, **forced)["stop_reason"] == "tool_use"
+    assert "Seldom" in hermes.last_prompt
+
 
 def refusal(call):
     with pytest.raises(anthropic.APIStatusError) as raised:

@@ -45,19 +45,14 @@ def constrain_text(
     return ReplyConstraints(replace(shape, is_answer_free=False), source)
 
 
-def offered_tools(tools: Sequence[ToolDefinition], choice: ToolChoice) -> Sequence[ToolDefinition]:
-    """The tools that the model is shown: all of them, or the one that is named."""
+def check_tools(tools: Sequence[ToolDefinition], choice: ToolChoice) -> None:
     names = [tool.name for tool in tools]
     if len(set(names)) < len(names):
         raise RequestError("Two tools have the same name.", "tools")
-    chosen = choice.allowed if choice.name is None else [choice.name]
-    if not set(chosen or ()) <= set(names):
+    if not set(choice.allowed or ()) <= set(names):
         raise RequestError("tool_choice names a function that is not in tools.", "tool_choice")
     if choice.is_required and not names:
         raise RequestError("tool_choice is required, but there are no tools.", "tool_choice")
-    if choice.name is None:
-        return tools
-    return [tools[names.index(choice.name)]._replace(is_listed=True)]
 
 
 def constrain_calls(
@@ -77,8 +72,8 @@ def constrain_calls(
         shape.position,
         _as_text([functions, spec.value if spec else None], "tools"),
         spec.field if spec else "",
-        is_required=choice.is_required or choice.name is not None,
-        is_parallel=choice.is_parallel and choice.name is None,
+        is_required=choice.is_required,
+        is_parallel=choice.is_parallel,
         has_results=conversation.messages[-1].role == "tool",
     )
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from tokenlift.frontend.constraints import (
     ReplyConstraints,
+    check_tools,
     constrain_calls,
     constrain_text,
-    offered_tools,
 )
 from tokenlift.frontend.errors import RequestError
 from tokenlift.frontend.prompts import encode_conversation, encode_prompt
@@ -52,7 +52,7 @@ def prepare(request: GenerationRequest, model: ServedModel) -> PreparedRequest:
         echoes = [_text_of(prompt, model) if given.echo else "" for prompt in given.items]
         constraints, begins_reply = constrain_text(request.constraint), False
     else:
-        given = replace(given, tools=offered_tools(given.tools, request.tool_choice))
+        check_tools(given.tools, request.tool_choice)
         prompts, echoes = [array("i", encode_conversation(given, model))], [""]
         constraints = _chat_constraints(request, given, prompts[0], model)
         begins_reply = not _begun_reply(given)

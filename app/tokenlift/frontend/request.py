@@ -70,9 +70,13 @@ class Conversation:
 @dataclass(frozen=True)
 class ToolChoice:
     is_required: bool = False
-    name: str | None = None  # the reply is exactly one call, of this tool
     is_parallel: bool = True
-    allowed: Sequence[str] | None = None  # all tools are shown, and only these may be called
+    # Only these may be called. The prompt still shows every tool, so it stays in the prefix cache.
+    allowed: Sequence[str] | None = None
+
+    @classmethod
+    def one_call_of(cls, name: str) -> "ToolChoice":
+        return cls(is_required=True, is_parallel=False, allowed=[name])
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def _tool_choice(body: ChatBody) -> ToolChoice:
     if isinstance(choice, str):  # with "none", the schema has dropped the tools
         return ToolChoice(choice == "required", is_parallel=is_parallel)
     if isinstance(choice, schemas.NamedTool):
-        return ToolChoice(name=choice.function.name)
+        return ToolChoice.one_call_of(choice.function.name)
     names = [tool.function.name for tool in choice.allowed_tools.tools]
     is_required = choice.allowed_tools.mode == "required"
     return ToolChoice(is_required, is_parallel=is_parallel, allowed=names)

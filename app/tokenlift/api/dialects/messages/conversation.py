@@ -60,7 +60,7 @@ def to_tool_choice(choice: schemas.ToolChoice) -> ToolChoice:
     if choice.name is None:
         name = "tool_choice.name"
         raise ApiError(f"{name} is required.", name, code="missing_required_parameter")
-    return ToolChoice(name=choice.name)
+    return ToolChoice.one_call_of(choice.name)
 
 
 class _Tools:
@@ -73,7 +73,7 @@ class _Tools:
     def __init__(self, body: CountTokensBody) -> None:
         self._declared = [_definition(tool) for tool in body.tools]
         self._by_name = {tool.name: tool for tool in self._declared}
-        self._loaded = {body.tool_choice.name}
+        self._named, self._loaded = body.tool_choice.name, set[str]()
         if self._declared and not any(tool.is_listed for tool in self._declared):
             raise ApiError("tools needs one tool without defer_loading.", "tools")
 
@@ -88,7 +88,13 @@ class _Tools:
         return described(self._by_name[name])
 
     def offered(self) -> list[ToolDefinition]:
-        tools = [tool for tool in self._declared if tool.is_listed or tool.name in self._loaded]
+        """One that `tool_choice` names is listed, if no result has described it."""
+        tools = []
+        for tool in self._declared:
+            if tool.is_listed or tool.name in self._loaded:
+                tools.append(tool)
+            elif tool.name == self._named:
+                tools.append(tool._replace(is_listed=True))
         check_tool_count(tools)
         return tools
 

@@ -9,7 +9,7 @@ from tokenlift.api.dialects.messages.reply import MessageWriter
 from tokenlift.api.dialects.messages.schemas import CountTokensBody, MessagesBody
 from tokenlift.api.dialects.shared_request import shared_request
 from tokenlift.api.errors import ApiError
-from tokenlift.frontend.constraints import offered_tools
+from tokenlift.frontend.constraints import check_tools
 from tokenlift.frontend.prompts import encode_conversation
 from tokenlift.frontend.request import ConstraintSpec, GenerationRequest
 from tokenlift.frontend.served import ServedModel
@@ -36,8 +36,8 @@ def count_tokens(body: CountTokensBody, model: ServedModel, tenant: Tenant) -> I
     """The length of the prompt that /v1/messages would make of this body."""
     model.check_name(body.model)
     conversation = to_conversation(body)
-    tools = offered_tools(conversation.tools, to_tool_choice(body.tool_choice))
-    tokens = encode_conversation(replace(conversation, tools=tools), model, must_fit=False)
+    check_tools(conversation.tools, to_tool_choice(body.tool_choice))
+    tokens = encode_conversation(conversation, model, must_fit=False)
     return iter([to_json({"input_tokens": len(tokens)})])
 
 

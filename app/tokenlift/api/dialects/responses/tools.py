@@ -80,7 +80,7 @@ class Toolbox:
         if isinstance(given, str):
             return ToolChoice(given == "required", is_parallel=is_parallel)
         if isinstance(given, schemas.NamedTool):
-            return ToolChoice(name=function_name(given.name, given.namespace))
+            return ToolChoice.one_call_of(function_name(given.name, given.namespace))
         names = []
         for one in given.tools:
             if isinstance(one, schemas.NamedTool):
